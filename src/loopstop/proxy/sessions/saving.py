@@ -191,7 +191,7 @@ class TurnWriter:
         policy = self._guarded.context.caller.policy
         if not policy.tools or not delivery.answer or delivery.own or delivery.finished:
             return None
-        timeouts = [(policy.tool(call.tool).timeout or 0.0, call.tool) for call in delivery.answer.calls]
+        timeouts = [(policy.for_call(call).timeout or 0.0, call.tool) for call in delivery.answer.calls]
         if not timeouts or not min(timeouts)[0]:
             return None
         timeout, tool = max(timeouts)
