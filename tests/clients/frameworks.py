@@ -97,7 +97,7 @@ FRAMEWORKS = {
     ),
     "vercel": Framework("node", _VERCEL),
     "vercel-streamed": Framework("node", (*_VERCEL, "streamed")),
-    "codex": Framework("node", _CODEX, models.Manner(models.shell("exec_command", "cmd")), option="-c openai_base_url"),
+    "codex": Framework("coding", _CODEX, models.Manner(models.shell("exec_command", "cmd")), option="-c openai_base_url"),
     "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _OPENCODE),
     "opencode-anthropic": Framework(
         "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _OPENCODE, variable="ANTHROPIC_BASE_URL"

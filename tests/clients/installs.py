@@ -1,7 +1,7 @@
 """Installs the pinned frameworks, each group in an environment of its own, outside the checkout.
 
 LOOPSTOP_CLIENTS names the groups to test: `all`, or some of GROUPS with commas between. In CI,
-`core` is always among them.
+`core` and `coding` are always among them.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ import pytest
 
 PINS = Path(__file__).with_name("pins")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loopstop-tests"
-GROUPS = ("core", "mini", "crewai", "autogen", "llama-index", "node", "llama-cpp")
+GROUPS = ("core", "coding", "mini", "crewai", "autogen", "llama-index", "node", "llama-cpp")
 
 
 def wanted():
@@ -23,7 +23,7 @@ def wanted():
     if unknown := names - {"all", *GROUPS}:
         raise pytest.UsageError(f"LOOPSTOP_CLIENTS: no group {', '.join(unknown)}; there are {', '.join(GROUPS)}")
     if os.environ.get("CI") == "true":
-        names.add("core")
+        names |= {"core", "coding"}
     return set(GROUPS) if "all" in names else names
 
 
@@ -31,13 +31,14 @@ def installed(group):
     """The folder that holds this group. Skips the test unless the group is wanted."""
     if group not in wanted():
         pytest.skip(f"needs real clients: make test-clients, or LOOPSTOP_CLIENTS={group}")
-    pins = PINS / ("package.json" if group == "node" else f"{group}.txt")
+    pins = next(PINS.glob(f"{group}.*"))
     folder = CACHE / f"{group}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:12]}"
     done = folder / ".installed"
     if not done.exists():
         shutil.rmtree(folder, ignore_errors=True)
         CACHE.mkdir(parents=True, exist_ok=True)
-        {"node": _npm, "llama-cpp": _conda}.get(group, _python)(pins, folder)
+        install = _conda if group == "llama-cpp" else _npm if pins.suffix == ".json" else _python
+        install(pins, folder)
         done.touch()
     return folder
 
@@ -51,7 +52,7 @@ def _python(pins, folder):
 
 def _npm(pins, folder):
     folder.mkdir()
-    shutil.copy(pins, folder)
+    shutil.copy(pins, folder / "package.json")
     subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=folder, check=True)
     (folder / "bin").symlink_to("node_modules/.bin")
 
