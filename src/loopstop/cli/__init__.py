@@ -19,6 +19,11 @@ COMMANDS = {
     "replay": "Show what the guard would have done to saved transcripts.",
     "calibrate": "Derive budgets from healthy runs, with a guarantee.",
     "report": "Summarize runs, stops and spend.",
+    "runs": "List the latest runs.",
+    "show": "Show a run's steps, and why it was stopped.",
+    "stop": "Stop a run's session.",
+    "resume": "Let a stopped session go on.",
+    "mcp": "Run an MCP server with timeouts, retries and breakers.",
     "check": "Check the configuration, upstreams, store and model.",
     "keys": "Create, list and revoke keys issued by the proxy.",
 }

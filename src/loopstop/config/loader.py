@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from loopstop.config import schema
 from loopstop.config.policies import layered
@@ -127,6 +128,7 @@ def _config(settings: Table) -> Config:
         upstreams=upstreams,
         upstream=upstream,
         anthropic_upstream=anthropic_upstream,
+        mcp={name: _mcp_url(name, entry) for name, entry in settings.get("mcp", {}).items()},
         prices=_prices(settings.get("prices", {})),
         embedder=_embedder(settings.get("embedder", {})),
         dashboard=DashboardSettings(**{"token_file": data_folder() / "admin-token"} | settings.get("dashboard", {})),
@@ -163,6 +165,14 @@ def _by_sha256(keys: dict[str, KeySettings]) -> dict[str, KeySettings]:
             problem = f"is the same as that of {dotted(('keys', first.name))}; a key has one entry"
             raise SettingError(("keys", key.name, "sha256"), problem)
     return known
+
+
+def _mcp_url(name: str, entry: Table) -> str:
+    if "url" not in entry:
+        raise SettingError(("mcp", name), 'needs a URL, such as url = "http://127.0.0.1:3000/mcp"')
+    if "@" in urlsplit(url := str(entry["url"])).netloc:
+        raise SettingError(("mcp", name, "url"), "cannot hold a user or a password; the agent sends its credentials")
+    return url
 
 
 def _prices(entries: Table) -> tuple[tuple[str, Price], ...]:

@@ -41,6 +41,7 @@ TOOL: dict[str, Shape] = {
     "exempt": flag,
     "backup": or_none(text),
     "ignore_lines": each(text),
+    "idempotent": flag,
 }
 
 POLICY: dict[str, Shape] = {
@@ -93,6 +94,7 @@ FILE: dict[str, Shape] = {
     "policy": POLICY,
     "keys": Named({"sha256": values.sha256, "upstream": text, "policy": POLICY}),
     "upstreams": Named(UPSTREAM),
+    "mcp": Named({"url": values.url}),
     "prices": Named(PRICE),
     "embedder": {"model": text, "backend": choice("onnx", "sentence-transformers", "off")},
     "dashboard": {"hosts": each(lambda value: text(value).lower()), "token_file": text, "url": values.url},

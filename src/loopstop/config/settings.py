@@ -98,6 +98,7 @@ class Config(Struct, frozen=True, kw_only=True):
     upstreams: Mapping[str, Upstream]  # by name
     upstream: Upstream  # for OpenAI-style requests of a key without one of its own
     anthropic_upstream: Upstream  # the same for Anthropic-style requests
+    mcp: Mapping[str, str] = {}  # the URL of each MCP server, by name
     prices: tuple[tuple[str, Price], ...] = ()  # (model or pattern in lower case, price), the most specific first
     embedder: EmbedderSettings
     dashboard: DashboardSettings

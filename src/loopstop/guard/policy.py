@@ -54,6 +54,7 @@ class ToolPolicy(Struct, frozen=True):
     exempt: bool = False  # never evidence, never refused
     backup: str | None = None  # the tool to use once this one is judged useless
     ignore_lines: tuple[str, ...] = ()  # patterns for lines of its results that are noise
+    idempotent: bool = False  # the MCP relay may retry it
 
 
 DEFAULT_TOOL = ToolPolicy()

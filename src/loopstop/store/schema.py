@@ -4,6 +4,8 @@ The SQL is the same for both databases, but for `{id}` and `{blob}`. Times are s
 flags are 0 or 1, and money is in units of `spend.DOLLAR`. Ids of runs and turns rise with time.
 """
 
+from loopstop.store import format_3_operators, format_3_tools
+
 _SPEND = """
     rounds BIGINT NOT NULL DEFAULT 0,
     tool_calls BIGINT NOT NULL DEFAULT 0,
@@ -157,4 +159,6 @@ _VERSION_2 = (
     "CREATE INDEX runs_by_session ON runs (session, id)",
 )
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_VERSION_1, _VERSION_2)
+_VERSION_3 = (*format_3_operators.STATEMENTS, *format_3_tools.STATEMENTS)
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_VERSION_1, _VERSION_2, _VERSION_3)

@@ -1,0 +1,3 @@
+"""What format 3 adds for the dashboard and the reports."""
+
+STATEMENTS: tuple[str, ...] = ()

@@ -1,0 +1,3 @@
+"""What format 3 adds for the MCP relay."""
+
+STATEMENTS: tuple[str, ...] = ()
