@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from loopstop.config import EmbedderSettings
+from loopstop.config.settings import DEFAULT_MODEL
 from loopstop.guard.signals.base import Vectors
 
 Encoder: TypeAlias = Callable[[Sequence[str]], Vectors]
@@ -15,6 +16,12 @@ MAX_INPUT = 128  # tokens; time and memory grow faster than the length
 ONNX_FILES = ("onnx/model_quantized.onnx", "tokenizer.json")
 # Only safetensors: it holds no code, and the other formats are copies of the same weights.
 TRANSFORMER_FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]
+
+# Thresholds and stored fingerprints depend on the weights, so the models that the docs name are pinned.
+REVISIONS = {
+    DEFAULT_MODEL: "751bff37182d3f1213fa05d7196b954e230abad9",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+}
 
 # Read when the libraries are imported. The first two turn off telemetry.
 _QUIET = {
@@ -35,10 +42,15 @@ def model_folder(settings: EmbedderSettings, *, download: bool) -> Path:
         return folder
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    revision, offline = REVISIONS.get(settings.model), not download
     if settings.backend == "onnx":
-        files = [hf_hub_download(settings.model, name, local_files_only=not download) for name in ONNX_FILES]
+        files = [
+            hf_hub_download(settings.model, name, revision=revision, local_files_only=offline) for name in ONNX_FILES
+        ]
         return Path(files[-1]).parent
-    return Path(snapshot_download(settings.model, allow_patterns=TRANSFORMER_FILES, local_files_only=not download))
+    return Path(
+        snapshot_download(settings.model, revision=revision, allow_patterns=TRANSFORMER_FILES, local_files_only=offline)
+    )
 
 
 def encoder_in(folder: Path, settings: EmbedderSettings) -> Encoder:
