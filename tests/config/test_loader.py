@@ -102,7 +102,7 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         tell_budget=True, contract="always", on_stop="error", terminal_tool="done", stop_word='"끝"', useless_streak=3,
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
         opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0),
-        tools=(("a.b", tool), ("*", ToolPolicy())),
+        tools=(("a.b", tool), ("*", ToolPolicy())), has_default_dollars=False,
     )  # fmt: skip
     assert all(getattr(policy, field) != getattr(BALANCED, field) for field in Policy.__struct_fields__)
     assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(policy)}').policy == policy

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from loopstop.guard.budgets import Account, Allowance, CostEstimate, allow
-from loopstop.guard.commands import Ask, Fail, Offer, Release, Substitute, Synthesize
+from loopstop.guard.commands import Ask, Fail, Offer, Placement, Release, Substitute, Synthesize
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Answer, Call
@@ -71,7 +71,10 @@ def test_finishing_falls_back_from_trimming_to_forbidding_to_a_local_answer():
     turn, ask = turn_of(asking(State.FINISHING))
     assert (ask.offer, turn.failed(400)) == (Offer.ONLY_FINISH, Again())
     assert turn.decide(Allowance(), [asking(State.FINISHING)]).offer is Offer.NONE
-    assert turn.failed(400).text == ""
+    assert turn.failed(400) == Again()
+    assert turn.decide(Allowance(), [asking(State.FINISHING)]).placement is Placement.JOINED
+    assert turn.failed(400) == Again()
+    assert turn.decide(Allowance(), [asking(State.FINISHING)]).text == ""
     assert turn.action is Action.STOP
 
 

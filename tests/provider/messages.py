@@ -1,6 +1,7 @@
 """The stand-in's Messages. A thinking block is signed with everything that came before it."""
 
 import json
+import re
 
 from tests.provider.script import Said, check_order, digest, event, fresh_id, require, text_in, words
 
@@ -14,10 +15,10 @@ class Messages:
         if budget := body.get("thinking", {}).get("budget_tokens"):
             require(1024 <= budget < body["max_tokens"], "budget_tokens must be from 1024 to below max_tokens")
             require(choice["type"] in ("auto", "none"), "thinking does not go with a forced tool")
+        _check_roles([message["role"] for message in body["messages"]])
         for index, message in enumerate(body["messages"]):
             blocks = _blocks(message["content"])
-            require(message["role"] == ("user", "assistant")[index % 2], f"messages.{index}: roles must alternate")
-            require(blocks, f"messages.{index} is empty")
+            require(blocks or message["role"] == "system", f"messages.{index} is empty")
             for block in blocks:
                 require(block["type"] != "text" or block["text"].strip(), f"messages.{index}: blank text block")
                 if block["type"] == "thinking":
@@ -73,6 +74,13 @@ class Messages:
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
 
 
+def _check_roles(roles):
+    turns = [role for role in roles if role != "system"]
+    require(all(role == ("user", "assistant")[index % 2] for index, role in enumerate(turns)), "roles must alternate")
+    order = "".join(role[0] for role in roles)
+    require(not re.search("^s|as|su", order), "a system message must follow the user and precede an answer")
+
+
 def _blocks(content):
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
@@ -81,7 +89,7 @@ def _said(role, blocks):
     for block in blocks:
         if block["type"] == "tool_result":
             yield Said("tool", text_in(block.get("content")), answers=block["tool_use_id"])
-        elif role == "user":
+        elif role != "assistant":
             yield Said(role, block.get("text", ""))
     if role == "assistant":
         yield Said(role, text_in(blocks).strip(), [block["id"] for block in blocks if block["type"] == "tool_use"])

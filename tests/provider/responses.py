@@ -15,10 +15,19 @@ class Responses:
         body = asked.json
         require(not (body.get("previous_response_id") and body.get("conversation")), "both kinds of state")
         require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens is below 16")
-        require(body.get("tools") or body.get("tool_choice", "auto") == "auto", "tool_choice needs tools")
-        for item in self._context(body):
+        context = self._context(body)
+        declared = [*body.get("tools", []), *(tool for item in context for tool in item.get("tools", []))]
+        require(declared or body.get("tool_choice", "auto") == "auto", "tool_choice needs tools")
+        require(all(item.get("type") != "compaction_trigger" for item in context[:-1]), "the trigger must be last")
+        for item in context:
             kind = item.get("type", "message")
-            if kind.endswith("_output"):
+            if kind in ("additional_tools", "configuration_update", "compaction_trigger"):
+                continue
+            if kind == "compaction":
+                asked.history.append(Said("system", item["encrypted_content"]))
+            elif kind == "agent_message":
+                asked.history.append(Said("user", text_in(item["content"])))
+            elif kind.endswith("_output"):
                 asked.history.append(Said("tool", text_in(item["output"]), answers=item["call_id"]))
             elif item.get("role", "assistant") != "assistant":
                 asked.history.append(Said(item["role"].replace("developer", "system"), text_in(item["content"])))
@@ -28,7 +37,7 @@ class Responses:
                 asked.history[-1].text += text_in(item["content"]) if kind == "message" else ""
                 asked.history[-1].calls += [item["call_id"]] if "call_id" in item else []
         check_order(asked.history)
-        tools = [tool.get("name", tool["type"]) for tool in body.get("tools", [])]
+        tools = [tool.get("name", tool["type"]) for group in declared for tool in group.get("tools", [group])]
         asked.tools = [] if body.get("tool_choice") == "none" else tools
         asked.max_output = body.get("max_output_tokens")
 
@@ -47,16 +56,8 @@ class Responses:
         return self._histories.get(previous or _conversation(body), []) + resolved
 
     def answer(self, asked, reply):
-        output = []
-        if reply.thinking:
-            summary = [{"type": "summary_text", "text": reply.thinking}]
-            output.append({"type": "reasoning", "id": fresh_id("rs"), "summary": summary})
-        if reply.text:
-            content = [{"type": "output_text", "text": reply.text, "annotations": []}]
-            output.append({"type": "message", "id": fresh_id("msg"), "role": "assistant", "content": content})
-        for call in reply.calls:
-            named = {"call_id": call.id, "name": call.name, "arguments": call.written}
-            output.append({"type": "function_call", "id": fresh_id("fc")} | named)
+        compaction = {"type": "compaction", "id": fresh_id("cmp"), "encrypted_content": fresh_id("sealed")}
+        output = [compaction] if asked.is_for_compaction else _output(reply)
         return {
             "id": fresh_id("resp"),
             "object": "response",
@@ -98,6 +99,23 @@ class Responses:
         return {"type": "error", "error": {"message": message, "type": "invalid_request_error", "code": None}}
 
 
+def _output(reply):
+    output = []
+    if reply.thinking:
+        summary = [{"type": "summary_text", "text": reply.thinking}]
+        output.append({"type": "reasoning", "id": fresh_id("rs"), "summary": summary})
+    if reply.text:
+        content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+        output.append({"type": "message", "id": fresh_id("msg"), "role": "assistant", "content": content})
+    for call in reply.calls:
+        named = {"call_id": call.id, "name": call.name} | ({"namespace": call.namespace} if call.namespace else {})
+        if call.custom:
+            output.append({"type": "custom_tool_call", "id": fresh_id("ctc"), "input": call.written} | named)
+        else:
+            output.append({"type": "function_call", "id": fresh_id("fc"), "arguments": call.written} | named)
+    return output
+
+
 def unfinished(answer, status):
     return answer | {"status": status, "output": [], "usage": None}
 
@@ -110,11 +128,12 @@ def _conversation(body):
 def _item_events(index, item):
     place = {"item_id": item["id"], "output_index": index}
     empty = {"message": {"content": []}, "reasoning": {"summary": []}, "function_call": {"arguments": ""}}
-    yield "output_item.added", {"output_index": index, "item": item | empty[item["type"]] | {"status": "in_progress"}}
+    started = {"status": "in_progress"}
+    yield "output_item.added", {"output_index": index, "item": item | empty.get(item["type"], {}) | started}
     if item["type"] == "function_call":
         yield from (("function_call_arguments.delta", place | {"delta": word}) for word in words(item["arguments"]))
         yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
-    else:
+    elif item["type"] in empty:
         if item["type"] == "message":
             part, parts, text = item["content"][0], "content_part", "output_text"
             place |= {"content_index": 0, "logprobs": []}

@@ -21,6 +21,8 @@ class Call:
     name: str
     arguments: dict | str = field(default_factory=dict)  # a string is sent as it is
     id: str = ""  # a fresh one if not given
+    custom: bool = False  # on Responses, a call of a tool that takes free text
+    namespace: str = ""
 
     @property
     def written(self):
@@ -73,6 +75,12 @@ class Asked:
     @property
     def is_for_opinion(self):
         return self.headers.get("x-loopstop-aside") == "opinion"
+
+    @property
+    def is_for_compaction(self):
+        """Whether a Responses request asks the provider for a summary, which no script writes."""
+        items = self.json.get("input")
+        return isinstance(items, list) and items[-1:] == [{"type": "compaction_trigger"}]
 
     @property
     def step(self):

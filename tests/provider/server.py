@@ -48,6 +48,8 @@ class Provider:
     async def _handle(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
         asked = Asked(request.method, request.raw_path, headers, await request.read())
+        if "upgrade" in headers:
+            return web.Response(status=426)
         (self.opinions if asked.is_for_opinion else self.asked).append(asked)
         found = re.search(r"/(?:(chat)/completions|(responses|messages))$", request.path)
         asked.dialect = (found[1] or found[2]) if found and request.method == "POST" else ""

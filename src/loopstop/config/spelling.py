@@ -18,6 +18,7 @@ _DURATIONS = ("seconds", "backoff", "timeout", "window", "cooldown")
 
 def policy_as_toml(policy: Policy, place: SettingPath = ("policy",)) -> str:
     fields = asdict(policy)
+    del fields["has_default_dollars"]  # no setting: writing `dollars` is what changes it
     tools = dict(fields.pop("tools"))
     tools.setdefault("*", DEFAULT_TOOL)
     lines = [f"[{dotted(place)}]", *_assignments(fields)]

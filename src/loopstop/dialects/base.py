@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from loopstop.guard.history.steps import Answer, Message
 from loopstop.guard.spend import Service, Usage
+
+COMMENT = b": keep-alive\n\n"  # every reader of a stream skips it
 
 
 class UnreadableError(Exception):
@@ -51,6 +53,7 @@ class Amendments(Struct, frozen=True, kw_only=True):
     # (i, text), in order: the text goes just before message i, or at the end if i is the length.
     # Placing the same notices in a longer history must give the same prefix.
     notices: tuple[tuple[int, str], ...] = ()
+    joined: frozenset[int] = frozenset()  # the i whose notices go inside the message before, even a tool's result
     add_tool: Tool | None = None
     only_tool: Tool | None = None  # trim the tools to this one; a declared tool keeps its own definition
     no_tools: bool = False  # keep the tools, and let the model call none
@@ -67,6 +70,13 @@ class Detour(Struct, frozen=True):
 
     whole: bytes  # with the text that the provider missed; kept in memory only
     lasting: bytes  # ids alone, for the store
+
+
+class Route(Struct, frozen=True):
+    """One form of a `Detour`, decoded."""
+
+    previous: str = ""  # the last answer that the provider holds
+    missed: list[Raw] = []  # what it lacks of the history since then
 
 
 class Rendered(Struct, frozen=True):
@@ -91,6 +101,7 @@ class Reader(ABC):
     over: bool = False  # the event that ends the stream has come
     broken: bool = False  # the answer carried an error, or (after `close`) ended before it was whole
     pending: bool = False  # a background response: the answer and its usage come when it is fetched
+    has_reasoning_content: bool = False  # it has the Chat field of that name
     handles: tuple[str, ...] = ()  # provider ids by which a later request may refer to this answer
     stored_ids: frozenset[str] = frozenset()  # all that the provider may keep of it: handles, items, containers
 
@@ -129,7 +140,8 @@ class Request(ABC):
     dialect: ClassVar[str]
     # Whether the tools can be trimmed without breaking state that the provider stores or signs.
     can_trim_tools: ClassVar[bool] = False
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    keep_alive: ClassVar[bytes] = COMMENT  # for a stream whose first event has passed...
+    first_keep_alive: ClassVar[bytes] = COMMENT  # ...and for one that has had none
 
     body: bytes
     model: str
@@ -141,8 +153,10 @@ class Request(ABC):
     choices: int = 1
     lacks_usage: bool = False  # the answer will carry no usage unless it is asked for
     previous: str = ""  # the handle of the answer or conversation that it continues, held by the provider
-    stored: bool = False  # the provider adds the answer to a stored conversation
+    stored: bool = False  # the provider adds the answer to a stored conversation, which cannot branch
+    holds_tools: bool = False  # the provider keeps the tools, so a request that continues this one declares none
     background: bool = False
+    asks_for_summary: bool = False  # the provider is to compact the history, and not to answer it
 
     @abstractmethod
     def __init__(self, body: bytes) -> None:
@@ -178,15 +192,18 @@ class Request(ABC):
 
     @abstractmethod
     def amend(self, amendments: Amendments, provider: str) -> bytes:
-        """The body to send; `body` itself if nothing changes. `provider` is the upstream's host."""
+        """The body to send; `body` itself if nothing changes. `provider` is the upstream's host and port."""
 
     @abstractmethod
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         """A reader for the answer to the amended request. `streamed` is what the upstream did."""
 
     @abstractmethod
-    def synthesize(self, answer: Answer, usage: Usage) -> Rendered:
-        """A whole answer, streamed if the client asked for that. A call without an id is given one."""
+    def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
+        """A whole answer, streamed if the client asked for that. A call without an id is given one.
+
+        `replaced` has read the upstream's answer, if there was one.
+        """
 
     @abstractmethod
     def error_event(self, status: int, code: str, message: str) -> bytes:
@@ -196,6 +213,10 @@ class Request(ABC):
     @abstractmethod
     def error_body(status: int, code: str, message: str) -> bytes:
         """An error in this API's shape."""
+
+    def account(self) -> str:
+        """The account that the client says it is signed in to, where the body has that."""
+        return ""
 
     def detour(self, earlier: bytes, answer: Answer) -> Detour | None:
         """What a request needs in order to continue `answer`, which the provider does not hold.

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec import Raw, Struct
 from xxhash import xxh3_64_hexdigest
 
-from loopstop.dialects.codec import Json, encode, mappings, string
+from loopstop.dialects.codec import Json, elements_of, encode, mappings, string, value_of
 from loopstop.guard.history.steps import Call
 
 # What an inline image or file is taken to cost, in bytes of text: about a thousand tokens.
@@ -20,6 +21,13 @@ _TEXT_FIELD = re.compile(
     rb'\s*:\s*"$'
 )
 _MEDIA = ("image", "file", "document", "audio", "video", "screenshot")
+
+
+class Inserted(Struct, frozen=True):
+    """The notices that go before one message."""
+
+    texts: list[str]
+    joined: bool = False  # inside the message before it, even a tool's result
 
 
 def text_of(content: Any) -> str:
@@ -59,6 +67,13 @@ def said_in(content: Any) -> str:
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def with_texts(content: Raw, texts: list[str], kind: str = "text") -> str | list[Raw | Json]:
+    """The content with these texts at its end. A string stays a string, since not every provider takes parts."""
+    if parts := elements_of(content):
+        return [*parts, *({"type": kind, "text": text} for text in texts)]
+    return paragraphs(text_of(value_of(content)), *texts)
 
 
 def paragraphs(*texts: str) -> str:

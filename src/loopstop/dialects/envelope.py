@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from loopstop.dialects import codec
 from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, Tool, UnreadableError
 from loopstop.dialects.codec import ABSENT, MALFORMED, Json, elements_of, mapping, mappings, object_of, string
-from loopstop.dialects.content import inline_excess
+from loopstop.dialects.content import Inserted, inline_excess
 from loopstop.dialects.usage import service_in
 from loopstop.guard.history.steps import Message, Role
 
@@ -103,7 +103,10 @@ class JsonRequest(Request):
 
     @cached_property
     def _declared(self) -> Sequence[Tool]:
-        return [tool for declaration in mappings(codec.value_of(self._tools)) for tool in self._tools_in(declaration)]
+        return [tool for declaration in self._declarations() for tool in self._tools_in(declaration)]
+
+    def _declarations(self) -> Iterable[Json]:
+        return mappings(codec.value_of(self._tools))
 
     @cached_property
     def _comparable(self) -> Sequence[bytes | Raw]:
@@ -126,17 +129,23 @@ class JsonRequest(Request):
             texts.append(self.message(index).text)
         return texts
 
-    def _by_message(self, notices: Iterable[tuple[int, str]]) -> dict[int, list[str]]:
-        """The notices by the message that they precede. None goes after a prefill, or between a call and its result."""
-        by_index: dict[int, list[str]] = {}
-        for index, text in notices:
-            index = min(index, len(self))
-            while index and self.message(index - 1).role is Role.ASSISTANT:
-                index -= 1
-            while index < len(self) and self.message(index).role is Role.TOOL:
-                index += 1
-            by_index.setdefault(index, []).append(codec.encodable(text))
+    def _by_message(self, amendments: Amendments) -> dict[int, Inserted]:
+        """The notices by the message that they precede."""
+        by_index: dict[int, Inserted] = {}
+        for index, text in amendments.notices:
+            if (place := self._place_for(index)) is not None:
+                inserted = by_index.setdefault(place, Inserted([], index in amendments.joined))
+                inserted.texts.append(codec.encodable(text))
         return by_index
+
+    def _place_for(self, index: int) -> int | None:
+        """No notice goes after a prefill, or between a call and its result. None means that there is no place yet."""
+        index = min(index, len(self))
+        while index and (before := self.message(index - 1)).role is Role.ASSISTANT and not before.is_summary:
+            index -= 1
+        while index < len(self) and self.message(index).role is Role.TOOL:
+            index += 1
+        return index
 
     def _amended_tools(self, amendments: Amendments) -> list[Raw | Json] | None:
         """The new list of tools, if there is one."""
@@ -145,7 +154,7 @@ class JsonRequest(Request):
                 if any(tool.name == only.name for tool in self._tools_in(object_of(declaration))):
                     return [declaration]
             return [self._declaration(only)]
-        if (added := amendments.add_tool) and all(tool.name != added.name for tool in self._declared):
+        if (added := amendments.add_tool) and all(tool.name != added.name for tool in self.tools()):
             return [*elements_of(self._tools), self._declaration(added)]
         return None
 

@@ -8,6 +8,8 @@ from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.wording.partial import mark
 
 _MADE_UP = re.compile(r"[a-z]+_loopstop[0-9a-f]{24}")
+ENDED = "[loopstop] The guard ended this answer."  # in place of a text that is not known
+LOST = "[loopstop] This result was not kept."
 ID_INFIX = b"_loopstop"
 TRACE = b"loopstop"  # in every such id and ending
 

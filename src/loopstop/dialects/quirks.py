@@ -51,6 +51,7 @@ _MAX_NAME = 200  # the cache must not keep whatever a client sends as a model's 
 
 
 def quirks_of(host: str, model: str) -> Quirks:
+    """`host` ends in the port, if the upstream's URL has one."""
     return _look_up(host, model[:_MAX_NAME])
 
 

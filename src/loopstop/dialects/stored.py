@@ -1,4 +1,4 @@
-"""Finds the ids by which a request refers to something that the provider stores."""
+"""Reads references to what the provider stores: the ids in a request, and detours."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Reference, UnreadableError
+from loopstop.dialects.base import Reference, Route, UnreadableError
 from loopstop.dialects.codec import ABSENT, elements_of, mapping, mappings, read, string, value_of
 from loopstop.dialects.ids import is_made_up
+from loopstop.guard.history.fingerprints import digest
 
 
 class _Body(Struct):
@@ -30,7 +31,7 @@ class _InputItem(Struct):
     encrypted_content: Raw = ABSENT
 
 
-_BODY, _ITEM = Decoder(_Body), Decoder(_InputItem)
+_BODY, _ITEM, _ROUTE = Decoder(_Body), Decoder(_InputItem), Decoder(Route)
 
 
 def references_in(body: bytes) -> list[Reference]:
@@ -41,6 +42,15 @@ def references_in(body: bytes) -> list[Reference]:
     answers = (fields.previous_response_id, mapping(fields.thread).get("previous_message_id"))
     found = [Reference(string(id_)) for id_ in answers] + [Reference(id_of(each), True) for each in _claimable(fields)]
     return [reference for reference in found if reference.id and not is_made_up(reference.id)]
+
+
+def summary_handle(summary: str) -> str:
+    """What a provider's own summary of a history is known by. Clients drop its id."""
+    return f"compaction {digest(summary)}"
+
+
+def route_of(detour: bytes) -> Route | None:
+    return read(_ROUTE, detour) if detour else None
 
 
 def id_of(value: Any) -> str:

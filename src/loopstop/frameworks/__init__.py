@@ -8,7 +8,26 @@ leaves out. Nothing here knows a wire format.
 
 from loopstop.frameworks.endings import closing_text, ending, is_last_word
 from loopstop.frameworks.histories import as_it_happened
-from loopstop.frameworks.identity import error_status, session_name
+from loopstop.frameworks.identity import (
+    error_status,
+    header_for,
+    is_codex,
+    is_side_request,
+    session_name,
+    subagent_name,
+)
 from loopstop.frameworks.terminal import terminal_tool
 
-__all__ = ["as_it_happened", "closing_text", "ending", "error_status", "is_last_word", "session_name", "terminal_tool"]
+__all__ = [
+    "as_it_happened",
+    "closing_text",
+    "ending",
+    "error_status",
+    "header_for",
+    "is_codex",
+    "is_last_word",
+    "is_side_request",
+    "session_name",
+    "subagent_name",
+    "terminal_tool",
+]

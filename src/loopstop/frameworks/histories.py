@@ -73,7 +73,8 @@ class Restored(Request):
     def amend(self, amendments: Amendments, provider: str) -> bytes:
         positions = [*self._positions, len(self._written)]
         notices = tuple((positions[min(index, len(self))], text) for index, text in amendments.notices)
-        return self._written.amend(replace(amendments, notices=notices), provider)
+        joined = frozenset(positions[min(index, len(self))] for index in amendments.joined)
+        return self._written.amend(replace(amendments, notices=notices, joined=joined), provider)
 
 
 @cache

@@ -1,10 +1,13 @@
-"""What a client says about itself: the name of its session, and which errors it would retry."""
+"""What a client says about itself: its session, its sub-agents, its side requests, and what it would retry."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from http import HTTPStatus
+from urllib.parse import quote, unquote
 
-from loopstop.dialects.base import Request
+from loopstop.dialects.base import Choice, Request
 from loopstop.frameworks.conventions import convention_of
+from loopstop.guard.history.steps import Role
 
 # The first that is present names the session.
 SESSION_HEADERS = (
@@ -16,11 +19,17 @@ SESSION_HEADERS = (
     "x-session-id",  # opencode, and several gateways
 )
 
-# (header, how its value starts, status), for the clients that retry a 402.
-STATUS_BY_HEADER = (
-    # Codex sends a request six times after a 402 or a 403, and hides the message of a 429.
-    ("originator", "codex", HTTPStatus.BAD_REQUEST),
-    ("user-agent", "codex", HTTPStatus.BAD_REQUEST),
+# (a header that only a sub-agent sends, the header with its name)
+SUBAGENT_HEADERS = (
+    ("x-claude-code-agent-id", "x-claude-code-agent-id"),
+    ("x-codex-parent-thread-id", "thread-id"),
+    ("x-parent-session-id", "x-session-id"),  # opencode
+)
+
+# How Claude Code begins the last message of a side request that keeps the agent's tools.
+SIDE_PROMPTS = (
+    "CRITICAL: Respond with TEXT ONLY",  # compaction
+    "[SUGGESTION MODE",  # what the user might type next
 )
 
 # How the user agents of mini-swe-agent's HTTP libraries start. Other harnesses borrow its prompt.
@@ -28,8 +37,40 @@ MINI_LIBRARIES = ("openai/python", "azureopenai/python", "litellm/", "python-req
 
 
 def session_name(headers: Mapping[str, str]) -> str | None:
-    """The name that the client gives its session. Header names are in lower case."""
-    return next(filter(None, map(headers.get, SESSION_HEADERS)), None)
+    """The name that the client gives its session. Header names are in lower case, and values are read as Latin-1."""
+    name = next(filter(None, map(headers.get, SESSION_HEADERS)), None)
+    if name is None or (name.isascii() and "%" not in name):
+        return name
+    if header_for(unquote(name)) == name:  # it is our own response header, sent back
+        return unquote(name)
+    with suppress(UnicodeError):  # curl sends UTF-8, and Node.js Latin-1
+        return name.encode("latin-1").decode()
+    return name
+
+
+def header_for(name: str) -> str:
+    """A session's name as the value of a header."""
+    return quote(name, safe=" !#$&'()*+,/:;=?@[]")
+
+
+def subagent_name(headers: Mapping[str, str]) -> str:
+    """Empty for the main agent, and where the client does not say."""
+    return next((headers.get(name) or headers[sign] for sign, name in SUBAGENT_HEADERS if headers.get(sign)), "")
+
+
+def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:
+    """Whether the request itself shows that it wants no step of the agent."""
+    if request.asks_for_summary or request.choice is Choice.NONE:
+        return True
+    if "x-claude-code-session-id" not in headers:
+        return False
+    latest = (request.message(index) for index in reversed(range(len(request))))
+    text = next((message.text for message in latest if message.role is not Role.SYSTEM), "")
+    return any(text.startswith(prompt) or f"\n{prompt}" in text for prompt in SIDE_PROMPTS)
+
+
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return any(headers.get(name, "").lower().startswith("codex") for name in ("originator", "user-agent"))
 
 
 def may_be_mini(headers: Mapping[str, str]) -> bool:
@@ -38,8 +79,7 @@ def may_be_mini(headers: Mapping[str, str]) -> bool:
 
 def error_status(request: Request | None, headers: Mapping[str, str]) -> int:
     """The status for an error that is final: 402, unless this client would retry that."""
-    for header, start, status in STATUS_BY_HEADER:
-        if headers.get(header, "").lower().startswith(start):
-            return status.value
+    if is_codex(headers):  # it sends a request six times after a 402 or a 403, and hides the message of a 429
+        return HTTPStatus.BAD_REQUEST.value
     convention = None if request is None else convention_of(request)
     return (convention.status if convention else HTTPStatus.PAYMENT_REQUIRED).value

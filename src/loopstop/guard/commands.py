@@ -1,7 +1,7 @@
 """What the guard tells its driver to do, and what the driver sends back."""
 
 from collections.abc import Callable, Generator, Sequence
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 from msgspec import Struct
@@ -66,10 +66,19 @@ class Offer(Enum):
     NONE = auto()
 
 
+class Placement(IntEnum):
+    """Where a turn's notices go. Each is tried when the upstream rejects the one before."""
+
+    USUAL = 0  # for this dialect and provider
+    JOINED = 1  # inside the last message, even a tool's result, so that the order of roles stays
+    NOWHERE = 2
+
+
 class Ask(Struct, frozen=True):
     """Ask upstream, with these amendments. Send back `Answered`, `Failed` or `Interrupted`."""
 
     notices: tuple[str, ...] = ()  # for the end of the request
+    placement: Placement = Placement.USUAL
     offer: Offer = Offer.OWN
     add_finish: bool = False  # declare `finish` beside the agent's own tools
     hold: bool = False  # let nothing pass until the answer has been judged
@@ -78,6 +87,7 @@ class Ask(Struct, frozen=True):
     tight: bool = False  # the answer could well outrun its budget
     whole_calls: bool = True  # a stream that ends inside a call becomes an error
     is_cut: CutTest | None = None
+    is_last_try: bool = True  # if the upstream rejects it, send the request as the client wrote it
 
 
 class Answered(Struct, frozen=True):

@@ -31,7 +31,7 @@ from loopstop.guard.records import ENDINGS, Action
 from loopstop.guard.spend import Spend, Usage
 from loopstop.guard.turn import Again, Turn
 from loopstop.guard.verdicts import Reason, State, Verdict
-from loopstop.guard.wording.partial import error
+from loopstop.guard.wording.partial import error, next_steps
 from loopstop.guard.wording.question import question
 
 RECENT_STEPS = 30  # kept for a partial answer and an opinion, where the history does not have them
@@ -62,7 +62,7 @@ class Guard:
         self._policy, self._request, self._now, self._prices = policy, request, now, (prices, cache_saving)
         self._breakers: Mapping[int, Breaker] = {}
         # A result counts towards the breakers once: not on a retry, nor in a fork or a side request.
-        self._counts_outages = not previous or (previous.continuation is Continuation.FIRST and not self.position.side)
+        self._counts_outages = not previous or (previous.continuation is Continuation.FIRST and self.position.claims)
         self._is_rebuilt = previous is not None and previous.bridge is Bridge.REBUILT
         self._lacks_steps = request.chained or self._is_rebuilt
         self._enforced, self._has_asked = policy.enforce, False
@@ -127,6 +127,8 @@ class Guard:
             gap=self.position.gap,
             seconds=max(run_spend.seconds - self.position.run.spend.seconds - self.position.gap, 0.0),
             chat=chat_so_far(self.before, self.position),
+            agent=self._request.agent,
+            is_branch=self.position.is_branch,
         )
 
     def _has_failed(self, finished: bool) -> bool:
@@ -156,7 +158,7 @@ class Guard:
             self.faults.append(fault)
             if not self._has_asked:
                 forbidden = self.position.verdict or allowance.refusal
-                yield commands.Fail(error(forbidden.finding)) if forbidden else Ask()
+                yield commands.Fail(f"{error(forbidden.finding)} {self._next_steps(True)}") if forbidden else Ask()
             yield Release()
 
     def _decisions(self, allowance: Allowance) -> Commands:
@@ -167,7 +169,19 @@ class Guard:
             allowance = yield Reserve(self.estimate)
         while isinstance(ending := (yield from self._round(allowance)), Again):
             allowance = yield Reserve(self.estimate)
-        yield ending
+        yield self._with_next_steps(ending)
+
+    def _with_next_steps(self, ending: Ending) -> Ending:
+        if isinstance(ending, commands.Synthesize) and ending.mark and self.position.side:
+            ending = commands.Fail(error(self.turn.run_state.finding))  # our text would pass for a summary or a title
+        if isinstance(ending, commands.Fail):
+            return commands.Fail(f"{ending.message} {self._next_steps(self.turn.is_barred)}")
+        if isinstance(ending, commands.Synthesize) and ending.mark:
+            return replace(ending, mark=f"{ending.mark}\n{self._next_steps(self.turn.is_barred)}")
+        return ending
+
+    def _next_steps(self, is_barred: bool) -> str:
+        return next_steps(self.position.run.id, is_barred=is_barred)
 
     def _wants_judge(self, allowance: Allowance) -> bool:
         position = self.position

@@ -93,6 +93,7 @@ class Policy(Struct, frozen=True):
     day: Limits = UNLIMITED
     month: Limits = UNLIMITED
     needs_price: bool = False  # the operator set a dollar budget, so a model without a price is refused
+    has_default_dollars: bool = True  # nobody has set the run's limit in dollars
     tell_budget: bool = False
     contract: Literal["when_needed", "always"] = "when_needed"
     on_stop: Literal["answer", "error"] = "answer"

@@ -45,6 +45,10 @@ class Record(Struct, frozen=True, kw_only=True):
     dialect: str
     model: str
     at: float  # when the request arrived, in seconds since the epoch
+    side: bool = False  # a request for a summary, a title or the like
+    is_subagent: bool = False  # the client says so
+    heard_of: tuple[int, ...] = ()  # the stopped runs whose last answer came back to this one, as a sub-agent's does
+    notional: bool = False  # a subscription pays, so its money is only what the tokens would have cost
     step: int = 0  # how many steps the run had behind it
     state: State = State.HEALTHY
     action: Action = Action.PASS

@@ -16,9 +16,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard.budgets import Allowance, Cap
-from loopstop.guard.commands import REJECTED, Ask, Fail, Offer, Release, Substitute, Synthesize
+from loopstop.guard.commands import Ask, Fail, Offer, Placement, Release, Substitute, Synthesize
 from loopstop.guard.confirmation import only_advising
 from loopstop.guard.evidence import Evidence
+from loopstop.guard.fallbacks import Fallbacks
 from loopstop.guard.history.fingerprints import call_keys
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.ladder import RunState, climb, highest
@@ -32,7 +33,6 @@ MAX_REFUSALS = 3
 CHECK_EVERY = 1_000  # characters of a stream between two looks by the signals
 # With this much room an answer is left unlimited: few are longer, and a limit above the model's own is rejected.
 ROOMY_OUTPUT = 32_000
-SAFE_OUTPUT = 4096  # every model accepts a limit this low, so a rejection has another cause
 
 
 class RequestTraits(Struct, frozen=True):
@@ -43,6 +43,8 @@ class RequestTraits(Struct, frozen=True):
     streamed: bool = False
     can_trim: bool = True
     has_terminal: bool = False  # the agent has a finishing tool of its own; only set where `finish` could be added
+    had_finish: bool | None = None  # whether the conversation's earlier requests got `finish`, if that is known
+    placement: Placement = Placement.USUAL  # the first that this upstream is not known to reject
     kept: bool = False  # the provider keeps the answer whatever we do, so it is never discarded or cut
     side: bool = False  # a title or a summary: only an exhausted budget touches it
 
@@ -61,6 +63,7 @@ class Turn:
         self.opinion = Opinion.NONE
         self.added: list[StepAssessment] = []  # refusals and opinions, which are already in the evidence
         self.scope: Scope | None = None  # of the budget that ended the run, if one did
+        self.fallbacks = Fallbacks(traits.placement, may_trim=traits.can_trim)
         self._policy = policy
         self._traits = traits
         self._allowance = Allowance()
@@ -68,14 +71,22 @@ class Turn:
         self._verdicts: list[Verdict] = []  # ...and as far as they are confirmed
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
-        self._may_trim = traits.can_trim
-        self._may_limit = True
         self._check_at = CHECK_EVERY
 
     @property
     def repetition(self) -> float:
         """The most that a suspicion rests on."""
         return max((suspicion.repetition for suspicion in self._suspicions()), default=0.0)
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether what ended the run would also turn away a new one."""
+        return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self._given)
+
+    @property
+    def _can_tell(self) -> bool:
+        """Where the upstream takes no notice, nothing is refused and no closing answer is asked for."""
+        return self.fallbacks.placement is not Placement.NOWHERE
 
     def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail:
         """The budgets have been weighed. `others` are the verdicts of breakers and of the session."""
@@ -90,10 +101,12 @@ class Turn:
         self._weigh()
         before = self.run_state
         self._climb(self._verdicts)
-        if self.run_state.state is State.STOPPED:
+        if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
+            self.notices.clear()
             stop = self.stop()
             return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
-        self._tell(before)
+        if self._can_tell:
+            self._tell(before)
         self._ask = self._asking()
         return self._ask
 
@@ -155,13 +168,12 @@ class Turn:
         return Release(self.evidence.delay(answer, self._policy))
 
     def failed(self, status: int) -> Release | Synthesize | Again:
-        if status in REJECTED and self._ask.offer is Offer.ONLY_FINISH:
-            self._may_trim = False
-            return Again()
-        if status in REJECTED and (self._ask.max_output or 0) > SAFE_OUTPUT:
-            self._may_limit = False
-            return Again()
-        return self.stop() if self.run_state.state is State.FINISHING else Release()
+        if not self.fallbacks.fall_back(self._ask, status):
+            return self.stop() if self.run_state.state is State.FINISHING else Release()
+        if not self._can_tell:
+            self.notices.clear()
+            self.action = Action.REFUSAL if self.refusals else Action.PASS
+        return Again()
 
     def stop(self, verdict: Verdict | None = None, action: Action = Action.STOP) -> Synthesize:
         """End the run, for this verdict or for the one that it is finishing for."""
@@ -219,14 +231,17 @@ class Turn:
         finishing = self.run_state.state is State.FINISHING
         offer = Offer.OWN
         if finishing and traits.has_tools and not allowance.needs_cache:
-            offer = Offer.ONLY_FINISH if self._may_trim else Offer.NONE
-        always = self._has_contract_always() and not traits.has_terminal and not traits.kept
+            offer = Offer.ONLY_FINISH if self.fallbacks.may_trim else Offer.NONE
+        # Thinking may be signed with the tools, so a conversation has `finish` in all its requests or in none.
+        wants_finish = self._has_contract_always() and not traits.has_terminal and not traits.kept
+        always = traits.has_tools and (wants_finish if traits.had_finish is None else traits.had_finish)
         suspect = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self._verdicts)
         suspect |= self._policy.opinion.enabled and bool(self._due())
         tight = allowance.output.amount < ROOMY_OUTPUT
-        limited = tight and self._may_limit and (traits.kept or not traits.streamed)
-        return Ask(
+        limited = tight and self.fallbacks.may_limit and (traits.kept or not traits.streamed)
+        ask = Ask(
             notices=tuple(notice.text for notice in self.notices),
+            placement=self.fallbacks.placement,
             offer=offer,
             add_finish=always and offer is not Offer.ONLY_FINISH,
             hold=finishing or (suspect and traits.has_tools and not traits.kept),
@@ -234,11 +249,12 @@ class Turn:
             seconds=allowance.seconds.amount if allowance.seconds.bound and not traits.kept else None,
             tight=tight,
         )
+        return ask if Fallbacks.is_last_try(ask) else replace(ask, is_last_try=False)
 
     def _objections(self, answers: Sequence[Answer], others: Sequence[Verdict]) -> list[Verdict]:
         """The verdicts against an answer that plans only futile calls; none against any other."""
         verdicts = [verdict for verdict in (*self._verdicts, *map(self._confirmed, others)) if verdict.futile]
-        if not verdicts or not self._traits.has_tools or not all(answer.calls for answer in answers):
+        if not (verdicts and self._traits.has_tools and self._can_tell and all(answer.calls for answer in answers)):
             return []
         objections: list[Verdict] = []
         for call in (call for answer in answers for call in answer.calls):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from loopstop.config import Config
 from loopstop.dialects.base import Request, TooDeepError
@@ -12,6 +12,7 @@ from loopstop.guard.records import Failure, Record
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.billing.ledger import Ledger
 from loopstop.proxy.http.cancellation import CancelScope, Cause, InterruptError
+from loopstop.proxy.http.rejections import Rejections
 from loopstop.proxy.http.replies import Headers, UpstreamError
 from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.http.upstream import UpstreamClient
@@ -33,6 +34,7 @@ class Services(Struct, frozen=True):
     embedder: Embedder
     publish: Callable[[Record], None]
     command_budget: CommandBudget | None
+    rejections: Rejections = field(default_factory=Rejections)
 
 
 class ErrorResponse(Struct, frozen=True):

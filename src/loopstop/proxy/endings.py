@@ -35,7 +35,7 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
         rest = answer.text.removeprefix(reader.answers()[0].text.strip()).lstrip()
         rendered = reader.cut(replace(answer, text=rest), usage)
     else:
-        rendered = request.synthesize(answer, usage)
+        rendered = request.synthesize(answer, usage, reader)
         response.status, response.headers = 200, with_type(response.headers, EVENT_STREAM if request.stream else JSON)
     # A stored conversation has all that it needs once the provider has answered.
     missed = not (request.stored and bill.metered.rounds)

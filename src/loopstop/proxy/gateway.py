@@ -49,7 +49,9 @@ class Gateway:
         meant = unquote(path)  # as the provider will read it
         kind = request_type(meant) if method == "POST" else None
         dialect = kind or DIALECTS["messages" if "anthropic-version" in headers else "chat"]
-        response, cancel_scope = ClientResponse(send, dialect.keep_alive), CancelScope(config.upstream_timeout)
+        first_keep_alive = dialect.keep_alive if frameworks.is_codex(headers) else dialect.first_keep_alive
+        response = ClientResponse(send, first_keep_alive, dialect.keep_alive)
+        cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)
         try:

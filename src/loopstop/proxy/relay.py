@@ -4,21 +4,18 @@ import asyncio
 import time
 from functools import partial
 from math import inf
-from urllib.parse import quote
 
 import structlog
 from msgspec.structs import replace
 
 from loopstop import frameworks
-from loopstop.dialects import quirks
-from loopstop.dialects.base import Amendments, Reader, Request, TooDeepError, Tool
+from loopstop.dialects.base import Reader, Request, TooDeepError
 from loopstop.guard import commands
 from loopstop.guard.breaker import Breaker
-from loopstop.guard.commands import Answered, Ask, Commands, Ending, Failed, Interrupted, Offer, Release
+from loopstop.guard.commands import Answered, Ask, Commands, Ending, Failed, Interrupted, Release
 from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.records import Action, Alert, AlertKind, Failure
 from loopstop.guard.signals.useless import judgment_of
-from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_DESCRIPTION, FINISH_TOOL
 from loopstop.proxy import endings
 from loopstop.proxy.asides.judge import judge
 from loopstop.proxy.asides.opinion import get_opinion
@@ -27,13 +24,10 @@ from loopstop.proxy.http.cancellation import Cause, InterruptError
 from loopstop.proxy.http.replies import UpstreamError
 from loopstop.proxy.rounds import Round
 from loopstop.proxy.routing.keys import DeniedError
+from loopstop.proxy.sending import Sender
 from loopstop.proxy.sessions.loading import GuardedRequest
 from loopstop.proxy.sessions.saving import Delivery, TurnWriter
 from loopstop.store import breakers
-
-_FINISH_SCHEMA = {"type": "object", "properties": {FINISH_ARGUMENT: {"type": "string"}}, "required": [FINISH_ARGUMENT]}
-FINISH = Tool(FINISH_TOOL, FINISH_DESCRIPTION, _FINISH_SCHEMA)
-MAX_REMEMBERED = 1024  # hosts and models that reject the usage option
 
 log = structlog.get_logger()
 
@@ -41,16 +35,20 @@ log = structlog.get_logger()
 class Relay:
     def __init__(self, context: RequestContext, request: Request, sent: bytes) -> None:
         """`sent` is the body as the client sent it, which may be compressed."""
-        self._context, self._request, self._sent = context, request, sent
+        self._context, self._request = context, request
         self._policy = context.caller.policy
         self._guarded = GuardedRequest(context, request)
         self._bill = self._guarded.bill
         self._writer = TurnWriter(self._guarded)
-        self._round = Round(context, 0)  # the latest
-        self._error: ErrorResponse | None = None  # why that has no answer, if the upstream has not said so itself
+        self._sender = Sender(self._guarded, sent)
+        self._error: ErrorResponse | None = (
+            None  # why the latest round has no answer, if the upstream has not said so itself
+        )
         self._last_word = False
-        rejecting = context.services.upstream.without_usage_option
-        self._may_ask_usage = (context.destination.host, request.model) not in rejecting
+
+    @property
+    def _round(self) -> Round:
+        return self._sender.round
 
     async def load(self) -> None:
         try:
@@ -135,9 +133,11 @@ class Relay:
         if ask.notices:
             await self._writer.save_notices()
         scope.deadline = inf if ask.seconds is None else time.monotonic() + ask.seconds
+        self._writer.added_seconds = self._writer.added_seconds or time.time() - self._bill.at
+        self._error = None
         try:
             with scope:
-                await self._send(ask)
+                await self._sender.send(ask)
         except (UpstreamError, InterruptError) as error:
             if isinstance(error, InterruptError) and error.cause is Cause.DEADLINE:
                 return Interrupted()
@@ -154,51 +154,6 @@ class Relay:
         answers, is_whole = reader.answers(), not reader.broken and not reader.pending
         self._last_word = is_whole and frameworks.is_last_word(self._request, self._policy, answers[0])
         return Answered(answers, self._bill.last.output, self._last_word, reader.broken, time.time())
-
-    async def _send(self, ask: Ask) -> None:
-        """One round, or two where the upstream rejects the option that asks for usage."""
-        request, host, amendments = self._request, self._context.destination.host, self._amendments(ask)
-        try:
-            body = request.amend(amendments, host)
-        except TooDeepError:
-            raise
-        except Exception as fault:
-            self._guard.faults.append(fault)
-            body = request.body
-        self._writer.added_seconds = self._writer.added_seconds or time.time() - self._bill.at
-        sent = self._round = Round(
-            self._context,
-            self._guard.estimate.prompt,
-            held_whole=ask.hold,
-            tight=ask.tight,
-            whole_calls=ask.whole_calls,
-        )
-        self._error, unchanged, reader_for = None, body is request.body, partial(request.reader, amendments)
-        try:
-            body = self._sent if unchanged else body
-            await sent.run(body, reader_for, as_sent=unchanged, stream=request.stream, is_cut=ask.is_cut)
-        finally:
-            self._bill.add_round(sent.usage)
-        if amendments.ask_usage and sent.error and quirks.rejects_usage_option(sent.status, sent.error):
-            self._may_ask_usage = False
-            await self._send(ask)
-            known = self._context.services.upstream.without_usage_option
-            # Only success shows that the option was the cause, and not something else in this request.
-            if self._round.reader and len(known) < MAX_REMEMBERED:
-                known.add((host, request.model))
-
-    def _amendments(self, ask: Ask) -> Amendments:
-        request, usual = self._request, self._guarded.amendments
-        trimmed = ask.offer is Offer.ONLY_FINISH
-        return replace(
-            usual,
-            notices=usual.notices + tuple((len(request), text) for text in ask.notices),
-            add_tool=FINISH if ask.add_finish else None,
-            only_tool=(frameworks.terminal_tool(request, self._policy) or FINISH) if trimmed else None,
-            no_tools=ask.offer is Offer.NONE,
-            max_output=ask.max_output and max(1, ask.max_output // request.choices),
-            ask_usage=request.lacks_usage and self._may_ask_usage,
-        )
 
     async def _release(self, delay: float) -> Delivery:
         sent, response = self._round, self._context.response
@@ -240,6 +195,6 @@ class Relay:
         (action, reason), session = self._guard.shown, self._guard.position.session
         headers = [
             (b"x-loopstop-action", action.encode()),
-            (b"x-loopstop-session", quote(session.name, safe=" !#$&'()*+,/:;=?@[]").encode()),
+            (b"x-loopstop-session", frameworks.header_for(session.name).encode()),
         ]
         return [*headers, (b"x-loopstop-reason", reason.encode())] if action is not Action.PASS and reason else headers

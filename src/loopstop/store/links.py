@@ -130,6 +130,15 @@ async def by_handle(tx: Transaction, handle: int) -> Link | None:
     return _link(rows[0]) if rows else None
 
 
+async def owner_of(tx: Transaction, handles: Sequence[int]) -> tuple[str, str] | None:
+    """The key and the id of the session in which the first known one of these handles was given."""
+    known = await turns_of(tx, handles) if handles else {}
+    sql = """SELECT key, id FROM sessions
+        WHERE id = (SELECT session FROM runs WHERE id = (SELECT run FROM turns WHERE id = ?))"""
+    rows = await tx.fetch(sql, next(known[handle] for handle in handles if handle in known)) if known else ()
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
 async def turns_of(tx: Transaction, handles: Sequence[int]) -> dict[int, int]:
     """The turn of each of these handles that is known."""
     # Few lengths, so that few statements are prepared.

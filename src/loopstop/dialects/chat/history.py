@@ -6,11 +6,14 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.codec import ABSENT, Json, arguments_of, elements_of, fields_of, mappings, read, string, value_of
-from loopstop.dialects.content import paragraphs, retold, said_in, text_of, text_part
-from loopstop.dialects.ids import is_made_up
+from loopstop.dialects.codec import ABSENT, Json, arguments_of, fields_of, mappings, read, string, value_of
+from loopstop.dialects.content import Inserted, retold, said_in, text_of, with_texts
+from loopstop.dialects.ids import has_ending, is_made_up
 from loopstop.dialects.quirks import NoticeStyle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
+
+# DeepSeek wants `reasoning_content` on every answer in the history, and some of its models refuse an empty one.
+NO_REASONING = "(no reasoning)"
 
 
 class Function(Struct, gc=False):
@@ -85,31 +88,26 @@ def message_of(raw: Raw) -> Message:
     return Message(Role.USER if entry.role == "user" else Role.SYSTEM, text_of(entry.content))
 
 
-def scrubbed(message: Message) -> Json | None:
-    """A call that the proxy made up, or its result, as plain text. None for any other message."""
+def scrubbed(raw: Raw, message: Message, *, with_reasoning: bool) -> Json | None:
+    """What the provider gets for an answer of the proxy's, or for the result of its call. None for other messages."""
+    reasoning = {"reasoning_content": message.reasoning or NO_REASONING} if with_reasoning else {}
     if any(is_made_up(call.id) for call in message.calls):
-        return {"role": "assistant", "content": retold(message.text, message.calls)}
+        return {"role": "assistant", "content": retold(message.text, message.calls)} | reasoning
+    if reasoning and message.role is Role.ASSISTANT and not message.reasoning and has_ending(message.text):
+        return fields_of(raw) | reasoning
     if message.results and is_made_up(message.results[0].call_id):
         return {"role": "user", "content": message.results[0].text or "(no output)"}
     return None
 
 
-def with_notices(
-    history: Sequence[Raw], notices: Mapping[int, list[str]], notice_style: NoticeStyle
-) -> list[Raw | Json]:
+def with_notices(history: Sequence[Raw], notices: Mapping[int, Inserted], usual: NoticeStyle) -> list[Raw | Json]:
     entries: list[Raw | Json] = list(history)
     for index in sorted(notices, reverse=True):
-        before = fields_of(history[index - 1]) if index and notice_style is not NoticeStyle.OWN_MESSAGE else {}
+        texts, style = notices[index].texts, NoticeStyle.APPENDED if notices[index].joined else usual
+        before = fields_of(history[index - 1]) if index and style is not NoticeStyle.OWN_MESSAGE else {}
         role = value_of(before.get("role", ABSENT))
-        if role == "user" or (notice_style is NoticeStyle.APPENDED and role in ("tool", "function")):
-            entries[index - 1] = before | {"content": _with_texts(before.get("content", ABSENT), notices[index])}
+        if role == "user" or (style is NoticeStyle.APPENDED and role in ("tool", "function")):
+            entries[index - 1] = before | {"content": with_texts(before.get("content", ABSENT), texts)}
         else:
-            entries[index:index] = [{"role": "user", "content": text} for text in notices[index]]
+            entries[index:index] = [{"role": "user", "content": text} for text in texts]
     return entries
-
-
-def _with_texts(content: Raw, texts: list[str]) -> str | list[Raw | Json]:
-    """String content stays a string, since not every provider takes a list of parts."""
-    if parts := elements_of(content):
-        return [*parts, *map(text_part, texts)]
-    return paragraphs(text_of(value_of(content)), *texts)

@@ -119,7 +119,7 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
                 elif not delta.reasoning_content:
                     target, token = draft.text, delta.content
                 elif not delta.content:
-                    target, token = draft.reasoning, delta.reasoning_content
+                    target, token, self.has_reasoning_content = draft.reasoning, delta.reasoning_content, True
                 else:
                     break
                 if token:
@@ -140,6 +140,7 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
         self.usage = openai_usage(completion.usage, completion.service_tier)
         self.broken = bool(completion.error) or any(choice.error for choice in choices)
         self._answers = [choice.message.answer() for choice in choices if choice.message]
+        self.has_reasoning_content = any(choice.message and choice.message.reasoning_content for choice in choices)
         self.ended = bool(choices)
         for answer in self._answers:
             self._write_whole(answer)
@@ -184,6 +185,7 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
             draft.has_role = True
         if delta.reasoning_content or delta.reasoning or delta.reasoning_details or type(delta.content) is list:
             self._write(draft.reasoning, delta.thought())
+            self.has_reasoning_content |= bool(delta.reasoning_content)
         if delta.content or delta.refusal:
             self._write(draft.text, delta.said())
         if delta.tool_calls:

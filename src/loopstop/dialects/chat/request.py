@@ -1,6 +1,8 @@
 """A Chat Completions request, and the amendments to it."""
 
+import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -8,14 +10,14 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from loopstop.dialects.base import Amendments, Choice, Reader, Rendered, Tool
-from loopstop.dialects.chat.history import message_of, scrubbed, with_notices
+from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, value_of
 from loopstop.dialects.content import paragraphs
 from loopstop.dialects.envelope import Envelope, JsonRequest, choice_of, is_filled, schema_of, tool_of
 from loopstop.dialects.errors import openai_error
-from loopstop.dialects.ids import ID_INFIX
+from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
 from loopstop.dialects.sse import frame
 from loopstop.guard.history.steps import Answer, Message
@@ -23,6 +25,7 @@ from loopstop.guard.spend import Usage
 
 _UNAMENDED = Amendments()
 _MAX_CHOICES = 128  # OpenAI's limit
+_REASONING_CONTENT = re.compile(rb'"reasoning_content"\s*:\s*"')
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 _NOT_ASIDE = ("stream", "stream_options", "store", "metadata", "response_format", "n", "prediction", "stop")
 
@@ -81,8 +84,11 @@ class ChatRequest(JsonRequest):
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return ChatReader(self._writer(), streamed, hides_usage=amendments.ask_usage and self.lacks_usage)
 
-    def synthesize(self, answer: Answer, usage: Usage) -> Rendered:
-        return self._writer().whole(answer, usage)
+    def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
+        reasoning = replaced.answers()[0].reasoning if replaced and replaced.has_reasoning_content else ""
+        if not reasoning and self._has_reasoning_content:
+            reasoning = NO_REASONING
+        return self._writer().whole(answer, usage, reasoning)
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return frame(openai_error(status, code, message))
@@ -110,16 +116,21 @@ class ChatRequest(JsonRequest):
 
     def _history_changes(self, amendments: Amendments, quirks: Quirks) -> Json:
         history = self._history
-        if amendments.scrub and ID_INFIX in self.body:
+        if amendments.scrub and TRACE in self.body:
             history = [self._scrubbed(index) for index in range(len(self))]
         if not amendments.notices and history == self._history:
             return {}
-        return {"messages": with_notices(history, self._by_message(amendments.notices), quirks.notice_style)}
+        return {"messages": with_notices(history, self._by_message(amendments), quirks.notice_style)}
 
     def _scrubbed(self, index: int) -> Raw:
         raw = self._history[index]
-        plain = scrubbed(self.message(index)) if ID_INFIX in bytes(raw) else None
+        plain = TRACE in bytes(raw) and scrubbed(raw, self.message(index), with_reasoning=self._has_reasoning_content)
         return Raw(encode(plain)) if plain else raw
+
+    @cached_property
+    def _has_reasoning_content(self) -> bool:
+        """Whether the client sends that field back. Providers that do not know it may reject it."""
+        return _REASONING_CONTENT.search(self.body) is not None
 
     def _tool_changes(self, amendments: Amendments) -> Json:
         tools_field, choice_field = ("functions", "function_call") if self._legacy else ("tools", "tool_choice")

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.chat.history import answer_of
-from loopstop.dialects.codec import Json, encode
+from loopstop.dialects.codec import Json, encodable, encode
 from loopstop.dialects.content import following
 from loopstop.dialects.ids import make_id, with_ids
 from loopstop.dialects.sse import frame
@@ -31,16 +31,21 @@ class ChatWriter(Struct, frozen=True):
     usage_chunk: bool  # a client that did not ask for usage may not expect a chunk without choices
     legacy: bool  # it declared `functions`
 
-    def whole(self, answer: Answer, usage: Usage) -> Rendered:
+    def whole(self, answer: Answer, usage: Usage, reasoning: str = "") -> Rendered:
+        """`reasoning` becomes the answer's `reasoning_content`."""
+        thought = {"reasoning_content": encodable(reasoning)} if reasoning else {}
         if self.stream:
-            return self.rest("", {}, answer, usage)
+            return self.rest("", {}, answer, usage, thought)
         answer = self._sendable(answer)
-        message = {"role": "assistant", "content": answer.text or (None if answer.calls else ""), "refusal": None}
-        choice = {"message": message | self._calls(answer), "logprobs": None, "finish_reason": self._reason(answer)}
+        message: Json = {"role": "assistant", "content": answer.text or (None if answer.calls else ""), "refusal": None}
+        message |= thought | self._calls(answer)
+        choice = {"message": message, "logprobs": None, "finish_reason": self._reason(answer)}
         choices = [{"index": index} | choice for index in range(self.choices)]
         return Rendered(encode(self._head("", "chat.completion") | {"choices": choices} | _usage(usage)), answer)
 
-    def rest(self, id_: str, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage) -> Rendered:
+    def rest(
+        self, id_: str, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage, thought: Json | None = None
+    ) -> Rendered:
         """The chunks that follow what was shown, for every choice."""
         ending = self._sendable(ending)
         head = self._head(id_, "chat.completion.chunk")
@@ -49,6 +54,8 @@ class ChatWriter(Struct, frozen=True):
             seen = shown.get(index, ChatSnapshot())
             # SDKs join the deltas field by field, so the role must come exactly once.
             deltas: list[Json] = [] if seen.has_role else [{"role": "assistant", "content": ""}]
+            if thought:
+                deltas.append(thought)
             if ending.text:
                 deltas.append({"content": following(seen.text, ending.text)})
             if ending.calls:

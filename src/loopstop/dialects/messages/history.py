@@ -8,8 +8,9 @@ from msgspec.json import Decoder
 
 from loopstop.dialects import codec
 from loopstop.dialects.codec import ABSENT, Json, arguments_of, elements_of, fields_of, mapping, mappings, string
-from loopstop.dialects.content import retold, said_in, text_of, text_part
+from loopstop.dialects.content import Inserted, retold, said_in, text_of, text_part, with_texts
 from loopstop.dialects.ids import TRACE, has_ending, is_made_up
+from loopstop.dialects.stored import summary_handle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
@@ -37,9 +38,17 @@ def answer_of(content: Any) -> Answer:
     return Answer(said_in(content), calls, "".join([string(block.get("thinking")) for block in blocks]))
 
 
+def compaction_in(content: Any) -> str:
+    """The handle of the provider's summary, if the content is nothing else."""
+    block = mapping(content[0]) if type(content) is list and len(content) == 1 else {}
+    return summary_handle(string(block.get("content"))) if block.get("type") == "compaction" else ""
+
+
 def message_of(raw: Raw) -> Message:
     entry = _entry_of(raw)
     if entry.role == "assistant":
+        if summary := compaction_in(entry.content):
+            return Message(Role.ASSISTANT, reference=summary, is_summary=True)
         answer = answer_of(entry.content)
         return Message(Role.ASSISTANT, answer.text, answer.calls, reasoning=answer.reasoning)
     results = tuple(_result_of(block) for block in mappings(entry.content) if _is_result(block))
@@ -101,11 +110,11 @@ def is_programmatic(raw: Raw) -> bool:
     return any(caller not in (None, "direct") for caller in callers)
 
 
-def with_notices(history: Sequence[Raw], notices: Mapping[int, list[str]]) -> list[Raw | Json]:
-    """Each notice as a text block at the end of the user's turn, so that the roles still alternate."""
+def with_notices(history: Sequence[Raw], notices: Mapping[int, Inserted]) -> list[Raw | Json]:
+    """Each notice at the end of the user's turn, so that the roles still alternate: as a block, or in its result."""
     entries: list[Raw | Json] = list(history)
     for index in sorted(notices, reverse=True):
-        parts = [text_part(text) for text in notices[index]]
+        parts = [text_part(text) for text in notices[index].texts]
         if not index:
             entries.insert(0, {"role": "user", "content": parts})
             continue
@@ -113,5 +122,9 @@ def with_notices(history: Sequence[Raw], notices: Mapping[int, list[str]]) -> li
         blocks: Sequence[Raw | Json] = elements_of(before.get("content", ABSENT))
         if not blocks and (text := string(_entry_of(history[index - 1]).content)):
             blocks = [text_part(text)]
+        last = fields_of(blocks[-1]) if notices[index].joined and blocks and isinstance(blocks[-1], Raw) else {}
+        if "tool_use_id" in last:
+            result = last | {"content": with_texts(last.get("content", ABSENT), notices[index].texts)}
+            blocks, parts = blocks[:-1], [result]
         entries[index - 1] = before | {"content": [*blocks, *parts]}
     return entries

@@ -9,20 +9,21 @@ from msgspec.json import Decoder
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, mapping, mappings, object_of, read, string
 from loopstop.dialects.holding import HoldingReader
-from loopstop.dialects.messages.history import answer_of
+from loopstop.dialects.messages.history import answer_of, compaction_in
 from loopstop.dialects.messages.writer import MessagesSnapshot, MessagesWriter
 from loopstop.dialects.stored import id_of
 from loopstop.dialects.usage import anthropic_usage
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spend import Usage
 
-_WRITTEN_FIELDS = {"text": "text", "thinking": "thinking", "tool_use": "input"}
+_WRITTEN_FIELDS = {"text": "text", "thinking": "thinking", "tool_use": "input", "compaction": "content"}
 
 
 class _BlockDelta(Struct, gc=False):
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
+    content: Any = None
     container: Any = None
 
 
@@ -55,7 +56,7 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
     def __init__(self, writer: MessagesWriter, streamed: bool) -> None:
         super().__init__(streamed)
         self._writer = writer
-        self._started = False
+        self._id, self._started = "", False
         self._blocks: dict[int, _Block] = {}
         self._reported: Json = {}
 
@@ -69,15 +70,16 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
 
     def _snapshot(self) -> MessagesSnapshot:
         if not self._blocks:
-            return MessagesSnapshot(self._started)
+            return MessagesSnapshot(self._id, self._started)
         last = max(self._blocks)
         open_block = string(self._blocks[last].start.get("type")) if self._blocks[last].open else None
-        return MessagesSnapshot(self._started, self.answers()[0].text, last + 1, open_block)
+        return MessagesSnapshot(self._id, self._started, self.answers()[0].text, last + 1, open_block)
 
     def _read_body(self, body: bytes) -> None:
         message = object_of(body)
         self.ended = type(message.get("content")) is list
         self._read_message(message)
+        self._add_summary_handle()
 
     def _read_event(self, data: bytes) -> bool:
         if not data or (event := read(_EVENT, data)) is None:
@@ -85,7 +87,7 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         kind = event.type
         if kind == "content_block_delta":
             if (delta := event.delta) and (block := self._blocks.get(event.index)):
-                self._write(block.pieces, delta.text or delta.thinking or delta.partial_json or "")
+                self._write(block.pieces, delta.text or delta.thinking or delta.partial_json or string(delta.content))
         elif kind == "content_block_start":
             start = mapping(event.content_block)
             if start.get("type") == "tool_use":
@@ -100,6 +102,7 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
             self._hold()
             self.ended, self.over = True, kind == "message_stop"
             self._read_usage(event.usage)
+            self._add_summary_handle()
             self.stored_ids |= {id_of(event.delta and event.delta.container)}
         elif kind == "error" or event.error:
             self._hold()
@@ -111,13 +114,18 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         blocks = list(mappings(message.get("content")))
         if any(block.get("type") == "tool_use" for block in blocks):
             self._hold()
-        self._started = True
+        self._id, self._started = string(message.get("id")), True
+        self.handles = self._writer.handles(self._id)
         self.model = string(message.get("model"))
         self.stored_ids |= {id_of(message), id_of(message.get("container"))}
         self._read_usage(message.get("usage"))
         for index, block in enumerate(blocks):
             self._blocks[index] = _Block(block, open=False)
         self._write_whole(answer_of(blocks))
+
+    def _add_summary_handle(self) -> None:
+        if len(self._blocks) == 1 and (summary := compaction_in([each.assembled() for each in self._blocks.values()])):
+            self.handles = (*self._writer.handles(self._id), summary)
 
     def _read_usage(self, usage: Any) -> None:
         """Counts are running totals, and one that is left out keeps its earlier value."""

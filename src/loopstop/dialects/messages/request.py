@@ -7,15 +7,17 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Reader, Rendered, Tool
-from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, string, value_of
+from loopstop.dialects.base import Amendments, Detour, Reader, Rendered, Route, Tool
+from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, object_of, string, value_of
 from loopstop.dialects.content import text_of
 from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
 from loopstop.dialects.errors import anthropic_error
+from loopstop.dialects.messages.detour import detour_of
 from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.sse import named_frame
+from loopstop.dialects.stored import route_of
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.spend import Usage
 
@@ -31,6 +33,9 @@ class _MessagesEnvelope(Envelope):
     thinking: Any = None
     output_format: Raw = ABSENT
     output_config: Raw = ABSENT
+    thread: Any = None
+    compaction: Any = None
+    metadata: Raw = ABSENT
 
 
 _ENVELOPE = Decoder(_MessagesEnvelope)
@@ -38,12 +43,15 @@ _ENVELOPE = Decoder(_MessagesEnvelope)
 
 class MessagesRequest(JsonRequest):
     dialect = "messages"
-    keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
+    keep_alive = first_keep_alive = named_frame({"type": "ping"})
 
     def __init__(self, body: bytes) -> None:
         envelope = self._envelope = self._open(body, _ENVELOPE)
         self._history = envelope.messages
         self.max_output = count(envelope.max_tokens)
+        self.stored = self.holds_tools = type(envelope.thread) is dict
+        self.previous = string(mapping(envelope.thread).get("previous_message_id"))
+        self.asks_for_summary = bool(envelope.compaction)
 
     def instructions(self) -> str:
         return text_of(value_of(self._envelope.system))
@@ -62,10 +70,24 @@ class MessagesRequest(JsonRequest):
         return self._rewritten(changes)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
-        return MessagesReader(MessagesWriter(self.model, self.stream), streamed)
+        return MessagesReader(MessagesWriter(self.model, self.stream, self.stored), streamed)
 
-    def synthesize(self, answer: Answer, usage: Usage) -> Rendered:
-        return MessagesWriter(self.model, self.stream).whole(answer, usage)
+    def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
+        # A thread can be continued only from the answer that the provider holds.
+        held = replaced.handles[0] if replaced and replaced.handles and self.stored else ""
+        return MessagesWriter(self.model, self.stream, self.stored).whole(answer, usage, held)
+
+    def account(self) -> str:
+        """Claude Code's `user_id` is a JSON object."""
+        user = string(object_of(self._envelope.metadata).get("user_id"))
+        return string(object_of(user.encode(errors="replace")).get("account_uuid"))
+
+    def detour(self, earlier: bytes, answer: Answer) -> Detour | None:
+        """None where no thread is held yet. The provider then does not find it, and the SDKs send it anew."""
+        route = route_of(earlier) or Route(self.previous)
+        if not route.previous:
+            return None
+        return detour_of(route.previous, [*route.missed, *map(scrubbed, self._history)], answer)
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return named_frame(anthropic_error(status, code, message))
@@ -94,14 +116,15 @@ class MessagesRequest(JsonRequest):
         history: Sequence[Raw] = self._history
         if amendments.scrub:
             history = [scrubbed(raw) for raw in history]
-        by_index: dict[int, list[str]] = {}
-        for index, texts in self._by_message(amendments.notices).items():
-            if (end := self._user_turn(index)) is not None:
-                by_index.setdefault(end, []).extend(texts)
+        by_index = self._by_message(amendments)
+        if self.previous and (route := route_of(amendments.detour)):
+            thread = self._envelope.thread | {"previous_message_id": route.previous}
+            return {"thread": thread, "messages": [*route.missed, *with_notices(history, by_index)]}
         return {"messages": with_notices(history, by_index)} if by_index or history != self._history else {}
 
-    def _user_turn(self, index: int) -> int | None:
+    def _place_for(self, index: int) -> int | None:
         """The end of the user's turn that takes a notice meant for `index`. None while no turn can take text."""
+        index = super()._place_for(index) or 0
         while index and not self._is_users(index - 1):
             index -= 1
         for end in range(index, len(self) + 1):
@@ -114,7 +137,7 @@ class MessagesRequest(JsonRequest):
 
     def _tool_changes(self, amendments: Amendments) -> Json:
         changes: Json = {}
-        if tools := self._amended_tools(amendments):
+        if tools := not self.previous and self._amended_tools(amendments):  # a thread keeps those that it began with
             changes["tools"] = tools
         if amendments.no_tools and (tools or self.has_tools):
             changes["tool_choice"] = {"type": "none"}

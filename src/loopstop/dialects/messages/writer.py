@@ -17,6 +17,7 @@ from loopstop.guard.spend import Usage
 class MessagesSnapshot(Struct, frozen=True):
     """What the client has seen of a stream."""
 
+    id: str = ""
     started: bool = False
     text: str = ""
     blocks: int = 0
@@ -28,29 +29,34 @@ class MessagesWriter(Struct, frozen=True):
 
     model: str
     stream: bool
+    threaded: bool = False  # the next request names this answer by its id
 
-    def whole(self, answer: Answer, usage: Usage) -> Rendered:
+    def whole(self, answer: Answer, usage: Usage, id_: str = "") -> Rendered:
         if self.stream:
-            return self.rest(MessagesSnapshot(), answer, usage)
-        answer = _sendable(answer)
+            return self.rest(MessagesSnapshot(id=id_), answer, usage)
+        answer, message = _sendable(answer), self._message(id_, usage)
         content = [text_part(answer.text)] if answer.text else []
         content += [_call_block(call, value_of(call.arguments.encode())) for call in answer.calls]
-        return Rendered(encode(self._message(usage) | {"content": content} | _stop(answer)), answer)
+        return Rendered(encode(message | {"content": content} | _stop(answer)), answer, self.handles(message["id"]))
 
     def rest(self, shown: MessagesSnapshot, ending: Answer, usage: Usage) -> Rendered:
         """The events that follow what was shown."""
-        ending = _sendable(ending)
+        ending, message = _sendable(ending), self._message(shown.id, usage)
         text = following(shown.text, ending.text)
-        events = [] if shown.started else [{"type": "message_start", "message": self._message(usage)}]
+        events = [] if shown.started else [{"type": "message_start", "message": message}]
         events += _blocks(shown, text, ending.calls)
         totals = {"output_tokens": never_zero(usage)[1]}
         events += [{"type": "message_delta", "delta": _stop(ending), "usage": totals}, {"type": "message_stop"}]
-        return Rendered(b"".join(map(named_frame, events)), Answer(shown.text + text, ending.calls))
+        held = Answer(shown.text + text, ending.calls)
+        return Rendered(b"".join(map(named_frame, events)), held, self.handles(message["id"]))
 
-    def _message(self, usage: Usage) -> Json:
+    def handles(self, id_: str) -> tuple[str, ...]:
+        return (id_,) if self.threaded and id_ else ()
+
+    def _message(self, id_: str, usage: Usage) -> Json:
         input_, output = never_zero(usage)
         return {
-            "id": make_id("msg"),
+            "id": id_ or make_id("msg"),
             "type": "message",
             "role": "assistant",
             "model": self.model,

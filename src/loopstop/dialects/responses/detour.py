@@ -6,15 +6,14 @@ that answer's calls. So the next request continues from there, and brings what t
 
 from collections.abc import Sequence
 
-from msgspec import Raw, Struct
-from msgspec.json import Decoder
+from msgspec import Raw
 
-from loopstop.dialects.base import Detour
-from loopstop.dialects.codec import Json, encode, object_of, read
-from loopstop.dialects.responses.items import ENDED, RESULTS, call_id_of, is_call, kind_of, plain_items
+from loopstop.dialects.base import Detour, Route
+from loopstop.dialects.codec import Json, encode, object_of
+from loopstop.dialects.ids import ENDED, LOST
+from loopstop.dialects.responses.items import RESULTS, call_id_of, is_call, kind_of, plain_items
 from loopstop.guard.history.steps import Answer, Call
 
-_LOST = "[loopstop] This result was not kept."
 _BLANK_IMAGE = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
@@ -22,29 +21,16 @@ _BLANK_IMAGE = (
 # The store keeps no text, so a result is stored as a placeholder. These types do not accept a plain string.
 _PLACEHOLDERS: dict[str, Json] = {
     "computer_call_output": {"output": {"type": "computer_screenshot", "image_url": _BLANK_IMAGE}},
-    "shell_call_output": {"output": [{"stdout": "", "stderr": _LOST, "outcome": {"type": "exit", "exit_code": 1}}]},
+    "shell_call_output": {"output": [{"stdout": "", "stderr": LOST, "outcome": {"type": "exit", "exit_code": 1}}]},
     "tool_search_output": {"tools": []},
     "mcp_approval_response": {},
 }
 _KEPT_FIELDS = ("type", "id", "call_id", "approval_request_id", "approve", "status", "execution")
 
 
-class Route(Struct, frozen=True):
-    """A detour, decoded."""
-
-    previous: str = ""  # the last response that the provider holds
-    missed: list[Raw] = []
-
-
-_ROUTE = Decoder(Route)
-
 # For an id of the proxy's own whose detour is no longer known.
 _NO_HISTORY = {"role": "assistant", "content": f"{ENDED} The conversation before it is no longer available."}
 FORGOTTEN = Route("", [Raw(encode(_NO_HISTORY))])
-
-
-def route_of(detour: bytes) -> Route | None:
-    return read(_ROUTE, detour) if detour else None
 
 
 def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:
@@ -59,4 +45,4 @@ def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:
 
 def _placeholder(result: Json) -> Json:
     kept = {field: result[field] for field in _KEPT_FIELDS if field in result}
-    return kept | _PLACEHOLDERS.get(kind_of(result), {"output": _LOST})
+    return kept | _PLACEHOLDERS.get(kind_of(result), {"output": LOST})

@@ -1,13 +1,16 @@
-"""Groups a Responses input into messages, and replaces the items that the provider does not know."""
+"""A Responses input: how its items make messages, and how notices and scrubbing change them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct
 
-from loopstop.dialects.codec import Json, object_of, string
+from loopstop.dialects.codec import ABSENT, Json, fields_of, object_of, string, value_of
+from loopstop.dialects.content import Inserted, with_texts
 from loopstop.dialects.ids import has_ending, is_made_up
 from loopstop.dialects.responses.items import (
+    CALLS,
     RESULTS,
+    SUMMARIES,
     answer_of,
     call_id_of,
     plain_items,
@@ -17,8 +20,16 @@ from loopstop.dialects.responses.items import (
 )
 from loopstop.guard.history.steps import Role
 
+TRIGGER, MORE_TOOLS = "compaction_trigger", "additional_tools"
+
 _ROLES = {"user": Role.USER, "assistant": Role.ASSISTANT}
-_RESULT_ROLES: dict[str | None, Role] = dict.fromkeys(RESULTS, Role.TOOL)
+# For the items that name no role.
+_ROLES_BY_TYPE: dict[str | None, Role] = {
+    **dict.fromkeys((None, "item_reference", "reasoning", "program", *CALLS, *SUMMARIES), Role.ASSISTANT),
+    **dict.fromkeys(RESULTS, Role.TOOL),
+    **dict.fromkeys((TRIGGER, "configuration_update", "current_time_reminder"), Role.SYSTEM),
+    "agent_message": Role.USER,  # from another agent of the same team
+}
 _EITHER_SIDE = frozenset({"shell_call", "shell_call_output", "tool_search_output"})
 
 
@@ -34,23 +45,49 @@ def grouped(heads: Sequence[Head], items: Sequence[Raw]) -> tuple[list[Role], li
     roles: list[Role] = []
     starts = []
     on_server = set()
-    last = None
+    in_answer = False
     system, assistant = Role.SYSTEM, Role.ASSISTANT  # looking up a member would cost more than the rest of the loop
     for index, head in enumerate(heads):
         if head.role:
             role = _ROLES.get(head.role, system)
+        elif (known := _ROLES_BY_TYPE.get(head.type)) is None:
+            # An answer does not begin with an unknown item, unless that is the call of a tool that the provider runs.
+            role = assistant if in_answer or "_call" in f"{head.type}" or "mcp_" in f"{head.type}" else system
         else:
-            role = _RESULT_ROLES.get(head.type, assistant)
+            role = known
             if head.type in _EITHER_SIDE:
                 item = object_of(items[index])
                 if runs_on_server(item) or call_id_of(item) in on_server:
                     on_server.add(call_id_of(item))
                     role = assistant
-        if role is not last or role is not assistant:
+        if not in_answer or role is not assistant:
             roles.append(role)
             starts.append(index)
-        last = role
+        in_answer = role is assistant and head.type not in SUMMARIES
     return roles, [*starts, len(heads)]
+
+
+def with_notices(messages: Sequence[Sequence[Raw]], notices: Mapping[int, Inserted]) -> list[Raw | Json]:
+    """The items of these messages, and each notice as a user message unless it is to be joined."""
+    items: list[Raw | Json] = []
+    for index, message in enumerate([*messages, ()]):
+        if inserted := notices.get(index):
+            if inserted.joined and index and (joined := _joined(messages[index - 1][-1], inserted.texts)):
+                items[-1] = joined
+            else:
+                items += map(user_item, inserted.texts)
+        items += message
+    return items
+
+
+def _joined(item: Raw, texts: list[str]) -> Json | None:
+    """The item with these texts at its end, if it is one that holds text from the user's side."""
+    fields = fields_of(item)
+    if value_of(fields.get("type", ABSENT)) in ("function_call_output", "custom_tool_call_output"):
+        return fields | {"output": with_texts(fields.get("output", ABSENT), texts, "input_text")}
+    if value_of(fields.get("role", ABSENT)) == "user":
+        return fields | {"content": with_texts(fields.get("content", ABSENT), texts, "input_text")}
+    return None
 
 
 def scrubbed(role: Role, items: Sequence[Json], suspect: bool) -> list[Json]:

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from loopstop.dialects.codec import Json, arguments_of, encode, mapping, mappings, string
 from loopstop.dialects.content import retold, said_in, text_of
-from loopstop.dialects.ids import is_made_up
-from loopstop.guard.history.fingerprints import digest
+from loopstop.dialects.ids import ENDED, is_made_up
+from loopstop.dialects.stored import summary_handle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
-
-ENDED = "[loopstop] The guard ended this answer."  # in place of a text that is not known
 
 # Calls that the client must answer: the tool's name where the item has none, the fields with its arguments,
 # and the type of its result.
@@ -22,6 +20,8 @@ _CALLS = {
     "tool_search_call": ("tool_search", ("arguments",), "tool_search_output"),
     "mcp_approval_request": ("", ("arguments",), "mcp_approval_response"),
 }
+CALLS = frozenset(_CALLS)
+SUMMARIES = frozenset({"compaction", "compaction_summary"})
 RESULTS = frozenset(result for _, _, result in _CALLS.values())
 BUILT_IN_TOOLS = frozenset(name for name, _, _ in _CALLS.values() if name)
 
@@ -78,9 +78,9 @@ def message_of(role: Role, items: Sequence[Json]) -> Message:
 
 
 def compaction_in(items: Sequence[Json]) -> str:
-    """A digest of the provider's summary, if that is the last of these items. Clients drop its id."""
-    is_summary = bool(items) and kind_of(items[-1]).startswith("compaction")
-    return f"compaction {digest(string(items[-1].get('encrypted_content')))}" if is_summary else ""
+    """The handle of the provider's summary, if that is the last of these items."""
+    is_summary = bool(items) and kind_of(items[-1]) in SUMMARIES
+    return summary_handle(string(items[-1].get("encrypted_content"))) if is_summary else ""
 
 
 def _reference(items: Sequence[Json]) -> str:

@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import ABSENT, Json, mapping, mappings, read, string
 from loopstop.dialects.holding import HoldingReader
-from loopstop.dialects.responses.items import answer_of, is_call, kind_of
+from loopstop.dialects.responses.items import answer_of, compaction_in, is_call, kind_of
 from loopstop.dialects.responses.writer import ResponsesSnapshot, ResponsesWriter, Stage
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer
@@ -144,5 +144,6 @@ class ResponsesReader(HoldingReader[ResponsesSnapshot]):
         self.broken = self.broken or bool(response.error) or response.status == "failed"
         items = [*(item.fields for item in self._items.values()), *self._output]
         self.handles = self._writer.handles(self._id, items)
+        self.handles += tuple(filter(None, [compaction_in(items)]))
         self.stored_ids |= {self._id, *(string(item.get(field)) for item in items for field in ("id", "container_id"))}
         return response

@@ -1,24 +1,25 @@
 """A Responses request, and the amendments to it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Choice, Detour, Reader, Rendered, Tool, UnreadableError
+from loopstop.dialects.base import Amendments, Choice, Detour, Reader, Rendered, Route, Tool, UnreadableError
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string, value_of
 from loopstop.dialects.content import paragraphs
 from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
 from loopstop.dialects.errors import openai_error
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
-from loopstop.dialects.responses.detour import FORGOTTEN, Route, detour_of, route_of
-from loopstop.dialects.responses.history import Head, as_text, grouped, scrubbed
+from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
+from loopstop.dialects.responses.history import MORE_TOOLS, TRIGGER, Head, as_text, grouped, scrubbed, with_notices
 from loopstop.dialects.responses.items import BUILT_IN_TOOLS, message_of, runs_on_server, user_item
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
 from loopstop.dialects.sse import named_frame
-from loopstop.dialects.stored import id_of
+from loopstop.dialects.stored import id_of, route_of
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.spend import Usage
 
@@ -46,17 +47,24 @@ _ENVELOPE, _HEADS = Decoder(_ResponsesEnvelope), Decoder(_Heads)
 
 class ResponsesRequest(JsonRequest):
     dialect = "responses"
+    # Codex takes a stream of comments for idle. The SDKs skip this event, but only after `response.created`.
+    keep_alive = named_frame({"type": "keepalive"})
 
     def __init__(self, body: bytes) -> None:
         envelope = self._envelope = self._open(body, _ENVELOPE)
+        self._tool_items: list[int] = []  # where the input declares tools
         if isinstance(envelope.input, list):
             if (heads := read(_HEADS, self._readable)) is None:
                 raise UnreadableError("`input` has an entry that is not an item")
             self._history = envelope.input
             self._roles, self._starts = grouped(heads.input, self._history)
+            self._tool_items = [at for at, head in enumerate(heads.input) if head.type == MORE_TOOLS]
+            self.asks_for_summary = bool(heads.input) and heads.input[-1].type == TRIGGER
         else:
             self._history = [] if envelope.input is None else [Raw(encode(user_item(envelope.input)))]
             self._roles, self._starts = grouped([Head(role="user")] * len(self._history), self._history)
+        self.holds_tools = bool(self._tool_items)
+        self.has_tools |= self.holds_tools
         self.max_output = count(envelope.max_output_tokens)
         self._conversation = id_of(envelope.conversation)
         self._previous_response = string(envelope.previous_response_id)
@@ -89,7 +97,7 @@ class ResponsesRequest(JsonRequest):
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return ResponsesReader(self._writer(), streamed)
 
-    def synthesize(self, answer: Answer, usage: Usage) -> Rendered:
+    def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
         return self._writer().whole(answer, usage)
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
@@ -122,6 +130,13 @@ class ResponsesRequest(JsonRequest):
         if self._roles and self._roles[0] is Role.USER:
             return [encode(self.message(0).text), *self._history[1:]]
         return self._history
+
+    def _declarations(self) -> Iterable[Json]:
+        added = (object_of(self._history[at]).get("tools") for at in self._tool_items)
+        return chain(super()._declarations(), *map(mappings, added))
+
+    def _place_for(self, index: int) -> int | None:
+        return super()._place_for(min(index, len(self) - self.asks_for_summary))  # the trigger must stay last
 
     def _tools_in(self, declaration: Json) -> Iterable[Tool]:
         kind = string(declaration.get("type")).replace("computer_use_preview", "computer")
@@ -165,11 +180,7 @@ class ResponsesRequest(JsonRequest):
         # An unknown id is an error here, so ids are looked for even if no earlier stop is remembered.
         if not (route.missed or amendments.notices or amendments.scrub or amendments.aside or ID_INFIX in self.body):
             return changes
-        by_index = self._by_message(amendments.notices)
-        items: list[Raw | Json] = [*route.missed]
-        for index, message in enumerate([*self._sendable(amendments), []]):
-            items += map(user_item, by_index.get(index, ()))
-            items += message
+        items = [*route.missed, *with_notices(self._sendable(amendments), self._by_message(amendments))]
         return changes if items == self._history else changes | {"input": items}
 
     def _tool_changes(self, amendments: Amendments) -> Json:

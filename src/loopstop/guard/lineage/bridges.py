@@ -7,6 +7,7 @@ named session, keys for the latest turn and for the task. When in doubt, a reque
 import re
 from binascii import crc_hqx
 from functools import cached_property
+from operator import eq
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -69,6 +70,8 @@ class Bridges:
             return Bridge.SUMMARY if key.quote and request.traits.has_tools else None
         if self._has_history or not state.sentences or state.request == request.identity or waited >= PAUSE:
             return None
+        if not self._is_same_agent(state):  # a sub-agent's task quotes its parent's answer too
+            return None
         earlier = set(unpacked(state.sentences))
         kept, has_grown = len(earlier & self._codes) / len(earlier), request.size >= state.size + MIN_GROWTH
         if key.quote:  # the page that an agent looks at may change, and so half is enough
@@ -86,7 +89,8 @@ class Bridges:
         if request.is_named and not position.side and (may_be_resent or state.failed):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
-        if position.steps and position.uses_tools and not answer.calls and (position.side or position.said):
+        is_mid_task = position.steps and not position.between_tasks
+        if is_mid_task and position.uses_tools and not answer.calls and (position.side or position.said):
             quotes = [] if state.failed else _longest(_sentences_in(answer.text), MIN_SUMMARY)
             return replace(state, is_summary=bool(quotes)), keys + quotes
         if self._has_history:
@@ -98,7 +102,14 @@ class Bridges:
         is_whole = len(self._sentences) < MAX_SENTENCES and len(self._text) < REACH
         keys += [LATEST] if request.is_named and is_whole else []
         action = without_text(planned_in(answer)[0])
-        return replace(state, action=action, sentences=packed(self._codes), rebuilt=rebuilt), keys
+        return replace(
+            state, action=action, sentences=packed(self._codes), rebuilt=rebuilt, setup=request.setup()
+        ), keys
+
+    def _is_same_agent(self, state: TurnState) -> bool:
+        """An agent may change its tools or its system prompt from step to step, but hardly both."""
+        is_alike = not state.setup or any(map(eq, state.setup, self._request.setup()))
+        return is_alike and state.agent == self._request.agent
 
     @cached_property
     def _text(self) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import astuple
+
 from loopstop.guard.budgets import CostEstimate
 from loopstop.guard.lineage.position import IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import TurnState
@@ -36,7 +38,7 @@ def estimate_of(
         cache_saving=saving,
         # A closing answer needs no tool, and one pause, as for a person's approval, foretells no other.
         step_seconds=before.seconds + min(position.gap, before.gap) / 2,
-        credit=_credit(chat_so_far(before, position), limits),
+        credit=_credit(before, position, limits),
         has_tools=request.traits.has_tools and not position.side,
         has_work=position.has_work,
     )
@@ -49,9 +51,11 @@ def chat_so_far(before: TurnState, position: RunPosition) -> Spend:
     return before.chat + Spend(rounds=-1, seconds=-before.seconds - position.gap) if position.is_chat else before.chat
 
 
-def _credit(chat: Spend, limits: Limits) -> Spend | None:
+def _credit(before: TurnState, position: RunPosition, limits: Limits) -> Spend | None:
     """The default limits on rounds and time are for an agent that works alone. An operator's count everything."""
-    if not chat.rounds:
+    if position.between_tasks:  # the next task may need this summary, whatever the last one has spent
+        return Spend(*(-amount for amount in astuple(position.run.spend)))
+    if not (chat := chat_so_far(before, position)).rounds:
         return None
     default = BALANCED.run
     return Spend(

@@ -37,6 +37,10 @@ class NoticePosition(Struct, frozen=True, array_like=True):
     turn: int
     index: int  # of the answer that follows them
     answer_digest: int
+    joined: bool = False  # see `Placement.JOINED`
+
+
+UNKNOWN_INDEX = -1  # of notices in a history that the provider holds
 
 
 class TurnState(Struct, frozen=True, array_like=True):
@@ -68,6 +72,11 @@ class TurnState(Struct, frozen=True, array_like=True):
     gap: float = 0.0  # seconds before it
     seconds: float = 0.0  # that it took itself
     chat: Spend = Spend()  # the rounds and the time of its run that went into chat, as negative amounts
+    agent: int = 0  # see `IncomingRequest.agent`
+    is_branch: bool = False  # see `RunPosition.is_branch`
+    setup: tuple[int, ...] = ()  # for `bridges`: see `IncomingRequest.setup`
+    has_finish: bool | None = None  # whether the conversation's requests get the `finish` tool; None without tools
+    holds_tools: bool = False  # the provider does, so the next request may declare none
 
 
 class Continuation(Enum):

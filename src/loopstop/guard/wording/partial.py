@@ -21,6 +21,7 @@ MAX_TRIED = 6
 
 # With its tools taken away, a model may write its next call out as text.
 _CALL_MARKUP = re.compile(r"<\|?(?:tool_calls?|function[=_ ]|invoke )|\[TOOL_CALLS\]|DSML")
+_SHOW = re.compile(r"loopstop show (\d{1,20})")
 _TEXT_ACTION = re.compile(r"```|<code>|^\W{0,4}Action\b[ \d]{0,4}:", re.MULTILINE)
 
 
@@ -31,6 +32,17 @@ def mark(finding: str) -> str:
 def error(finding: object) -> str:
     """The message for a request that is turned away."""
     return f"{MARK} {finding}"
+
+
+def next_steps(run: int, *, is_barred: bool) -> str:
+    """An agent with a shell reads this too, so it must not name the command that lifts an operator's stop."""
+    going_on = "A new message goes on once this no longer applies." if is_barred else "A new message goes on from here."
+    return f"{going_on} For details: loopstop show {run}"
+
+
+def runs_named_in(text: str) -> tuple[int, ...]:
+    """Reads our own `next_steps` where an agent has passed them on."""
+    return tuple(map(int, _SHOW.findall(text)))
 
 
 def is_budget_stop(text: str) -> bool:

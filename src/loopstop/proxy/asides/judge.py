@@ -32,6 +32,7 @@ async def judge(guarded: GuardedRequest, policy: JudgePolicy) -> Judgment:
     amendments = replace(
         usual,
         notices=(*usual.notices, (len(request), QUESTION)),
+        joined=usual.joined | {len(request)} if guarded.placement else usual.joined,
         no_tools=request.has_tools,
         max_output=MAX_OUTPUT,
         aside=True,
@@ -41,7 +42,7 @@ async def judge(guarded: GuardedRequest, policy: JudgePolicy) -> Judgment:
     asked = Round(context, guarded.guard.estimate.prompt, aside=aside)
     try:
         async with asyncio.timeout(policy.timeout):
-            body = request.amend(amendments, context.destination.host)
+            body = request.amend(amendments, context.destination.address)
             await asked.run(body, partial(request.reader, amendments), as_sent=False)
         if asked.reader is None:
             raise UpstreamError(f"status {asked.status}")

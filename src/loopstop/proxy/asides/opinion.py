@@ -84,7 +84,7 @@ class _Asking:
                 raise _NotAskedError("the budget has no room for it, or an operator has stopped the session")
             asked = Round(self._context, prompt, aside=aside)
             try:
-                await asked.run(question.body(aside.destination.host, rejection), question.reader, as_sent=False)
+                await asked.run(question.body(aside.destination.address, rejection), question.reader, as_sent=False)
             finally:
                 self._bill.add(asked.usage, rate)
             if asked.status not in REJECTED or rejection is not None:

@@ -10,6 +10,7 @@ from loopstop.proxy.http.response import JSON
 from loopstop.proxy.rounds import Aside
 from loopstop.proxy.routing.keys import keys_in
 from loopstop.proxy.routing.routes import Destination, deployment_in, provider_key, url_at
+from loopstop.proxy.routing.subscriptions import may_be_subscription
 
 HEADER = b"x-loopstop-aside"
 
@@ -17,21 +18,13 @@ HEADER = b"x-loopstop-aside"
 _REPLACED = frozenset({HEADER, b"accept", b"content-type", b"idempotency-key", b"x-idempotency-key"})
 _ACCEPT = (b"accept", b"application/json")
 _ANTHROPIC_VERSION = (b"anthropic-version", b"2023-06-01")
-_SUBSCRIPTION_HEADERS = ("chatgpt-account-id", "copilot-integration-id")
-_SUBSCRIPTION_HOSTS = ("chatgpt.com", "githubcopilot.com")
-_SUBSCRIPTION_KEYS = ("sk-ant-oat",)
 
 
 def beside_the_request(context: RequestContext, kind: str, model: str | None) -> Aside | None:
     """With the request's path, query, key and headers. None for a subscription's sign-in: that is for its client."""
     destination, headers = context.destination, context.headers
     keys = keys_in(headers if destination.credentials is None else destination.credentials).values()
-    if (
-        any(key.startswith(_SUBSCRIPTION_KEYS) for key in keys)
-        or any(name in headers for name in _SUBSCRIPTION_HEADERS)
-        or "oauth-" in headers.get("anthropic-beta", "")
-        or destination.host.endswith(_SUBSCRIPTION_HOSTS)
-    ):
+    if may_be_subscription(headers, keys, destination.host):
         return None
     if model and (deployment := deployment_in(destination.url)):
         url = destination.url.replace(f"/deployments/{deployment}/", f"/deployments/{quote(model, safe='')}/", 1)

@@ -145,6 +145,7 @@ class Bill:
             model=self.model[:MAX_NAME_LENGTH],
             at=self.at,
             enforced=self._binding,
+            notional=self._context.caller.is_subscription,
             estimated=self._estimated,
             priced_as=self.rate.model if self.rate else "",
             **decision,

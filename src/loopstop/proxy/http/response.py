@@ -19,14 +19,15 @@ def with_type(headers: Headers, content_type: Headers) -> Headers:
 
 
 class ClientResponse:
-    def __init__(self, send: Send, keep_alive: bytes) -> None:
+    def __init__(self, send: Send, first_keep_alive: bytes, keep_alive: bytes) -> None:
+        """The first kind is sent until part of the answer has passed."""
         self.status = 200
         self.headers: Headers = ()
         self.own_headers: Callable[[], Sequence[tuple[bytes, bytes]]] = tuple  # called when the response begins
         self.begun = False
         self.passed = False  # part of the answer has been sent, not counting keep-alives
         self._send = send
-        self._keep_alive = keep_alive
+        self._keep_alives = first_keep_alive, keep_alive
         self._unsent = b""  # what an interrupted write left
         self._timer: asyncio.TimerHandle | None = None
         self._pinging: asyncio.Task[None] | None = None
@@ -76,7 +77,7 @@ class ClientResponse:
 
     def _ping(self) -> None:
         self.stop_keeping_alive()
-        self._pinging = asyncio.create_task(self._write(self._keep_alive))
+        self._pinging = asyncio.create_task(self._write(self._keep_alives[self.passed]))
         self.keep_alive()
 
     async def _write(self, data: bytes) -> None:

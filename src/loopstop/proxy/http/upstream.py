@@ -1,6 +1,7 @@
 """The connection to the provider. It adds no header but `via`, keeps no cookie, and follows no redirect."""
 
 import secrets
+import socket
 from collections.abc import AsyncIterator
 
 import aiohttp
@@ -13,6 +14,8 @@ from loopstop.proxy.routing.routes import Destination
 
 CONNECT_SECONDS = 15.0
 MAX_HEADER = 2**16  # bytes
+# A probe after each minute of silence, as in Anthropic's SDK. macOS calls the first option TCP_KEEPALIVE.
+TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
 _NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session"}
 _NOT_SENT_ON_TO_READ = _NOT_SENT_ON | {b"content-length", b"accept-encoding"}
@@ -21,12 +24,21 @@ _CREDENTIALS = frozenset(name.encode() for name in CREDENTIAL_HEADERS)
 Body = bytes | AsyncIterator[bytes]
 
 
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """With TCP keep-alive, so that a NAT does not drop the connection while a long answer is silent."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for name, value in TCP_KEEP_ALIVE.items():
+        if option := getattr(socket, name, None):
+            made.setsockopt(socket.IPPROTO_TCP, option, value)
+    return made
+
+
 class UpstreamClient:
     def __init__(self) -> None:
-        self.without_usage_option: set[tuple[str, str]] = set()  # the hosts and models that reject `stream_options`
         self._via = f"1.1 loopstop-{secrets.token_hex(4)}"
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=ssl_context(), keepalive_timeout=30),
+            connector=aiohttp.TCPConnector(limit=0, ssl=ssl_context(), keepalive_timeout=30, socket_factory=_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
             skip_auto_headers=("user-agent", "accept", "accept-encoding", "content-type"),

@@ -8,9 +8,11 @@ from urllib.parse import parse_qs
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.config import Config
 from loopstop.guard.policy import Policy
+from loopstop.proxy.routing import subscriptions
 from loopstop.store import Store, StoreError, issued_keys
 from loopstop.store.engines.engine import LOCK_TIMEOUT
 from loopstop.store.issued_keys import IssuedKey
@@ -39,6 +41,7 @@ class Caller(Struct, frozen=True):
     policy: Policy
     issued: bool = False
     upstream: str | None = None
+    is_subscription: bool = False
 
 
 def new_key() -> str:
@@ -62,8 +65,14 @@ async def identify(headers: Mapping[str, str], config: Config, store: Store, que
     for key in keys:
         if key.startswith(ISSUED_PREFIX):
             return await _issued_caller(sha256_of(key), config, store)
-    # A configured key keeps its budget, whatever is sent beside it.
-    hashes = [sha256_of(key) for key in keys or [""]]
+    caller = _own_caller([sha256_of(key) for key in keys or [""]], config)
+    if subscriptions.is_subscription(headers, keys):
+        return replace(caller, policy=subscriptions.policy_for(caller.policy), is_subscription=True)
+    return caller
+
+
+def _own_caller(hashes: list[str], config: Config) -> Caller:
+    """A configured key keeps its budget, whatever is sent beside it."""
     for sha256 in hashes:
         if known := config.keys_by_sha256.get(sha256):
             return Caller(sha256, known.name, known.policy, upstream=known.upstream)

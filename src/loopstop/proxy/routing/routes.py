@@ -13,6 +13,7 @@ from loopstop.config import Config, Upstream
 from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
 from loopstop.dialects.metered.paths import Endpoint, endpoint_of
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, Caller, DeniedError, keys_in
+from loopstop.proxy.routing.subscriptions import CHATGPT, CHATGPT_ACCOUNT
 
 _ANTHROPIC_PATH = re.compile(r"(/v1)?/messages(/|$)")
 _VERSION = r"/v\d+[a-z0-9]*"
@@ -31,6 +32,11 @@ class Destination(Struct, frozen=True):
     provider: str  # as genai-prices names it, if known
     base_url: str = ""
 
+    @property
+    def address(self) -> str:
+        """The host, with its port if the URL has one."""
+        return self.url.split("/", 3)[2]
+
 
 def destination(
     config: Config, caller: Caller, path: str, query: str, headers: Mapping[str, str], method: str = "POST"
@@ -43,6 +49,9 @@ def destination(
     _refuse_own_secrets(config, [*keys.values()], query)
     anthropic = "anthropic-version" in headers or _ANTHROPIC_PATH.match(path) is not None
     upstream = _upstream_of(config, caller, anthropic)
+    is_default = upstream.assumed and upstream.name == OPENAI.id and caller.upstream is None
+    if is_default and caller.is_subscription and CHATGPT_ACCOUNT in headers:
+        upstream = CHATGPT
     if caller.issued:
         _require_metered(method, path)
         credentials: Mapping[str, str] | None = provider_key(upstream, path, anthropic, keys)
@@ -145,6 +154,8 @@ def _client_keys(
 def _may_have(upstream: Upstream, key: str, chosen: bool) -> bool:
     """A default provider gets only its own keys. A chosen one gets all but other providers', and a gateway any."""
     provider = provider_at(upstream.host)
+    if upstream is CHATGPT:
+        return issuer_of(key) is None
     if chosen:
         return provider is None or issuer_of(key) in (None, provider)
     return likely_issuer_of(key) is provider

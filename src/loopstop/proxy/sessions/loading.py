@@ -1,28 +1,44 @@
 """Gives a request its guard, with all that the store and the cache know of its run."""
 
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from loopstop import frameworks
-from loopstop.dialects.base import Amendments, Choice, Request
+from loopstop.dialects.base import Amendments, Request, Tool
 from loopstop.guard.breaker import Breaker
 from loopstop.guard.budgets import Allowance
-from loopstop.guard.commands import Commands
+from loopstop.guard.commands import Commands, Placement
 from loopstop.guard.guard import Guard
+from loopstop.guard.history.fingerprints import digest, encoded
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.lineage.bridges import Bridges
 from loopstop.guard.lineage.position import IncomingRequest
-from loopstop.guard.lineage.stored import Bridge, Continuation, NoticePosition, PreviousTurn, StoredSession
+from loopstop.guard.lineage.stored import (
+    UNKNOWN_INDEX,
+    Bridge,
+    Continuation,
+    NoticePosition,
+    PreviousTurn,
+    StoredSession,
+    TurnState,
+)
 from loopstop.guard.turn import RequestTraits
+from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_DESCRIPTION, FINISH_TOOL
 from loopstop.proxy.billing.bill import Bill
 from loopstop.proxy.billing.prices import cache_saving, token_prices
-from loopstop.proxy.context import RequestContext
+from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext
+from loopstop.proxy.http.rejections import Amendment
 from loopstop.proxy.sessions.bridging import BridgeFinder
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match, session_id
+from loopstop.proxy.sessions.rotation import Rotation
 from loopstop.store import breakers, links
 from loopstop.store.base import StoreError, Transaction
 from loopstop.store.links import UNCLAIMED
+
+_FINISH_SCHEMA = {"type": "object", "properties": {FINISH_ARGUMENT: {"type": "string"}}, "required": [FINISH_ARGUMENT]}
+FINISH = Tool(FINISH_TOOL, FINISH_DESCRIPTION, _FINISH_SCHEMA)
 
 
 class GuardedRequest:
@@ -33,6 +49,7 @@ class GuardedRequest:
     previous: PreviousTurn | None
     bridges: Bridges
     guard: Guard
+    amendments: Amendments  # what every request of the conversation needs
 
     def __init__(self, context: RequestContext, request: Request) -> None:
         self.context = context
@@ -40,11 +57,31 @@ class GuardedRequest:
         self.bill = Bill(context, request.model, request.service)
         self.matcher = AnswerMatcher(request, context.caller.key, context.session_name)
         self.bridge_finder = BridgeFinder(self.matcher)
+        self.rotation = Rotation(context, self.matcher) if context.caller.is_subscription else None
+        self.target = context.destination.base_url, request.model[:MAX_NAME_LENGTH]  # see `Rejections`
+        self.has_finish: bool | None = None  # see `TurnState.has_finish`
         self.notice_positions: tuple[NoticePosition, ...] = ()
         self.from_memory = False  # the store was down
         self._own_detour: bytes | None = None  # over a bridge: that of the answer which the request names
         self._size = request.text_size()
         self._cache = context.services.lineages
+
+    @property
+    def target_for_key(self) -> tuple[str, ...]:
+        """One key's odd request must not turn the notices off for all."""
+        return *self.target, self.context.caller.key
+
+    @property
+    def placement(self) -> Placement:
+        rejections = self.context.services.rejections
+        if rejections.has(Amendment.ANY_NOTICE, self.target_for_key):
+            return Placement.NOWHERE
+        return Placement.JOINED if rejections.has(Amendment.USUAL_NOTICE, self.target) else Placement.USUAL
+
+    def drop_amendments(self) -> None:
+        """The upstream has answered the request as the client wrote it, so later requests must begin the same."""
+        self.notice_positions, self.has_finish = (), False
+        self.amendments = Amendments(detour=self.amendments.detour)
 
     async def load(self) -> Commands:
         found = await self.bill.transact(self._find)
@@ -56,7 +93,7 @@ class GuardedRequest:
             found = await self.bill.reserve_in(None, self.guard.estimate), {}
         # A fork or a side request gets a lineage of its own, so that it neither sees nor evicts the other's text.
         link = self.match.link if self.match else None
-        goes_on = link and (self.claimed or link.continued == self.matcher.identity) and not self.guard.position.side
+        goes_on = link and (self.claimed or link.continued == self.matcher.identity) and self.guard.position.claims
         self.lineage_id = link.lineage if link and goes_on else self.bill.id
         self.cached = self._cache.take(self.lineage_id)
         has_evidence = self.match and await self._catch_up(self.match)
@@ -67,9 +104,8 @@ class GuardedRequest:
 
     async def _find(self, tx: Transaction) -> tuple[Allowance, dict[int, Breaker]]:
         """Find the run, claim the answer that the request continues and reserve, all in one transaction."""
-        matcher = self.matcher
         while True:
-            match = self.match = await matcher.find(tx)
+            match, matcher = await self._find_answer(tx), self.matcher
             incoming = self._incoming()
             is_resent = match and matcher.name and match.link.continued == matcher.identity
             if (not match or is_resent) and (bridged := await self.bridge_finder.find(tx, self.bridges, self.bill.at)):
@@ -79,7 +115,7 @@ class GuardedRequest:
             is_named = matcher.session and not (match and match.link.session.id == matcher.session)
             self._make_guard(incoming, await links.session(tx, matcher.session) if is_named else None)
             position = self.guard.position
-            self.claimed = bool(match and match.link.continued <= UNCLAIMED and not position.side)
+            self.claimed = bool(match and match.link.continued <= UNCLAIMED and position.claims)
             if not (match and self.claimed) or await links.claim(tx, match.link, matcher.identity):
                 break
         alone = self.claimed or position.run.id == self.bill.id
@@ -87,13 +123,21 @@ class GuardedRequest:
         may_have_breakers = position.session.has_breakers or not position.session.last_at
         return allowance, await breakers.load(tx, self.bill.payer) if may_have_breakers else {}
 
+    async def _find_answer(self, tx: Transaction) -> Match | None:
+        if self.rotation:
+            self.matcher, self.match = await self.rotation.find(tx)
+            self.bridge_finder = BridgeFinder(self.matcher)
+        else:
+            self.match = await self.matcher.find(tx)
+        return self.match
+
     def _make_guard(self, incoming: IncomingRequest, named: StoredSession | None) -> None:
         bill, match, previous, rate = self.bill, self.match, None, self.bill.rate
         if match and self.matcher.session in ("", match.link.session.id):
             session = match.link.session
         else:
             name = self.matcher.name or f"{bill.id:x}"
-            session = named or StoredSession(session_id(bill.payer.key, name), name)
+            session = named or StoredSession(session_id(self.matcher.key, name), name)
         if match:
             link, continuation = match.link, Continuation.FIRST
             if link.continued != UNCLAIMED:
@@ -124,11 +168,17 @@ class GuardedRequest:
         if match and match.index is None:  # the answer is not in the history
             answer = self._cache.answer_of(match.link, may_act_in_text=match.bridge is Bridge.REBUILT)
             messages.insert(0, Message(Role.ASSISTANT, answer.text, answer.calls, reasoning=answer.reasoning))
+        before = match.link.turn_state if match and not match.bridge else TurnState()
+        if request.previous and before.holds_tools:
+            request.has_tools = request.holds_tools = True
+        self.has_finish, agent = before.has_finish, frameworks.subagent_name(self.context.headers)
         traits = RequestTraits(
             has_tools=request.has_tools,
             streamed=request.stream,
             can_trim=request.can_trim_tools,
             has_terminal=policy.contract == "always" and bool(frameworks.terminal_tool(request, policy)),
+            had_finish=before.has_finish,
+            placement=self.placement,
             kept=request.stored or (request.background and not request.stream),
         )
         incoming = IncomingRequest(
@@ -138,7 +188,9 @@ class GuardedRequest:
             size=self._size,
             identity=self.matcher.identity,
             max_output=None if request.max_output is None else request.max_output * request.choices,
-            forbids_tools=request.choice is Choice.NONE,
+            is_side=frameworks.is_side_request(request, self.context.headers),
+            agent=digest(agent) if agent else 0,
+            setup=partial(_setup_of, request),
             chained=bool(request.previous),
             may_be_copied=not request.stored,
             is_named=bool(self.matcher.name),
@@ -167,10 +219,21 @@ class GuardedRequest:
     def _amendments(self) -> Amendments:
         """What every request of this conversation needs: its notices back in place, and our own traces removed."""
         cached, before = self.cached, self.guard.before
-        notices = tuple((at.index, text) for at in self.notice_positions for text in cached.notices.get(at.turn, ()))
+        # The provider keeps the notices of a history that it holds, so those are not put back.
+        positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX]
         # A history never seen may hold anything.
         unknown = (not self.match or self.match.bridge is not None) and len(self.request) > 2
         detour = (cached.detour or before.detour) if self._own_detour is None else self._own_detour
         return Amendments(
-            notices=notices, scrub=before.scrub or unknown, detour=detour if self.request.previous else b""
+            notices=tuple((at.index, text) for at in positions for text in cached.notices.get(at.turn, ())),
+            joined=frozenset(at.index for at in positions if at.joined),
+            add_tool=FINISH if self.has_finish and self.request.has_tools else None,
+            scrub=before.scrub or unknown,
+            detour=detour if self.request.previous else b"",
         )
+
+
+def _setup_of(request: Request) -> tuple[int, int]:
+    """See `IncomingRequest.setup`. Digits are left out, since a system prompt may hold a clock."""
+    instructions = encoded(request.instructions()).translate(None, b"0123456789")
+    return digest(*sorted(tool.name for tool in request.tools())), digest(instructions)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.dialects.base import Request
 from loopstop.guard.history.conversation import opening_of
 from loopstop.guard.history.fingerprints import digest, fingerprint
 from loopstop.guard.history.steps import Answer, Message, Role
-from loopstop.guard.lineage.stored import Bridge, NoticePosition
+from loopstop.guard.lineage.stored import UNKNOWN_INDEX, Bridge, NoticePosition
 from loopstop.store import links
 from loopstop.store.base import Transaction
 from loopstop.store.links import UNCLAIMED, Link
@@ -27,6 +28,10 @@ def digest_of_answer(key: str, answer: Answer | Message) -> int:
     return digest(key, answer.text.strip())
 
 
+def is_unique(answer: Answer | Message) -> bool:
+    return any(len(call.id) >= UNIQUE_ID for call in answer.calls) or len(answer.text) >= UNIQUE_TEXT
+
+
 def handle_of(key: str, provider_id: str) -> int:
     return digest(key, provider_id)
 
@@ -42,11 +47,12 @@ class Match(Struct, frozen=True):
 
 
 class AnswerMatcher:
-    def __init__(self, request: Request, key: str, name: str | None) -> None:
+    def __init__(self, request: Request, key: str, name: str | None, *, session: str = "") -> None:
+        """It searches one `session` only, if that is given or named."""
         self.request = request
         self.key = key
         self.name = name
-        self.session = session_id(key, name) if name else ""
+        self.session = session_id(key, name) if name else session
         self._salt = digest(key)
         self.prefix = self._prefix(len(request))
         self.message = request.message
@@ -94,12 +100,19 @@ class AnswerMatcher:
     def notice_positions(self, match: Match) -> tuple[NoticePosition, ...]:
         """Where the conversation's notices stand in this history. Those whose place is gone are dropped."""
         link, at = match.link, match.index
+        positions = link.turn_state.notice_positions
+        if not positions or (at is None and match.bridge is Bridge.RESENT):
+            return positions
+        if self.request.previous:
+            return tuple(replace(placement, index=UNKNOWN_INDEX) for placement in positions)
         if at is None:
-            return link.turn_state.notice_positions if match.bridge is Bridge.RESENT else ()
-        if at == link.position and (not link.turn_state.notice_positions or self._prefix(at) == link.prefix):
-            return link.turn_state.notice_positions
+            return ()
+        if any(placement.index == UNKNOWN_INDEX for placement in positions):
+            return self._found_by_answer(positions, at)
+        if at == link.position and self._prefix(at) == link.prefix:
+            return positions
         moved = []
-        for placement in link.turn_state.notice_positions:
+        for placement in positions:
             shifted = placement.index + at - link.position
             for index in (shifted, placement.index):
                 if not 0 < index <= at or (answer := self.message(index)).role is not Role.ASSISTANT:
@@ -109,9 +122,20 @@ class AnswerMatcher:
                     or at == link.position
                     or digest_of_answer(self.key, answer) == placement.answer_digest
                 ):
-                    moved.append(NoticePosition(placement.turn, index, placement.answer_digest))
+                    moved.append(replace(placement, index=index))
                     break
         return tuple(sorted(moved, key=lambda placement: placement.index))
+
+    def _found_by_answer(self, positions: Sequence[NoticePosition], last: int) -> tuple[NoticePosition, ...]:
+        """For a history that the provider held until now."""
+        waiting, found = list(positions), []
+        for index in range(last + 1):
+            if (answer := self.message(index)).role is Role.ASSISTANT:
+                meaning = digest_of_answer(self.key, answer)
+                if placement := next((each for each in waiting if each.answer_digest == meaning), None):
+                    waiting.remove(placement)
+                    found.append(replace(placement, index=index))
+        return tuple(found)
 
     def _identity(self) -> int:
         """Where there is an answer to go on from, the system prompt is left out, since it may hold a clock."""
@@ -159,7 +183,7 @@ class AnswerMatcher:
         if not candidates:
             return None
         answer, opening, preceding = self.message(index), self.opening, self.preceding(index)
-        unique = any(len(call.id) >= UNIQUE_ID for call in answer.calls) or len(answer.text) >= UNIQUE_TEXT
+        unique = is_unique(answer)
 
         def may_be(link: Link) -> bool:
             if not answer.calls and index not in (0, link.position) and link.preceding != preceding:

@@ -8,16 +8,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loopstop import frameworks
 from loopstop.dialects.base import Detour
+from loopstop.guard.commands import Placement
 from loopstop.guard.history.excerpts import Excerpt, clip, excerpt_of
 from loopstop.guard.history.fingerprints import without_text
 from loopstop.guard.history.steps import Answer, Judgment, Task
 from loopstop.guard.lineage.bridges import Key
-from loopstop.guard.lineage.stored import NoticePosition, StoredRun
+from loopstop.guard.lineage.stored import UNKNOWN_INDEX, NoticePosition, StoredRun
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import State
+from loopstop.guard.wording.partial import runs_named_in
 from loopstop.proxy.sessions.loading import GuardedRequest
 from loopstop.proxy.sessions.matching import digest_of_answer, handle_of
 from loopstop.store import links, turns
@@ -127,10 +130,27 @@ class TurnWriter:
             notices=tuple(guard.turn.notices),
             excerpts=self._excerpts() if guarded.context.config.excerpts else None,
             judgments=guard.turn.evidence.judgments + (delivery.judgment if delivery.answer and record.step else ""),
-            handles=[handle_of(record.key, handle) for handle in delivery.handles],
+            handles=self._handles(delivery),
             owed=delivery.owed,
             awaited=self._awaited(delivery),
         )
+
+    def _handles(self, delivery: Delivery) -> list[int]:
+        guarded, matcher = self._guarded, self._guarded.matcher
+        handles = [handle_of(matcher.key, handle) for handle in delivery.handles]
+        if guarded.rotation and delivery.answer:
+            accepted = bool(guarded.bill.metered.rounds)
+            handles += guarded.rotation.left_by(matcher, delivery.answer, delivery.handles, accepted=accepted)
+        return handles
+
+    def _heard_of(self) -> tuple[int, ...]:
+        """Only `loopstop run` needs to know, so no other proxy searches its requests for this."""
+        guarded, match = self._guarded, self._guarded.match
+        if not guarded.context.services.command_budget or not match or guarded.guard.position.after_stop:
+            return ()
+        since = guarded.matcher.messages(0 if match.index is None else match.index + 1)
+        texts = (text for message in since for text in (message.text, *(result.text for result in message.results)))
+        return tuple(run for text in texts for run in runs_named_in(text) if run != guarded.guard.position.run.id)
 
     def _record(self, delivery: Delivery, spend: Spend) -> Record:
         guarded, guard, turn = self._guarded, self._guarded.guard, self._guarded.guard.turn
@@ -138,6 +158,9 @@ class TurnWriter:
         tool_failure = next(filter(None, map(_TOOL_FAILURES.get, outcomes)), Failure.NONE)
         return guarded.bill.record(
             dialect=guarded.request.dialect,
+            side=guard.position.side,
+            is_subagent=bool(frameworks.subagent_name(guarded.context.headers)),
+            heard_of=self._heard_of(),
             step=guard.position.steps,
             state=turn.run_state.state,
             action=turn.action,
@@ -160,14 +183,17 @@ class TurnWriter:
     def _link(self, delivery: Delivery, record: Record) -> Link:
         guarded, matcher, index = self._guarded, self._guarded.matcher, len(self._guarded.request)
         answer = delivery.answer or Answer()
-        answer_digest, positions = digest_of_answer(record.key, answer), guarded.notice_positions
-        # The provider keeps a notice that was sent in a chained request, so it must not be put back.
-        if self._has_written and not guarded.request.previous:
-            positions = (*positions, NoticePosition(record.turn, index, answer_digest))
+        answer_digest, positions = digest_of_answer(matcher.key, answer), guarded.notice_positions
+        if record.notices and self._has_written:
+            joined = guarded.guard.turn.fallbacks.placement is Placement.JOINED
+            at = UNKNOWN_INDEX if guarded.request.previous else index
+            positions = (*positions, NoticePosition(record.turn, at, answer_digest, joined))
         turn_state = replace(
             guarded.guard.turn_state(guarded.bill.last, record.run_spend, finished=delivery.finished),
             scrub=guarded.amendments.scrub or delivery.own,
             notice_positions=positions,
+            has_finish=guarded.has_finish,
+            holds_tools=guarded.request.holds_tools and guarded.request.has_tools,
             planned=without_text(answer.calls) if delivery.handles else (),
             detour=delivery.detour.lasting if delivery.detour else b"",
         )
