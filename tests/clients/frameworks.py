@@ -65,7 +65,7 @@ def _python(name, *variant):
 
 
 _VERCEL = ("node", str(AGENTS / "with_vercel.cjs"))
-_CODEX = ("codex", "exec", "--skip-git-repo-check", "-c", "analytics.enabled=false", "-m", "gpt-5.4", TASK)
+_CODEX = ("codex", "exec", "--skip-git-repo-check", "-c", "analytics.enabled=false", TASK)
 _OPENCODE = models.Manner(models.shell("bash", "command", description="Read a note"))
 
 FRAMEWORKS = {
@@ -97,7 +97,9 @@ FRAMEWORKS = {
     ),
     "vercel": Framework("node", _VERCEL),
     "vercel-streamed": Framework("node", (*_VERCEL, "streamed")),
-    "codex": Framework("coding", _CODEX, models.Manner(models.shell("exec_command", "cmd")), option="-c openai_base_url"),
+    "codex": Framework(
+        "coding", _CODEX, models.Manner(models.shell("exec_command", "cmd")), option="-c openai_base_url"
+    ),
     "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _OPENCODE),
     "opencode-anthropic": Framework(
         "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _OPENCODE, variable="ANTHROPIC_BASE_URL"

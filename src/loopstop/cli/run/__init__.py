@@ -3,31 +3,29 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 import click
 import uvloop
 from msgspec.structs import replace
 
-from loopstop.analysis.wording import count, dollars, duration, plural, printable
+from loopstop.analysis.wording import duration, printable
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.options import config_option, db_option, profile_option, upstream_option
 from loopstop.cli.run.child import Child
+from loopstop.cli.run.claude_code import ways_around
 from loopstop.cli.run.environment import Adoption, adopt, arguments_for, environment_for
+from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.guard.policy import Limits
-from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.records import ENDINGS, Action, Record
-from loopstop.guard.spend import DOLLAR
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging
 
 # The last three are as in timeout(1).
 STOPPED, OUTLIVED, NOT_EXECUTABLE, NOT_FOUND = 123, 124, 126, 127
-MAX_STOPS_SHOWN = 5
 DRAIN_SECONDS = 1  # short, because no client is left once the command has exited
 
 _READERS: dict[str, values.Reader[Any]] = {
@@ -38,50 +36,6 @@ _READERS: dict[str, values.Reader[Any]] = {
     "time": values.timeout,
     "grace": values.duration,
 }
-
-
-class Tally:
-    """Counts the requests that came through the proxy, for the closing summary."""
-
-    def __init__(self, command_budget: CommandBudget) -> None:
-        self.command_budget = command_budget
-        self.requests = self.notices = self.opinions = self.refusals = self.errors = 0
-        self.runs: set[int] = set()
-        self.stops: dict[int, Record] = {}  # by run
-        self.has_unpriced = False
-
-    def add(self, record: Record) -> None:
-        self.requests += 1
-        self.notices += record.action is Action.NOTICE
-        self.opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
-        self.refusals += record.action is Action.REFUSAL
-        self.has_unpriced |= bool(record.spend.tokens and not record.spend.money)
-        if record.run:
-            self.runs.add(record.run)
-        if record.action in ENDINGS:
-            self.stops.setdefault(record.run, record)
-        else:
-            self.errors += record.status >= 400
-
-    def lines(self) -> Iterator[str]:
-        if not self.requests:
-            yield "warning: no request came through, so nothing was guarded."
-            yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
-            return
-        spent = self.command_budget.spent
-        parts = [f"{plural(self.requests, 'request')} in {plural(len(self.runs), 'run')}"]
-        parts.append(f"{count(spent.tokens)} tokens")
-        if spent.money:
-            parts.append(("at least " if self.has_unpriced else "") + dollars(spent.money / DOLLAR))
-        parts.append(duration(spent.seconds))
-        counted = {"notice": self.notices, "opinion": self.opinions, "refusal": self.refusals, "error": self.errors}
-        parts += [plural(number, noun) for noun, number in counted.items() if number]
-        yield ", ".join(parts) + ("." if self.stops else ". No run was stopped.")
-        for stop in list(self.stops.values())[:MAX_STOPS_SHOWN]:
-            verb = "stopped" if stop.enforced else "would have stopped"
-            yield f"{verb} a run after {plural(stop.step, 'step')} ({stop.reason}): {printable(stop.finding)}"
-        if len(self.stops) > MAX_STOPS_SHOWN:
-            yield f"and {len(self.stops) - MAX_STOPS_SHOWN} more; see `loopstop report`."
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -100,7 +54,7 @@ class Tally:
 def command(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: Any) -> None:
     """Run COMMAND behind a private proxy. The limits are for the whole command, over all its runs and keys.
 
-    The exit status is the command's, or 123 if a run was stopped, or 124 if it had to be ended.
+    The exit status is the command's, or 123 if its main agent was stopped, or 124 if it had to be ended.
     """
     # The terminal belongs to the command, so the proxy logs to a file or not at all.
     configure_logging(logging.INFO if log else logging.CRITICAL + 1, log)
@@ -112,6 +66,8 @@ def command(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: A
     adoption = adopt(replace(options, overrides=_overrides(given, [*settings.keys])), settings, ENVIRONMENT)
     for name in adoption.left_alone:
         _say(f"warning: ${name} names a further upstream, so requests that use it are not guarded.")
+    for cause in ways_around(arguments, ENVIRONMENT):
+        _say(f"warning: Claude Code is not guarded, because {printable(cause)}.")
     sys.exit(uvloop.run(_run(arguments, adoption, limits, _read("grace", grace))))
 
 
@@ -130,8 +86,8 @@ def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, obje
 
 async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, grace: float) -> int:
     child, command_budget = Child(), CommandBudget(limits)
-    tally = Tally(command_budget)
-    async with serving.running(adoption.options, tally.add, command_budget) as proxy:
+    summary = Summary(command_budget)
+    async with serving.running(adoption.options, summary.add, command_budget) as proxy:
         environment = environment_for(adoption, proxy.config, proxy.url, ENVIRONMENT)
         try:
             child.start(arguments_for(arguments, proxy.url), environment)
@@ -141,12 +97,12 @@ async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, gra
         command_budget.started_at = time.monotonic()
         serving.raise_file_limit()  # only now, so that the command keeps its own
         status = await child.wait(limits.seconds + grace if limits.seconds and proxy.config.policy.enforce else None)
-    for line in tally.lines():
+    for line in summary.lines():
         _say(line)
     if child.outlived:
         _say(f"ended the command: it was still running {duration(grace)} after its deadline.")
         return OUTLIVED
-    return STOPPED if any(stop.enforced for stop in tally.stops.values()) else status
+    return STOPPED if summary.was_main_agent_stopped else status
 
 
 def _say(line: str) -> None:

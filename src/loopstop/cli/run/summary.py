@@ -1,0 +1,69 @@
+"""What came through the proxy of `loopstop run`: its closing lines, and whether the main agent was stopped."""
+
+from collections.abc import Iterator
+
+from loopstop.analysis.wording import count, dollars, duration, plural, printable
+from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.records import ENDINGS, Action, Record
+from loopstop.guard.spend import DOLLAR
+from loopstop.proxy.billing.command_budget import CommandBudget
+
+MAX_STOPS_SHOWN = 5
+
+
+class Summary:
+    def __init__(self, command_budget: CommandBudget) -> None:
+        self._command_budget = command_budget
+        self._requests = self._notices = self._opinions = self._refusals = self._errors = self._notional = 0
+        self._runs: set[int] = set()
+        self._subagents: set[int] = set()  # their runs
+        self._stops: dict[int, Record] = {}  # by run
+        self._has_unpriced = False
+
+    @property
+    def was_main_agent_stopped(self) -> bool:
+        return any(stop.enforced and run not in self._subagents for run, stop in self._stops.items())
+
+    def add(self, record: Record) -> None:
+        self._requests += 1
+        self._notices += record.action is Action.NOTICE
+        self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
+        self._refusals += record.action is Action.REFUSAL
+        self._notional += record.spend.money * record.notional
+        self._has_unpriced |= bool(record.spend.tokens and not record.spend.money)
+        self._subagents.update(record.heard_of, [record.run] if record.is_subagent else ())
+        if record.run:
+            self._runs.add(record.run)
+        if record.action in ENDINGS:
+            self._stops.setdefault(record.run, record)
+        else:
+            self._errors += record.status >= 400
+
+    def lines(self) -> Iterator[str]:
+        if not self._requests:
+            yield "warning: no request came through, so nothing was guarded."
+            yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
+            return
+        yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
+        stops = sorted(self._stops.values(), key=lambda stop: stop.run in self._subagents)
+        yield from map(self._line_for, stops[:MAX_STOPS_SHOWN])
+        if len(stops) > MAX_STOPS_SHOWN:
+            yield f"and {len(stops) - MAX_STOPS_SHOWN} more; see `loopstop runs`."
+
+    def _totals(self) -> Iterator[str]:
+        spent, at_least = self._command_budget.spent, "at least " if self._has_unpriced else ""
+        yield f"{plural(self._requests, 'request')} in {plural(len(self._runs), 'run')}"
+        yield f"{count(spent.tokens)} tokens"
+        if billed := spent.money - self._notional:
+            yield at_least + dollars(billed / DOLLAR)
+        if self._notional:
+            yield f"{at_least}{dollars(self._notional / DOLLAR)} notional (a subscription)"
+        yield duration(spent.seconds)
+        counted = {"notice": self._notices, "opinion": self._opinions, "refusal": self._refusals, "error": self._errors}
+        yield from (plural(number, noun) for noun, number in counted.items() if number)
+
+    def _line_for(self, stop: Record) -> str:
+        verb = "stopped" if stop.enforced else "would have stopped"
+        whom = "a sub-agent" if stop.run in self._subagents else "a run"
+        line = f"{verb} {whom} after {plural(stop.step, 'step')} ({stop.reason}): {printable(stop.finding)}"
+        return f"{line} For details: loopstop show {stop.run}" if stop.run else line
