@@ -137,7 +137,7 @@ async def test_review_has_every_degraded_stop_and_a_sample_that_refills(store):
     await add_run(store, stop="operator", degraded=1)
     before = await read_review(store, time.time())
 
-    assert await mark_stop(store, int(before.sample[0].id), Mark.WRONG)
+    assert await mark_stop(store, int(before.sample[0].id), Mark.WRONG, time.time())
     after = await read_review(store, time.time())
 
     assert {int(run.id) for run in before.degraded} == degraded
@@ -146,7 +146,7 @@ async def test_review_has_every_degraded_stop_and_a_sample_that_refills(store):
 
 
 async def test_only_a_stop_can_be_marked(store):
-    assert not await mark_stop(store, await add_run(store), Mark.RIGHT)
+    assert not await mark_stop(store, await add_run(store), Mark.RIGHT, time.time())
 
 
 @pytest.mark.parametrize(("enforced", "last"), [(1, Chance(2, 1, 0)), (0, Chance(3, 1, 1))])

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from loopstop.analysis.reports.timeline import read_timeline
-from loopstop.dashboard.rows import rows_of
+from loopstop.analysis.reports.timeline.rows import rows_of
 from loopstop.store import open_store, schema
 from loopstop.store.engines.migrate import statements_from
 from tests.past import insert

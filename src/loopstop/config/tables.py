@@ -29,7 +29,12 @@ class SettingError(Exception):
 
 def dotted(place: SettingPath) -> str:
     """The path of a setting as TOML spells it, such as `keys.ci.policy`."""
-    return ".".join(name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name) for name in place)
+    return ".".join(name if re.fullmatch(r"[\w-]+", name, re.ASCII) else quoted(name) for name in place)
+
+
+def quoted(text: str) -> str:
+    """A TOML string that is safe to print. TOML has no surrogate pairs, which JSON writes for what is not ASCII."""
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(text, ensure_ascii=False))
 
 
 def checked(top: Mapping[str, Shape], settings: Mapping[str, object]) -> Table:

@@ -76,7 +76,7 @@ async def timeline(proxy: Proxy, run: RunId, step: StepNumber = None) -> Timelin
 @post("/runs/{run:int}/review", operation_id="markStop", status_code=200)
 async def mark(proxy: Proxy, run: RunId, data: JSONBody[Marking]) -> Marking:
     """Mark a stop right or wrong, or with null take the mark back. `loopstop calibrate` uses the marks."""
-    found(await controls.mark_stop(proxy.store, run, data.mark), "stopped run")
+    found(await controls.mark_stop(proxy.store, run, data.mark, time.time()), "stopped run")
     return data
 
 
@@ -95,7 +95,7 @@ async def one_session(proxy: Proxy, session: SessionId) -> Session:
 @post("/sessions/{session:str}/stop", operation_id="stopSession", status_code=200)
 async def stop(proxy: Proxy, session: SessionId) -> Session:
     """Stop a session from its next request on, until it is resumed."""
-    await controls.stop_session(proxy.store, session)
+    await controls.stop_session(proxy.store, session, time.time(), enforced=True)
     return found(await read_session(proxy.store, session), "session")
 
 

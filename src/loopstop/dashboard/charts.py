@@ -5,7 +5,7 @@ from datetime import date, timedelta
 from msgspec import Struct
 
 from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend
-from loopstop.dashboard.rows import TimelineRow
+from loopstop.analysis.reports.timeline.rows import TimelineRow
 from loopstop.guard.policy import Scope
 
 _FEWEST_SLOTS = 6  # so that a short run's cells are not stretched over the whole width

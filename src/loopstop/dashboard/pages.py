@@ -61,13 +61,14 @@ async def review(request: AnyRequest, proxy: Proxy) -> Response[str]:
 
 @post("/runs/{run:int}/review")
 async def mark(proxy: Proxy, run: RunId, data: URLEncodedBody[MarkForm], back: Text = ROOT) -> Redirect:
-    found(await controls.mark_stop(proxy.store, run, None if data.mark == "none" else Mark(data.mark)), "stopped run")
+    mark = None if data.mark == "none" else Mark(data.mark)
+    found(await controls.mark_stop(proxy.store, run, mark, time.time()), "stopped run")
     return return_to(back)
 
 
 @post("/sessions/{session:str}/stop")
 async def stop(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirect:
-    found(await controls.stop_session(proxy.store, session), "session")
+    found(await controls.stop_session(proxy.store, session, time.time(), enforced=True), "session")
     return return_to(back)
 
 

@@ -12,8 +12,8 @@ from litestar import Request
 from loopstop.analysis import wording
 from loopstop.analysis.reports.overview import MAX_KEYS
 from loopstop.analysis.reports.timeline import CONTEXT, WINDOW
+from loopstop.analysis.reports.timeline.rows import rows_of
 from loopstop.dashboard import charts
-from loopstop.dashboard.rows import rows_of
 from loopstop.telemetry.urls import ROOT
 
 AnyRequest = Request[Any, Any, Any]

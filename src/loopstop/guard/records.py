@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from loopstop.guard.history.steps import Judgment
+from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import Reason, State
@@ -55,6 +56,7 @@ class Record(Struct, frozen=True, kw_only=True):
     enforced: bool = True  # False under `observe`: the action is what would have been done
     reason: Reason = Reason.NONE
     finding: str = ""
+    scope: Scope | None = None  # of the budget that the reason is about
     notices: tuple[str, ...] = ()  # those that this turn added
     refusals: int = 0
     opinion: Opinion = Opinion.NONE  # what came of a suspicion in this turn
@@ -66,6 +68,7 @@ class Record(Struct, frozen=True, kw_only=True):
     run_spend: Spend = Spend()  # the whole run so far, this turn included
     estimated: bool = False
     priced_as: str = ""  # the model whose price was used, or ""
+    unpriced_tokens: int = 0  # of `spend`, those whose cost is not known
     status: int = 200
     degraded: bool = False  # decided without embeddings
     added_seconds: float = 0.0  # from the request's last byte until it was sent on

@@ -1,6 +1,7 @@
 """Reserving against budgets before a request, and charging them after it."""
 
 import time
+import unicodedata
 from datetime import UTC, date, datetime, timedelta
 from enum import IntEnum
 
@@ -10,6 +11,7 @@ from loopstop.guard.budgets import Account
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
 from loopstop.guard.policy import POLICY_SCOPES, UNLIMITED, Policy, Scope
+from loopstop.guard.records import Failure, Record
 from loopstop.guard.spend import Spend
 from loopstop.store.base import Transaction
 from loopstop.store.ids import first_id_at
@@ -18,19 +20,25 @@ from loopstop.store.links import SPEND
 LEASE = 30.0  # seconds that a reservation outlives the last sign of life from its process
 OWED_FOR = 31 * 86_400.0  # the same for a background response: by then its month is over
 
-COLUMNS = SPEND.format("")
+COLUMNS = SPEND.format("")  # what a budget can limit
+MEASURES = (*Spend.__struct_fields__, "unpriced")  # what is added up for a run, a session and a key's day
+TOTALS = ", ".join(MEASURES)
 _SUMS = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
 
 
 def adding(table: str) -> str:
     """The SET clause of an upsert that adds to a row's spend."""
-    return ", ".join(f"{column} = {table}.{column} + excluded.{column}" for column in Spend.__struct_fields__)
+    return ", ".join(f"{column} = {table}.{column} + excluded.{column}" for column in MEASURES)
 
 
-_CHARGE_KEY = f"""INSERT INTO key_days (key, day, key_name, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (key, day) DO UPDATE SET key_name = excluded.key_name, {adding("key_days")}"""
-_CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, last_at, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, {adding("sessions")}"""
+_CHARGE_KEY = f"""INSERT INTO key_days (key, day, key_name, failures, failed_status, failed_at, {TOTALS})
+    VALUES ({", ".join("?" * 12)}) ON CONFLICT (key, day) DO UPDATE SET key_name = excluded.key_name,
+    failures = CASE WHEN excluded.tokens > 0 THEN 0 ELSE key_days.failures END + excluded.failures,
+    failed_status = COALESCE(excluded.failed_status, key_days.failed_status),
+    failed_at = COALESCE(excluded.failed_at, key_days.failed_at), {adding("key_days")}"""
+_CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enforced, {TOTALS})
+    VALUES ({", ".join("?" * 12)}) ON CONFLICT (id) DO UPDATE SET folded = excluded.folded,
+    last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
 
 
 class ReservationState(IntEnum):
@@ -65,6 +73,20 @@ def day_of(at: float) -> str:
 
 def columns(spend: Spend) -> tuple[int, int, int, int, float]:
     return spend.rounds, spend.tool_calls, spend.tokens, spend.money, spend.seconds
+
+
+def totals(record: Record) -> tuple[int, int, int, int, float, int]:
+    return *columns(record.spend), record.unpriced_tokens
+
+
+def failed_status(record: Record) -> int | None:
+    """The status of a request that the provider refused, or could not be reached for."""
+    return record.status if record.failure in (Failure.UPSTREAM_STATUS, Failure.UPSTREAM_UNREACHABLE) else None
+
+
+def folded(name: str) -> str:
+    """A name as searches compare it. The databases' own LOWER can be relied on for ASCII alone."""
+    return unicodedata.normalize("NFC", name.casefold())
 
 
 async def read(tx: Transaction | None, payer: Payer, now: float) -> list[Account]:
@@ -137,13 +159,15 @@ async def renew(tx: Transaction, turns: list[int], now: float) -> None:
         await tx.fetch(sql, now + LEASE, turn)
 
 
-async def settle(tx: Transaction, payer: Payer, spend: Spend, now: float) -> None:
+async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:
     """Charge the key and the session, and free the reservation."""
     if session := payer.session:
-        await tx.fetch(_CHARGE_SESSION, session.id, payer.key, session.name, now, *columns(spend))
+        names = session.name, None if session.name.isascii() else folded(session.name)
+        await tx.fetch(_CHARGE_SESSION, session.id, payer.key, *names, now, int(record.enforced), *totals(record))
     await tx.fetch("DELETE FROM reservations WHERE turn = ?", payer.turn)
+    failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
     # Last, because all the key's other requests wait for this row until the commit.
-    await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *columns(spend))
+    await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *totals(record))
 
 
 async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: float) -> bool:

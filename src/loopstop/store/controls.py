@@ -2,7 +2,9 @@
 
 from enum import StrEnum
 
-from loopstop.store.base import Store
+from loopstop.guard.verdicts import OPERATORS_STOP, State
+from loopstop.store.base import Store, Transaction
+from loopstop.store.turns import ACTIVE_FOR, NOTE_PRIOR
 
 
 class Mark(StrEnum):
@@ -12,18 +14,41 @@ class Mark(StrEnum):
     WRONG = "wrong"
 
 
-async def stop_session(store: Store, session: str) -> bool:
-    return await _update(store, "UPDATE sessions SET held = 1 WHERE id = ?", session)
+async def stop_session(store: Store, session: str, now: float, *, enforced: bool) -> bool:
+    """Its live runs, and its latest one, count as stopped from now on, unless its key is only observed."""
+
+    async def work(tx: Transaction) -> bool:
+        # Runs before sessions, as a request takes them, so that the two cannot deadlock.
+        if enforced:
+            await tx.fetch(
+                f"""UPDATE runs SET stopped_at = ?, stopped_step = steps, stop_pending = 1, stop_scope = NULL,
+                    enforced = 1, reason = ?, finding = ?, degraded = 0, review = NULL, {NOTE_PRIOR}
+                WHERE session = ? AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
+                AND (COALESCE(due_at, last_at) > ? OR id = (SELECT MAX(id) FROM runs WHERE session = ?))""",
+                *(now, OPERATORS_STOP.reason.value, str(OPERATORS_STOP.finding), session, now - ACTIVE_FOR, session),
+            )
+        return bool(await tx.fetch("UPDATE sessions SET held = 1 WHERE id = ? RETURNING 1", session))
+
+    return await store.write(work)
 
 
 async def resume_session(store: Store, session: str, now: float) -> bool:
-    return await _update(store, "UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ?", now, session)
+    """Only its stopped runs start afresh. One that is live goes on as it was."""
+
+    async def work(tx: Transaction) -> bool:
+        await tx.fetch(
+            f"""UPDATE runs SET resumed_at = ? WHERE session = ? AND stopped_at IS NOT NULL AND enforced = 1
+            AND (state = {State.STOPPED:d} OR stop_pending = 1) AND followed_by IS NULL AND resumed_at IS NULL""",
+            *(now, session),
+        )
+        sql = "UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ? RETURNING 1"
+        return bool(await tx.fetch(sql, now, session))
+
+    return await store.write(work)
 
 
-async def mark_stop(store: Store, run: int, mark: Mark | None) -> bool:
-    sql = "UPDATE runs SET review = ? WHERE id = ? AND stopped_at IS NOT NULL"
-    return await _update(store, sql, mark and mark.value, run)
-
-
-async def _update(store: Store, sql: str, *arguments: object) -> bool:
-    return bool(await store.write(lambda transaction: transaction.fetch(f"{sql} RETURNING 1", *arguments)))
+async def mark_stop(store: Store, run: int, mark: Mark | None, now: float) -> bool:
+    unchanged = "review IS NOT NULL" if mark else "review IS NULL"
+    sql = f"""UPDATE runs SET review = ?, reviewed_at = CASE WHEN {unchanged} THEN reviewed_at ELSE ? END
+        WHERE id = ? AND stopped_at IS NOT NULL RETURNING 1"""
+    return bool(await store.write(lambda tx: tx.fetch(sql, mark and mark.value, now, run)))

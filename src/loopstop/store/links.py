@@ -59,7 +59,7 @@ _SESSION = f"""s.id, s.name, s.last_at, s.stops, s.held, s.resumed_at,
     {SPEND.format("s.")}"""
 # Plans must start from the turns. CROSS JOIN sees to that in SQLite, and `+ 0` and `|| ''` do in PostgreSQL.
 _LINKS = f"""SELECT t.id, t.thread, t.prefix, t.mark, t.opening, t.preceding, t.position, t.continued, t.step, t.trail,
-    r.id, r.last_at, r.state, r.reason, r.finding, {SPEND.format("r.")}, {_SESSION}
+    r.id, r.last_at, r.state, r.reason, r.finding, {SPEND.format("r.")}, r.resumed_at, {_SESSION}
     FROM ({{turns}}) t CROSS JOIN runs r CROSS JOIN sessions s WHERE r.id = t.run + 0 AND s.id = r.session || ''"""
 _BY_HANDLE = _LINKS.format(turns="SELECT * FROM turns WHERE id = (SELECT turn FROM handles WHERE handle = ?)")
 _EXACT = "prefix = ? AND mark = ? AND continued BETWEEN ? AND ?", "continued DESC, id DESC"
@@ -80,8 +80,8 @@ def _session(row: Row) -> StoredSession:
 
 
 def _link(row: Row) -> Link:
-    run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]))
-    return Link(*row[:9], _decode_turn_state(row[9]), run, _session(row[20:]))  # type: ignore[call-arg]
+    run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]), None, bool(row[20]))
+    return Link(*row[:9], _decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
 
 
 @cache

@@ -6,14 +6,16 @@ import msgspec
 from msgspec import Struct
 
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
-from loopstop.guard.progress.assessments import StepAssessment, encode_assessments
-from loopstop.guard.records import Record
-from loopstop.guard.spend import Spend
+from loopstop.guard.progress.assessments import Opinion, StepAssessment, encode_assessments
+from loopstop.guard.records import ENDINGS, Record
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.notices import Notice
-from loopstop.store.accounts import COLUMNS, adding, columns
+from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, columns, failed_status, totals
 from loopstop.store.base import Transaction
 from loopstop.store.links import Link, encode_turn_state
+
+ACTIVE_FOR = 600.0  # seconds without a request, or past a tool's timeout, after which an unfinished run is idle
+NOTE_PRIOR = ", ".join(f"prior_{measure} = {measure}" for measure in MEASURES)
 
 
 class TurnRow(Struct, frozen=True, kw_only=True):
@@ -37,10 +39,11 @@ _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, openin
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
     VALUES ({", ".join("?" * 28)})"""
 _RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at, last_at,
-    finished, steps, judgments, awaited_tool, due_at, {COLUMNS}) VALUES ({", ".join("?" * 20)})
+    finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS}) VALUES ({", ".join("?" * 22)})
     ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, finished = excluded.finished, steps = excluded.steps,
     judgments = excluded.judgments, awaited_tool = excluded.awaited_tool, due_at = excluded.due_at,
-    stall_reported = 0, {adding("runs")}"""
+    failed_status = excluded.failed_status, stall_reported = 0,
+    enforced = CASE WHEN runs.stopped_at IS NULL THEN excluded.enforced ELSE runs.enforced END, {adding("runs")}"""
 _PLAN = """INSERT INTO plan_trace (run, semantic_hash, step, status, tool, result_similarity) VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (run, semantic_hash) DO UPDATE SET status = excluded.status,
     result_similarity = excluded.result_similarity, times = plan_trace.times + 1"""
@@ -54,6 +57,10 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
     record, link, run = row.record, row.link, row.run
     if replacing:
         await tx.fetch("DELETE FROM turns WHERE id = ? AND status = 0", record.turn)
+    spend, unpriced = record.spend, record.unpriced_tokens
+    if run.forked_from and not replacing:
+        of_parent = await tx.fetch("SELECT unpriced FROM runs WHERE id = ?", run.forked_from)
+        spend, unpriced = spend + run.spend, unpriced + min(run.spend.tokens, sum(row[0] for row in of_parent))
     # fmt: off
     await tx.fetch(
         _TURN, record.turn, record.run, record.at, link.lineage, row.parent,
@@ -67,12 +74,25 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
     await tx.fetch(
         _RUN, run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, row.judgments,
-        *(row.awaited or (None, None)),
-        *columns(record.spend + run.spend if run.forked_from and not replacing else record.spend),
+        *(row.awaited or (None, None)), failed_status(record), *columns(spend), unpriced,
     )
     # fmt: on
     for handle in row.handles:
         await give_handle(tx, handle, record.turn, owed=row.owed)
+    if record.opinion is Opinion.NOT_ASKED and not record.enforced:
+        sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
+        await tx.fetch(sql, record.step, run.id)
+    if _may_follow_a_stop(row):
+        sql = """UPDATE runs SET followed_by = ? WHERE id = (SELECT run FROM turns WHERE id = ?)
+            AND stopped_at IS NOT NULL AND followed_by IS NULL"""
+        await tx.fetch(sql, run.id, row.parent)
+
+
+def _may_follow_a_stop(row: TurnRow) -> bool:
+    """Whether this turn begins a run that goes on from another, in a session that has had a stop."""
+    begins_run = row.run.id == row.record.turn and row.parent and not row.run.forked_from
+    has_had_stop = row.link.session.stops or row.link.session.resumed_at
+    return bool(begins_run and has_had_stop) and row.record.state is not State.STOPPED
 
 
 async def give_handle(tx: Transaction, handle: int, turn: int, *, owed: bool = False) -> None:
@@ -99,14 +119,26 @@ async def trace(tx: Transaction, run: int, assessments: Sequence[StepAssessment]
 async def move(tx: Transaction, run: StoredRun, record: Record) -> bool:
     """Take the run to the record's state. False means that it was there, or that another request got there first."""
     if record.state is run.state:
-        return False
-    sql = "UPDATE runs SET state = ?, reason = ?, finding = ? WHERE id = ? AND state = ? RETURNING id"
+        # A run that was only observed is in that state already when it is really ended.
+        is_ended = record.state is State.STOPPED and record.enforced and record.action in ENDINGS
+        return is_ended and await _note_stop(tx, record, "enforced = 0 OR stop_pending = 1")
+    sql = """UPDATE runs SET state = ?, reason = CASE WHEN stopped_at IS NULL THEN ? ELSE reason END,
+        finding = CASE WHEN stopped_at IS NULL THEN ? ELSE finding END WHERE id = ? AND state = ? RETURNING id"""
     if not await tx.fetch(sql, int(record.state), record.reason.value, record.finding, run.id, int(run.state)):
         return False
     if record.state is State.STOPPED:
-        sql = "UPDATE runs SET stopped_at = ?, stopped_step = ?, degraded = ? WHERE id = ?"
-        await tx.fetch(sql, record.at, record.step, int(record.degraded), run.id)
+        # A stop that was only observed never takes the place of an earlier one.
+        await _note_stop(tx, record, "1 = 1" if record.enforced else "stopped_at IS NULL OR stop_pending = 1")
     return True
+
+
+async def _note_stop(tx: Transaction, record: Record, condition: str) -> bool:
+    """An operator's mark stays only if the reason does."""
+    sql = f"""UPDATE runs SET stopped_at = ?, stopped_step = ?, stop_scope = ?, stop_pending = 0, degraded = ?,
+        enforced = ?, reason = ?, finding = ?, review = CASE WHEN reason = ? THEN review END, {NOTE_PRIOR}
+        WHERE id = ? AND ({condition}) RETURNING id"""
+    stop = record.at, record.step, record.scope and record.scope.value, int(record.degraded), int(record.enforced)
+    return bool(await tx.fetch(sql, *stop, record.reason.value, record.finding, record.reason.value, record.run))
 
 
 async def count_stops(tx: Transaction, session: StoredSession, key: str, *, stopped: bool, forgiven: bool) -> None:
@@ -121,9 +153,9 @@ async def collect(tx: Transaction, handle: int) -> bool:
     return bool(await tx.fetch("UPDATE handles SET owed = 0 WHERE handle = ? AND owed = 1 RETURNING turn", handle))
 
 
-async def complete(tx: Transaction, link: Link, spend: Spend) -> None:
+async def complete(tx: Transaction, link: Link, record: Record) -> None:
     """Give a background turn the answer and the spend that came later."""
-    added = ", ".join(f"{column} = {column} + ?" for column in Spend.__struct_fields__)
+    added = ", ".join(f"{column} = {column} + ?" for column in COLUMNS.split(", "))
     sql = f"UPDATE turns SET mark = ?, trail = ?, {added} WHERE id = ?"
-    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *columns(spend), link.turn)
-    await tx.fetch(f"UPDATE runs SET {added} WHERE id = ?", *columns(spend), link.run.id)
+    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *columns(record.spend), link.turn)
+    await tx.fetch(f"UPDATE runs SET {added}, unpriced = unpriced + ? WHERE id = ?", *totals(record), link.run.id)

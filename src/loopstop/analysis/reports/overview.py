@@ -5,13 +5,14 @@ from datetime import date, datetime
 from msgspec import Struct
 
 from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend, read_keys, with_days
-from loopstop.analysis.reports.runs import ACTIVE_FOR, Run, Status, select_runs, status_conditions
+from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.analysis.wording import key_label
 from loopstop.config import Config
 from loopstop.guard.verdicts import Reason
 from loopstop.store.base import Store
 from loopstop.store.ids import first_id_at
+from loopstop.store.turns import ACTIVE_FOR
 
 DAYS = 7
 MAX_DAYS = 3_660

@@ -11,10 +11,10 @@ from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
 from loopstop.store.base import Row, Store
 from loopstop.store.controls import Mark
+from loopstop.store.turns import ACTIVE_FOR
 
 PAGE = 50
 _ID_DIGITS = 19
-ACTIVE_FOR = 600.0  # seconds since its last request, after which a run that never finished is idle
 # The fields of `Run` that have a column of their name, and the key's name.
 _COLUMNS = """id, state, reason, finding, session, key, key_name, dialect, model, enforced, forked_from, started_at,
     last_at, stopped_at, stopped_step, degraded, review, finished, awaited_tool, due_at, steps"""

@@ -89,8 +89,9 @@ class Bridges:
         if request.is_named and not position.side and (may_be_resent or state.failed):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
+        is_asked = position.side or position.said or position.starts_task
         is_mid_task = position.steps and not position.between_tasks
-        if is_mid_task and position.uses_tools and not answer.calls and (position.side or position.said):
+        if is_mid_task and position.uses_tools and not answer.calls and is_asked:
             quotes = [] if state.failed else _longest(_sentences_in(answer.text), MIN_SUMMARY)
             return replace(state, is_summary=bool(quotes)), keys + quotes
         if self._has_history:

@@ -36,24 +36,36 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
 
 
 class RunPosition(Struct, frozen=True):
+    """The defaults are those of a lineage's first request."""
+
     session: StoredSession
     run: StoredRun
-    run_state: RunState
     items: list[Task | Step]  # not yet in the evidence
-    fresh: bool  # the evidence starts with them
-    steps: int  # of the run, these included
-    gap: float  # seconds since the run's last answer, as far as they count
     uses_tools: bool
-    is_chat: bool  # it has no tools, and a person's message follows an answer that has no action
-    said: bool  # it ends with a message from the user's side
+    said: str  # the message from the user's side that it ends with, unless that is a task in `items`
     side: bool  # the client wants a summary, a title or the like, and no step of the agent
-    between_tasks: bool  # it is a side request after the run's last answer
     is_branch: bool  # it is taken for a side request only because it branches off with a message of its own
     claims: bool  # it may become the request that continues the answer before it
-    has_work: bool  # see `RequestTraits.has_work`
-    after_stop: bool  # the turn before it was stopped
-    stops: int  # see `TurnState.stops`
     verdict: Verdict | None  # of an operator, or of the lock
+    run_state: RunState = RunState()
+    fresh: bool = True  # the evidence starts with `items`
+    earlier_steps: int = 0  # of the run, before `items`
+    gap: float = 0.0  # seconds since the run's last answer, as far as they count
+    is_chat: bool = False  # it has no tools, and a person's message follows an answer that has no action
+    between_tasks: bool = False  # it is a side request after the run's last answer
+    after_stop: bool = False  # the turn before it was stopped
+    stops: int = 0  # see `TurnState.stops`
+    locked: bool = False
+    steps: int = 0  # of the run, `items` included
+
+    @property
+    def starts_task(self) -> bool:
+        return bool(self.items) and isinstance(self.items[0], Task)
+
+    @property
+    def has_work(self) -> bool:
+        """See `RequestTraits.has_work`."""
+        return self.steps > 0 and (self.uses_tools or not self.said) and not self.locked and not self.side
 
 
 def locate(
@@ -67,76 +79,96 @@ def locate(
     sent_back: bool = False,
 ) -> RunPosition:
     """`new_run` is the id for a run that this starts. `sent_back` says that its user message is no new task."""
-    before, messages = previous.state if previous else TurnState(), request.messages
+    before, bridge = (previous.state, previous.bridge) if previous else (TurnState(), None)
+    messages = request.messages
     uses_tools = before.uses_tools or request.traits.has_tools or any(message.calls for message in messages)
-    items = _items(messages, previous.bridge if previous else None, uses_tools)
-    starts_task = bool(items) and isinstance(items[0], Task)
+    items = _items(messages, bridge, uses_tools)
     if sent_back:
-        items, starts_task = [item.as_step() if isinstance(item, Task) else item for item in items], False
-    said = "" if starts_task or (previous and previous.bridge) else persons_words(messages)
-    is_branch = _is_branch(request, previous, said)
+        items = [item.as_step() if isinstance(item, Task) else item for item in items]
+    said = "" if bridge or (items and isinstance(items[0], Task)) else persons_words(messages)
+    is_branch = not request.is_side and _is_branch(request, previous, said)
     side = request.is_side or is_branch or (before.had_tools and not request.traits.has_tools)
-    # A sub-agent may begin with a copy of its parent's history, and still has a lineage of its own.
-    is_new_agent = previous is not None and not previous.bridge and before.agent != request.agent and not side
-    if is_new_agent:
-        previous, items = None, [Task(messages[-1].text or user_text(messages))]
-
-    run, run_state, steps, gap = StoredRun(new_run), RunState(), 0, 0.0
-    fresh, after_stop, stops, locked, between_tasks = True, False, 0, False, False
-    if previous:
-        run_state, waited = _run_state(previous, policy, bool(said) and not uses_tools), now - previous.run.last_at
-        is_resumed = previous.run.last_at < session.resumed_at
-        is_paused = not uses_tools and waited >= PAUSE
-        after_stop = run_state.state is State.STOPPED and not is_resumed
-        stops = 0 if is_resumed else before.stops + (after_stop and before.enforced)
-        locked = after_stop and stops >= MAX_STOPS and waited < LOCK_SECONDS
-        joins_run = side and not is_resumed and not is_paused
-        if joins_run:  # it is charged to the run, and its own words are no task and no evidence
-            is_over = previous.run.state is State.STOPPED or not (messages and messages[0].calls)
-            between_tasks = is_over and (starts_task or request.traits.has_tools or after_stop)
-            steps_only = (item for item in items if isinstance(item, Step) and (item.results or not between_tasks))
-            items = [replace(step, reply="") if step.results else step for step in steps_only]
-            starts_task, stops = False, stops if locked else before.stops
-            run_state = run_state if run_state.state < State.FINISHING else RunState(contract=run_state.contract)
-        fresh = is_resumed or is_paused or (starts_task and waited >= PAUSE)
-        is_reopened = after_stop and before.enforced and (said or previous.bridge) and not joins_run
-        is_fork = previous.continuation is Continuation.FORK or (before.is_branch and not previous.bridge)
-        if not starts_task and (is_paused or is_reopened):
-            items, starts_task = [Task(said or opening_of(request.history()))], True
-        elif not starts_task and is_resumed:
-            items, starts_task = [Task(opening_of(request.history())), *items], True
-        if starts_task:
-            run_state = RunState(contract=before.run_state.contract and bool(before.notice_positions))
-        elif joins_run and (is_fork or between_tasks):
-            run, steps = previous.run, previous.step
-        elif is_fork:  # it inherits the spend, or forking would reset the budget
-            run, steps = StoredRun(new_run, spend=before.spent, forked_from=previous.run.id), previous.step
-        else:
-            run, steps, gap = previous.run, previous.step, min(max(waited, 0.0), MAX_GAP)
-            if len(items) == 1 and isinstance(items[0], Step) and previous.continuation is Continuation.FIRST:
-                items = [replace(items[0], seconds=max(waited, 0.0))]
-
-    steps += sum(isinstance(item, Step) for item in items)
-    return RunPosition(
-        session=session,
-        run=run,
-        run_state=run_state,
-        items=items,
-        fresh=fresh,
-        steps=steps,
-        gap=gap,
-        uses_tools=uses_tools,
-        is_chat=bool(said) and not uses_tools and not has_action(messages[0].text),
-        said=bool(said) or starts_task,
-        side=side,
-        between_tasks=between_tasks,
-        is_branch=is_branch and not request.is_side,
-        claims=not side and not is_new_agent,
-        has_work=steps > 0 and (uses_tools or not said) and not locked and not side,
-        after_stop=after_stop,
-        stops=stops,
-        verdict=OPERATORS_STOP if session.held else _lock(previous.run.reason, stops) if previous and locked else None,
+    verdict = OPERATORS_STOP if session.held else None
+    is_chat = bool(said) and not uses_tools and not has_action(messages[0].text)
+    position = RunPosition(
+        session, StoredRun(new_run), items, uses_tools, said, side, is_branch, not side, verdict, is_chat=is_chat
     )
+    if previous and not (side or bridge or before.agent == request.agent):
+        # A sub-agent may begin with a copy of its parent's history, and still has a lineage of its own.
+        position = replace(position, items=[Task(messages[-1].text or user_text(messages))], claims=False)
+    elif previous:
+        waited = now - previous.run.last_at
+        position = _in_lineage(position, previous, policy, waited)
+        is_over = previous.run.resumed or (not uses_tools and waited >= PAUSE)
+        if side and not is_over:
+            position = _beside_run(position, request, previous, waited)
+        else:
+            position = _in_run(position, request, previous, waited, is_over=is_over)
+    return replace(position, steps=position.earlier_steps + sum(isinstance(item, Step) for item in position.items))
+
+
+def _in_lineage(position: RunPosition, previous: PreviousTurn, policy: Policy, waited: float) -> RunPosition:
+    """With what holds whichever run it belongs to: the state that it finds, and the lock."""
+    before, run = previous.state, previous.run
+    run_state = _run_state(previous, policy, bool(position.said) and not position.uses_tools)
+    after_stop = run_state.state is State.STOPPED and not run.resumed
+    is_forgiven = run.resumed or run.last_at < position.session.resumed_at
+    stops = 0 if is_forgiven else before.stops + (after_stop and before.enforced)
+    locked = after_stop and stops >= MAX_STOPS and waited < LOCK_SECONDS
+    verdict = position.verdict or (_lock(run.reason, stops) if locked else None)
+    return replace(position, run_state=run_state, after_stop=after_stop, stops=stops, locked=locked, verdict=verdict)
+
+
+def _in_run(
+    position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float, *, is_over: bool
+) -> RunPosition:
+    """In a new run, in a fork or in the same run. `is_over` says that a long pause or an operator's resume ended that."""
+    before, items, said, starts_task = previous.state, position.items, position.said, position.starts_task
+    fresh = is_over or (starts_task and waited >= PAUSE)
+    if not starts_task:
+        if before.enforced and before.run_state.state is State.STOPPED and not said:
+            items = items[1:]  # the answer that ended the run is no step, whatever a framework replies to it
+        is_reopened = position.after_stop and before.enforced and (said or previous.bridge)
+        if is_reopened or (not position.uses_tools and waited >= PAUSE):
+            items, starts_task = [Task(said or opening_of(request.history()))], True
+        elif is_over:
+            items, starts_task = [Task(opening_of(request.history())), *items], True
+    if starts_task:
+        run_state = RunState(contract=before.run_state.contract and bool(before.notice_positions))
+        return replace(position, items=items, fresh=fresh, run_state=run_state)
+    if previous.continuation is Continuation.FORK or (before.is_branch and not previous.bridge):
+        # It inherits the spend, or forking would reset the budget.
+        run = StoredRun(position.run.id, spend=before.spent, forked_from=previous.run.id)
+        return replace(position, items=items, fresh=False, run=run, earlier_steps=previous.step)
+    if len(items) == 1 and isinstance(items[0], Step) and previous.continuation is Continuation.FIRST:
+        items = [replace(items[0], seconds=max(waited, 0.0))]
+    return replace(position, items=items, fresh=False, run=previous.run, earlier_steps=previous.step, gap=_gap(waited))
+
+
+def _beside_run(position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float) -> RunPosition:
+    """A side request is charged to the run. Its own words are no task and no evidence."""
+    steps = [item for item in position.items if isinstance(item, Step)]
+    has_ended = position.starts_task or (request.traits.has_tools and not any(step.results for step in steps))
+    between_tasks = has_ended or previous.run.state is State.STOPPED
+    is_latest = previous.continuation is not Continuation.FORK and not between_tasks
+    run_state = position.run_state
+    return replace(
+        position,
+        run=previous.run,
+        run_state=run_state if run_state.state < State.FINISHING else RunState(contract=run_state.contract),
+        items=[
+            replace(step, reply="") if step.results else step for step in steps if step.results or not between_tasks
+        ],
+        fresh=False,
+        earlier_steps=previous.step,
+        gap=_gap(waited) if is_latest else 0.0,
+        between_tasks=between_tasks,
+        stops=position.stops if position.locked else previous.state.stops,  # the next task counts the last stop
+    )
+
+
+def _gap(waited: float) -> float:
+    return min(max(waited, 0.0), MAX_GAP)
 
 
 def _is_branch(request: IncomingRequest, previous: PreviousTurn | None, said: str) -> bool:

@@ -29,6 +29,7 @@ class StoredRun(Struct, frozen=True):
     finding: str = ""
     spend: Spend = Spend()
     forked_from: int | None = None
+    resumed: bool = False  # it was stopped, and an operator has resumed its session since
 
 
 class NoticePosition(Struct, frozen=True, array_like=True):

@@ -24,17 +24,17 @@ async def collect(bill: Bill, response_id: str, reader: Reader) -> None:
     if usage is None:  # a cancelled one reports none
         usage = Usage(await bill.transact(partial(_prompt_of, handle)) or 0, tokens_in(reader.written), estimated=True)
     bill.add(usage, bill.rate)
-    spend = replace(bill.metered, tool_calls=len(answer.calls))
+    record = bill.record(dialect="other", spend=replace(bill.metered, tool_calls=len(answer.calls)))
 
     async def write(tx: Transaction) -> Sequence[Alert] | None:
         if not (link := await links.by_handle(tx, handle) if await turns.collect(tx, handle) else None):
             return None
         state = replace(link.turn_state, planned=without_text(answer.calls), prompt=usage.input, output=usage.output)
-        await turns.complete(tx, replace(link, answer_digest=digest_of_answer(key, answer), turn_state=state), spend)
+        await turns.complete(tx, replace(link, answer_digest=digest_of_answer(key, answer), turn_state=state), record)
         bill.payer = replace(bill.payer, turn=link.turn, session=link.session)  # so that its reservation is freed
         return ()
 
-    await bill.settle(bill.record(dialect="other", spend=spend), write=write)
+    await bill.settle(record, write=write)
 
 
 async def _prompt_of(handle: int, tx: Transaction) -> int:

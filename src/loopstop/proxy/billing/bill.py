@@ -39,6 +39,7 @@ class Bill:
         self.metered = Spend()
         self.last = Usage()  # of the latest round
         self._estimated = False
+        self._unpriced_tokens = 0
         self._started = time.monotonic()  # which stands still while the machine sleeps
         self._reservation = Spend()  # for the latest round
         self._context = context
@@ -131,6 +132,7 @@ class Bill:
                 money = rate.cost(usage)
                 self._estimated |= bool(rate.missing)
             self.metered += Spend(rounds=rounds, tokens=usage.tokens, money=money or 0)
+            self._unpriced_tokens += usage.tokens if money is None else 0
             self._estimated |= usage.estimated
 
     def record(self, **decision: Any) -> Record:
@@ -148,6 +150,7 @@ class Bill:
             notional=self._context.caller.is_subscription,
             estimated=self._estimated,
             priced_as=self.rate.model if self.rate else "",
+            unpriced_tokens=self._unpriced_tokens,
             **decision,
         )
 
@@ -172,7 +175,7 @@ class Bill:
             is_due, now = alerts is not None, time.time()
             if alerts is None:
                 return ()
-            await accounts.settle(tx, self.payer, record.spend, now)
+            await accounts.settle(tx, self.payer, record, now)
             if owed:
                 await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
             is_keys = exhausted in (Scope.DAY, Scope.MONTH)

@@ -166,6 +166,7 @@ class TurnWriter:
             action=turn.action,
             reason=turn.run_state.reason,
             finding=turn.run_state.finding,
+            scope=turn.scope,
             notices=tuple(notice.text for notice in turn.notices),
             refusals=turn.refusals,
             opinion=turn.opinion,
