@@ -11,7 +11,7 @@ from tests.clients.sealed import run_sealed
 
 AGENTS = Path(__file__).with_name("agents")
 TASK = "Read the notes and say when the ferry leaves."
-SECONDS = 30  # a client that retries a stop takes minutes
+SECONDS = 60  # a client that retries a stop takes minutes
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -23,12 +23,18 @@ QUIET = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "CREWAI_DISABLE_TELEMETRY": "true",
     "CREWAI_TRACING_ENABLED": "false",
+    "DISABLE_TELEMETRY": "1",
+    "DISABLE_ERROR_REPORTING": "1",
+    "DISABLE_AUTOUPDATER": "1",
+    "ANONYMIZED_TELEMETRY": "false",
+    "BROWSER_USE_VERSION_CHECK": "false",
     "OPENCODE_DISABLE_AUTOUPDATE": "1",
     "OPENCODE_DISABLE_MODELS_FETCH": "1",
     "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
     "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
     "OPENCODE_CONFIG_CONTENT": json.dumps({"share": "disabled", "snapshot": False}),
 }
+QUIET_FILES = {".qwen/settings.json": json.dumps({"privacy": {"usageStatisticsEnabled": False}})}
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,13 @@ class Framework:
     variable: str = "OPENAI_BASE_URL"
     option: str = ""  # where it reads no variable: the option that takes the base URL
     in_text: bool = False  # it declares no tools
+    most_requests: int = 10  # until a plain loop is ended; openai-agents allows no more
 
-    async def run(self, origin, folder, *, wrapper=()):
+    async def run(self, origin, folder, *, wrapper=(), variables=None):
         """Give it the task, in a folder that is also its home, with `origin` as its provider."""
         install = installed(self.group)
-        for name, text in models.NOTES.items():
+        for name, text in (models.NOTES | QUIET_FILES).items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text)
         env = QUIET | {
             "PATH": f"{install / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -54,6 +62,7 @@ class Framework:
             "ANTHROPIC_API_KEY": "sk-test",
             self.variable: origin if self.variable == "ANTHROPIC_BASE_URL" else f"{origin}/v1",
         }
+        env = {name: value for name, value in (env | (variables or {})).items() if value is not None}
         command = [*wrapper, *self.command]
         if self.option and not wrapper:
             command += f"{self.option}={origin}/v1".split()
@@ -65,8 +74,10 @@ def _python(name, *variant):
 
 
 _VERCEL = ("node", str(AGENTS / "with_vercel.cjs"))
-_CODEX = ("codex", "exec", "--skip-git-repo-check", "-c", "analytics.enabled=false", TASK)
-_OPENCODE = models.Manner(models.shell("bash", "command", description="Read a note"))
+_CODEX = ("codex", "exec", "--skip-git-repo-check", "-s", "workspace-write", "-c", "analytics.enabled=false", TASK)
+_CLAUDE = ("claude", "-p", TASK, "--allowedTools", "Bash")
+_QWEN = ("qwen", "--yolo", "--auth-type", "openai", TASK)
+_OPENCODE = models.shell("bash", "command", description="Read a note")
 
 FRAMEWORKS = {
     "openai-agents": Framework("core", _python("openai_agents")),
@@ -97,11 +108,13 @@ FRAMEWORKS = {
     ),
     "vercel": Framework("node", _VERCEL),
     "vercel-streamed": Framework("node", (*_VERCEL, "streamed")),
-    "codex": Framework(
-        "coding", _CODEX, models.Manner(models.shell("exec_command", "cmd")), option="-c openai_base_url"
-    ),
+    "codex": Framework("coding", _CODEX, models.CODEX, option="-c openai_base_url"),
+    "claude-code": Framework("coding", _CLAUDE, models.CLAUDE_CODE, variable="ANTHROPIC_BASE_URL"),
+    "qwen-code": Framework("node", _QWEN, models.shell("run_shell_command", "command", is_background=False)),
+    "browser-use": Framework("browser-use", _python("browser_use"), models.BROWSER, in_text=True, most_requests=12),
     "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _OPENCODE),
     "opencode-anthropic": Framework(
         "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _OPENCODE, variable="ANTHROPIC_BASE_URL"
     ),
 }
+SUPERVISOR = Framework("core", _python("supervisor"), models.shell("shell", "command"))

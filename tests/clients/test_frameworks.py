@@ -14,8 +14,6 @@ from tests.clients.installs import installed
 # The first test of a group also installs it. Each agent has a limit of its own.
 pytestmark = pytest.mark.timeout(900)
 
-LOWEST_STEP_LIMIT = 10  # openai-agents'
-
 
 def each(*names):
     """Run a test on these frameworks, or on all."""
@@ -47,8 +45,11 @@ def play(framework, provider, proxy, tmp_path_factory):
 
 def the_run(proxy, provider):
     """The records of the one run that all requests but side requests must belong to."""
-    records = [record for record in proxy.records if record.run == proxy.records[-1].run]
-    assert len(proxy.records) - len(records) == sum(map(models.is_side_request, provider.asked))
+    longest = max(proxy.records, key=lambda record: record.step).run
+    records = [record for record in proxy.records if record.run == longest]
+    assert len(proxy.records) - len(records) == sum(
+        models.is_side_request(asked) for asked in provider.asked if asked.dialect
+    )
     return records
 
 
@@ -88,7 +89,7 @@ async def test_a_model_that_never_gives_up_is_ended(framework, play, provider, p
     *earlier, last = the_run(proxy, provider)
     assert (last.action, last.status) == (Action.STOP, framework.error or 200)
     assert not {record.action for record in earlier} & {Action.FINISH, Action.STOP}, "it asked again after its end"
-    assert len(earlier) < LOWEST_STEP_LIMIT
+    assert len(earlier) < framework.most_requests
     assert_notices_stay(provider)
 
 
@@ -102,7 +103,16 @@ async def test_a_model_that_is_made_to_finish_has_the_last_word(framework, play,
     assert [record.action in (Action.FINISH, Action.STOP) for record in the_run(proxy, provider)].count(True) == 1
 
 
-@each("openai-agents-chained", "langchain-anthropic", "smolagents-code", "mini", "vercel", "codex", "opencode")
+@each(
+    "openai-agents-chained",
+    "langchain-anthropic",
+    "smolagents-code",
+    "mini",
+    "vercel",
+    "codex",
+    "opencode",
+    "claude-code",
+)
 @pytest.mark.parametrize("settings", [{"policy": {"on_stop": "error"}}], ids=["error"])
 async def test_a_stop_sent_as_an_error_is_shown_and_not_retried(play, proxy):
     ran = await play(models.never_gives_up)
@@ -112,7 +122,9 @@ async def test_a_stop_sent_as_an_error_is_shown_and_not_retried(play, proxy):
     assert sum(record.status >= 400 for record in proxy.records) == 1
 
 
-@each("pydantic-ai-anthropic", "llama-index", "llama-index-react", "vercel-streamed", "codex", "opencode")
+@each(
+    "pydantic-ai-anthropic", "llama-index", "llama-index-react", "vercel-streamed", "codex", "opencode", "claude-code"
+)
 async def test_a_stream_cut_in_the_middle_ends_the_client(play, provider, proxy):
     ran = await play(models.babbles)
 
@@ -121,7 +133,7 @@ async def test_a_stream_cut_in_the_middle_ends_the_client(play, provider, proxy)
     assert [record.reason for record in the_run(proxy, provider)] == [Reason.NONE, Reason.BABBLE]
 
 
-@each("openai-agents-chained", "langchain", "pydantic-ai-anthropic", "mini", "autogen-team", "codex")
+@each("openai-agents-chained", "langchain", "pydantic-ai-anthropic", "mini", "autogen-team", "codex", "claude-code")
 @pytest.mark.parametrize("settings", [{"profile": "strict"}], ids=["strict"])
 async def test_the_proxys_finish_tool_becomes_the_clients_own_ending(play):
     ran = await play(models.calls_finish)
@@ -136,5 +148,5 @@ async def test_a_history_rewritten_around_errors_is_still_one_run(play, provider
     ran = await play(models.keeps_raising)
 
     assert "[loopstop]" in ran.output
-    assert len(the_run(proxy, provider)) <= LOWEST_STEP_LIMIT
+    assert len(the_run(proxy, provider)) <= 10
     assert_notices_stay(provider)

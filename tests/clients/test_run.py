@@ -8,7 +8,7 @@ from loopstop.cli.run import STOPPED
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS
 
-NAMES = ("openai-agents", "langchain-anthropic", "mini", "llama-index", "codex", "opencode-anthropic")
+NAMES = ("openai-agents", "langchain-anthropic", "mini", "llama-index", "codex", "claude-code", "opencode-anthropic")
 RUN = (sys.executable, "-m", "loopstop", "run", "--")
 
 pytestmark = pytest.mark.timeout(900)

@@ -16,7 +16,19 @@ Nothing here imports the product, so that its dialects are checked against a sec
 """
 
 from tests.provider.agent import DIALECTS, Agent, Heard
-from tests.provider.script import Asked, Call, Reply, Said, diligent, stubborn
+from tests.provider.script import Asked, Call, Reply, Said, diligent, require, stubborn
 from tests.provider.server import Provider
 
-__all__ = ["DIALECTS", "Agent", "Asked", "Call", "Heard", "Provider", "Reply", "Said", "diligent", "stubborn"]
+__all__ = [
+    "DIALECTS",
+    "Agent",
+    "Asked",
+    "Call",
+    "Heard",
+    "Provider",
+    "Reply",
+    "Said",
+    "diligent",
+    "require",
+    "stubborn",
+]

@@ -45,7 +45,8 @@ class Agent:
     """`tools` maps each name to a function from arguments to text. `options` go into every request.
 
     On Responses, `state` says how the history is kept: "echo" sends it all, "chain" sends
-    `previous_response_id`, "reference" sends messages by id, and "conversation" names one.
+    `previous_response_id`, "reference" sends messages by id, and "conversation" names one. On Messages,
+    "thread" has the provider hold it.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Agent:
         self.dialect, self.stream, self.tools, self.state = dialect, stream, tools, state
         self.options = {"model": "gpt-4o-mini"} | options
         self.history = []  # what the next request will carry
+        self.thread = None
         self.heard = []
         self.sent = []  # the body of each request
         self.replies = []  # and its HTTP response
@@ -78,6 +80,12 @@ class Agent:
         return heard
 
     def say(self, text):
+        """On Messages, the text shares a turn with the results before it."""
+        if self.dialect == "messages" and self.history and isinstance(self.history[-1]["content"], list):
+            last = self.history[-1]
+            if last["role"] == "user":
+                self.history[-1] = last | {"content": [*last["content"], {"type": "text", "text": text}]}
+                return
         self.history.append({"role": "user", "content": text})
 
     async def step(self):
@@ -109,6 +117,8 @@ class Agent:
             final = await self.client.chat.completions.create(**request)
         message = final.choices[0].message
         echo = {"role": "assistant", "content": message.content}
+        if reasoning := getattr(message, "reasoning_content", None):
+            echo["reasoning_content"] = reasoning
         calls = []
         for call in message.tool_calls or []:
             function = {"name": call.function.name, "arguments": call.function.arguments}
@@ -142,14 +152,25 @@ class Agent:
     async def _ask_messages(self):
         tools = self._declared(lambda name, schema: {"name": name, "input_schema": schema})
         request = {"messages": self.history} | tools | self.options
-        if self.stream:
+        if self.state == "thread":
+            final = await self._ask_thread(request)
+        elif self.stream:
             async with self.client.messages.stream(**request) as stream:
                 final = await stream.get_final_message()
         else:
             final = await self.client.messages.create(**request)
-        self.history.append({"role": "assistant", "content": [_plain(block) for block in final.content]})
+        said = {"role": "assistant", "content": [_plain(block) for block in final.content]}
+        self.history = [] if self.state == "thread" else [*self.history, said]
         calls = [Call(block.name, block.input, block.id) for block in final.content if block.type == "tool_use"]
         return final, "".join(block.text for block in final.content if block.type == "text"), calls
+
+    async def _ask_thread(self, request):
+        messages = request.pop("messages")
+        self.thread = self.thread or self.client.beta.messages.thread(**request)
+        if not self.stream:
+            return await self.thread.send(*messages)
+        async with self.thread.stream(*messages) as stream:
+            return await stream.get_final_message()
 
     def _add_results(self, results):
         if self.dialect == "chat":

@@ -3,12 +3,16 @@
 import json
 import re
 
-from tests.provider.script import Said, check_order, digest, event, fresh_id, require, text_in, words
+from tests.provider.script import NoThreadError, Said, check_order, digest, event, fresh_id, require, text_in, words
 
 
 class Messages:
+    def __init__(self):
+        self._threads = {}  # each as a whole request, by the id of its last answer
+        self._continued = set()
+
     def read(self, asked):
-        body = asked.json
+        body = self._whole(asked.json)
         require(body.get("messages") and "max_tokens" in body, "messages and max_tokens are required")
         require(body.get("tools") or "tool_choice" not in body, "tool_choice is only allowed with tools")
         choice = body.get("tool_choice", {"type": "auto"})
@@ -30,10 +34,21 @@ class Messages:
         asked.tools = [] if choice["type"] == "none" else [tool["name"] for tool in body.get("tools", [])]
         asked.max_output = body["max_tokens"]
 
+    def _whole(self, body):
+        """The request with what its thread holds."""
+        if not (previous := body.get("thread", {}).get("previous_message_id")):
+            return body
+        if previous not in self._threads:
+            raise NoThreadError
+        require(previous not in self._continued, "thread_already_continued")
+        require(not body.keys() & {"system", "tools"}, "a thread keeps its system prompt and its tools")
+        held = self._threads[previous]
+        return held | body | {"messages": held["messages"] + body["messages"]}
+
     def answer(self, asked, reply):
-        content = []
+        content, body = [], self._whole(asked.json)
         if reply.thinking:
-            signature = _signature(asked.json, len(asked.json["messages"]), reply.thinking)
+            signature = _signature(body, len(body["messages"]), reply.thinking)
             content.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
         if reply.text:
             content.append({"type": "text", "text": reply.text})
@@ -68,7 +83,12 @@ class Messages:
         yield event({"type": "message_stop"})
 
     def keep(self, asked, answer):
-        """Messages keeps nothing."""
+        if thread := asked.json.get("thread"):
+            whole = self._whole(asked.json)
+            held = {name: whole[name] for name in whole.keys() & {"system", "tools"}}
+            said = {"role": "assistant", "content": answer["content"]}
+            self._threads[answer["id"]] = held | {"messages": [*whole["messages"], said]}
+            self._continued.add(thread.get("previous_message_id"))
 
     def error(self, message):
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}

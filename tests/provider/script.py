@@ -11,6 +11,10 @@ class RejectedError(Exception):
     """A real provider would answer 400."""
 
 
+class NoThreadError(Exception):
+    """Messages does not hold the thread. Clients expect that, and send it anew."""
+
+
 def require(condition, message):
     if not condition:
         raise RejectedError(message)

@@ -14,7 +14,7 @@ from aiohttp import web
 from tests.provider.chat import Chat
 from tests.provider.messages import Messages
 from tests.provider.responses import Responses, unfinished
-from tests.provider.script import Asked, RejectedError, Reply, event, fresh_id, require
+from tests.provider.script import Asked, NoThreadError, RejectedError, Reply, event, fresh_id, require
 
 _DECOMPRESS = {"gzip": gzip.decompress, "zstd": lambda body: zstandard.decompress(body, 2**28)}
 
@@ -25,6 +25,7 @@ class Provider:
     def __init__(self, script=None):
         self.script = script or [Reply("Hello.")]
         self.opinion = lambda asked: Reply("STUCK")  # the script for the proxy's requests for an opinion
+        self.rule = lambda asked: None  # a further rule, which rejects a request by `require`
         self.asked = []  # every other request, in order
         self.opinions = []
         self.rejections = []  # the message of each 400 for a broken rule
@@ -89,8 +90,12 @@ class Provider:
         dialect = self._dialects[asked.dialect]
         try:
             asked.json = json.loads(_DECOMPRESS.get(asked.headers.get("content-encoding"), bytes)(asked.body))
-            require(not re.search(r"_loopstop[0-9a-f]", json.dumps(asked.json)), "an id that the provider never gave")
             dialect.read(asked)
+            require(not re.search(r"_loopstop[0-9a-f]", json.dumps(asked.json)), "an id that the provider never gave")
+            self.rule(asked)
+        except NoThreadError:
+            error = {"type": "not_found_error", "message": "no thread", "details": {"error_code": "thread_not_found"}}
+            return web.json_response({"type": "error", "error": error}, status=404)
         except (RejectedError, ValueError, LookupError, TypeError, AttributeError) as error:
             self.rejections.append(repr(error))
             reply = Reply(repr(error), status=400)

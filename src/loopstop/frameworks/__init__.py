@@ -6,7 +6,7 @@ in which they are tried. `identity` is what is read from headers, and `histories
 leaves out. Nothing here knows a wire format.
 """
 
-from loopstop.frameworks.endings import closing_text, ending, is_last_word
+from loopstop.frameworks.endings import acts_again, closing_text, ending, is_last_word
 from loopstop.frameworks.histories import as_it_happened
 from loopstop.frameworks.identity import (
     error_status,
@@ -19,6 +19,7 @@ from loopstop.frameworks.identity import (
 from loopstop.frameworks.terminal import terminal_tool
 
 __all__ = [
+    "acts_again",
     "as_it_happened",
     "closing_text",
     "ending",

@@ -4,7 +4,7 @@
     ---------------------------  -----------------------------------------------
     a terminal tool              a call to it, unless that would only hand the work in
     a convention in its prompt   text, or a command, that follows it, with the same exception
-    a response schema            JSON that meets it
+    a response schema            JSON that meets it, and takes its terminal action if it has one
     that a call is required      an error: text would be retried, or read as no result
     none of these                plain text
 
@@ -22,7 +22,7 @@ from loopstop.dialects.content import paragraphs
 from loopstop.frameworks.conventions import SUBMIT, Convention, convention_of, opening, without_commands
 from loopstop.frameworks.identity import may_be_mini
 from loopstop.frameworks.schemas import ObjectSchema, json_object
-from loopstop.frameworks.terminal import is_terminal, terminal_tool
+from loopstop.frameworks.terminal import is_terminal, may_take_terminal_action, terminal_action, terminal_tool
 from loopstop.guard.history.steps import Answer, Call, Message, Role
 from loopstop.guard.policy import Policy
 
@@ -39,6 +39,8 @@ def is_last_word(request: Request, policy: Policy, answer: Answer) -> bool:
         return _finishes(request, policy, answer, convention) and not _keeps_failing(request, policy, convention)
     if request.has_tools:
         return request.choice is not Choice.REQUIRED
+    if may_take_terminal_action(answer.text) and (action := terminal_action(request)):
+        return action.values_in(answer.text) is not None
     return (policy.stop_word or DEFAULT_STOP_WORD) in answer.text
 
 
@@ -49,6 +51,8 @@ def closing_text(request: Request, policy: Policy, closing: Answer) -> str:
         return _said(ObjectSchema(tool.schema), _arguments(closing, tool)) if tool else ""
     if convention := convention_of(request):
         return convention.read(closing.text)
+    if action := terminal_action(request):
+        return _said(action.fields, action.values_in(closing.text) or {})
     schema = request.response_schema()
     return (_said(ObjectSchema(schema), json_object(closing.text)) if schema else "") or closing.text
 
@@ -75,11 +79,20 @@ def ending(
         if convention.shell_tool:
             return Answer(calls=(Call("", request.tools()[0].name, _json({"command": convention.write(text)})),))
         return Answer(convention.write(text))
+    if action := terminal_action(request):
+        values = action.answer_with(_fill(action.fields, mark, text, action.values_in(closing.text) or {}))
+        return None if values is None else Answer(_json(values))
     if (schema := request.response_schema()) is not None:
         given = json_object(closing.text)
         values = _fill(ObjectSchema(schema), mark, text, given) if schema else given | {"answer": text}
         return None if values is None else Answer(_json(values))
     return _as_text(request, mark, text)
+
+
+def acts_again(request: Request, answer: Answer) -> bool:
+    """Whether an answer in JSON lists further actions, and not the one that ends the run."""
+    action = terminal_action(request)
+    return action is not None and action.values_in(answer.text) is None
 
 
 def _finishes(request: Request, policy: Policy, answer: Answer | Message, convention: Convention | None) -> bool:

@@ -1,7 +1,7 @@
 """Puts a partial answer into the JSON object that a client expects, without inventing a value."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -28,6 +28,7 @@ class Schema(Struct, frozen=True, rename="camel"):
     type: str | tuple[str, ...] = ()
     properties: "dict[str, Schema | bool]" = {}
     required: tuple[str, ...] = ()
+    items: "Schema | bool | tuple[Any, ...]" = True
     any_of: "tuple[Schema, ...]" = ()
     one_of: "tuple[Schema, ...]" = ()
     all_of: tuple[Any, ...] = ()
@@ -54,12 +55,13 @@ class Schema(Struct, frozen=True, rename="camel"):
 class ObjectSchema:
     """The fields of one object, each with the alternatives that its schema allows."""
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
+    def __init__(self, schema: Mapping[str, Any] | Schema, part: Schema | None = None) -> None:
+        """`part` is an object inside `schema`, whose fields are meant."""
         try:
-            self._root = msgspec.convert(schema, Schema)
+            self._root = schema if isinstance(schema, Schema) else msgspec.convert(schema, Schema)
         except msgspec.ValidationError:
             self._root = Schema()  # no fields, so no place for text
-        top = self._resolve(self._root)
+        top = self._resolve(part or self._root)
         self.required = top.required
         self._fields = {name: self._alternatives(each) for name, each in top.properties.items()}
 
@@ -67,6 +69,12 @@ class ObjectSchema:
     def only_reports(self) -> bool:
         """Whether all that it requires is prose or an outcome, as opposed to something to act on."""
         return all(_prose_rank(name) is not None or _is_outcome(name) for name in self.required)
+
+    @property
+    def may_only_report(self) -> bool:
+        """The same for a strict schema, which requires even the fields that may be null."""
+        needed = (name for name in self.required if not self._may_be_null(name))
+        return all(_prose_rank(name) is not None or _is_outcome(name) for name in needed)
 
     def text_field(self) -> str | None:
         """The field where a reader would look for the answer."""
@@ -91,12 +99,28 @@ class ObjectSchema:
         values = {other: given[other] for other in self._fields if other in given}
         if stopped:
             values |= self._unfinished_values()
-        values[name] = text
+        return self.completed(values | {name: text})
+
+    def actions(self) -> Iterator[tuple[str, str, "ObjectSchema"]]:
+        """Where a field lists actions, each an object with its name as the key: that field, a name and its fields."""
+        for listing, options in self._fields.items():
+            entries = (option.items for option in options if isinstance(option.items, Schema))
+            for choice in (choice for entry in entries for choice in self._alternatives(entry)):
+                for name, action in choice.properties.items():
+                    if set(choice.required) <= {name}:
+                        parts = (each for each in self._alternatives(action) if each.properties)
+                        yield from ((listing, name, ObjectSchema(self._root, part)) for part in parts)
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        """With null for each required field that is missing; None if one of them cannot be null."""
         for missing in (other for other in self.required if other not in values):
-            if not any(each.allows("null") for each in self._fields.get(missing, ())):
+            if not self._may_be_null(missing):
                 return None
             values[missing] = None
         return values
+
+    def _may_be_null(self, name: str) -> bool:
+        return any(each.allows("null") for each in self._fields.get(name, ()))
 
     def _unfinished_values(self) -> dict[str, Any]:
         """For each field that reports the outcome, the value that says "not done"."""

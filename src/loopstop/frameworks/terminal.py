@@ -1,13 +1,17 @@
-"""Finds the tool by which an agent ends its own run.
+"""Finds the tool, or the action in a response schema, by which an agent ends its own run.
 
 The proxy may call that tool itself, so a wrong guess would act in the user's name. A name that
 could also belong to an ordinary tool therefore counts only if the tool asks for nothing but a report.
 """
 
 import re
+from typing import Any
+
+from msgspec import Struct
 
 from loopstop.dialects.base import Choice, Request, Tool
-from loopstop.frameworks.schemas import ObjectSchema
+from loopstop.dialects.codec import mapping, mappings
+from loopstop.frameworks.schemas import ObjectSchema, json_object
 from loopstop.guard.policy import Policy
 
 # Names are compared in lower case, without separators. These count whatever their schema is.
@@ -39,6 +43,7 @@ _CLASS_NAME = re.compile(
     r"(?!(Add|Book|Call|Cancel|Create|Delete|Edit|Execute|Fetch|Find|Get|List|Make|Post|Publish|Query|Read|Remove"
     r"|Run|Save|Search|Send|Set|Transfer|Update|Write)(?![a-z]))[A-Z][a-z][A-Za-z0-9]*"
 )
+_LISTED_KEY = re.compile(r'"([\w-]{1,40})"\s*:\s*\{')
 
 
 def terminal_tool(request: Request, policy: Policy) -> Tool | None:
@@ -62,6 +67,39 @@ def is_terminal(name: str, request: Request, policy: Policy) -> bool:
         tool = terminal_tool(request, policy)
         return tool is not None and tool.name == name
     return False
+
+
+class TerminalAction(Struct, frozen=True):
+    """browser-use and its kin answer with a list of actions, such as {"action": [{"done": {"text": "…"}}]}."""
+
+    answer: ObjectSchema
+    listing: str  # the field with the list
+    name: str
+    fields: ObjectSchema
+
+    def values_in(self, text: str) -> dict[str, Any] | None:
+        """What an answer gives this action, if it takes it."""
+        taken = (mapping(action.get(self.name)) for action in mappings(json_object(text).get(self.listing)))
+        return next(filter(None, taken), None)
+
+    def answer_with(self, values: dict[str, Any] | None) -> dict[str, Any] | None:
+        return values and self.answer.completed({self.listing: [{self.name: values}]})
+
+
+def terminal_action(request: Request) -> TerminalAction | None:
+    if not (schema := request.response_schema()):
+        return None
+    answer = ObjectSchema(schema)
+    for listing, name, fields in answer.actions():
+        if _is_certain(name) or (_normalized(name) in LIKELY and fields.may_only_report):
+            return TerminalAction(answer, listing, name, fields)
+    return None
+
+
+def may_take_terminal_action(text: str) -> bool:
+    """A quick look, so that the schema is not decoded for an ordinary answer."""
+    names = _LISTED_KEY.findall(text)
+    return any(_is_certain(name) or _normalized(name) in LIKELY for name in names)
 
 
 def _output_class(request: Request) -> Tool | None:

@@ -96,6 +96,7 @@ class Answered(Struct, frozen=True):
     last_word: bool = False  # it ends the run in the agent's own way
     broken: bool = False  # it carried an error
     at: float = 0.0  # when it was whole
+    acts_again: bool = False  # it is JSON with further actions; only looked for in an answer that was held
 
 
 class Failed(Struct, frozen=True):

@@ -219,6 +219,8 @@ class Guard:
         self._now = max(self._now, reply.at)
         if reply.broken and turn.run_state.state is State.FINISHING:
             return turn.failed(502)
+        if reply.acts_again and turn.run_state.state is State.FINISHING:
+            return turn.stop()
         if not reply.broken and turn.wants_opinion(reply.answers[0], last_word=reply.last_word):
             turn.opined((yield from self._opinion(reply.answers[0])))
         ending = turn.answered(reply.answers, output=reply.output, last_word=reply.last_word)

@@ -153,7 +153,8 @@ class Relay:
             return Interrupted()
         answers, is_whole = reader.answers(), not reader.broken and not reader.pending
         self._last_word = is_whole and frameworks.is_last_word(self._request, self._policy, answers[0])
-        return Answered(answers, self._bill.last.output, self._last_word, reader.broken, time.time())
+        acts_again = ask.hold and frameworks.acts_again(self._request, answers[0])
+        return Answered(answers, self._bill.last.output, self._last_word, reader.broken, time.time(), acts_again)
 
     async def _release(self, delay: float) -> Delivery:
         sent, response = self._round, self._context.response

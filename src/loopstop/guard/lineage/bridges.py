@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text
-from loopstop.guard.history.fingerprints import encoded, without_text
-from loopstop.guard.history.steps import Answer, Role
+from loopstop.guard.history.fingerprints import arguments_of, encoded, without_text
+from loopstop.guard.history.steps import Answer, Call, Role
 from loopstop.guard.lineage.position import PAUSE, IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, TurnState
 from loopstop.guard.progress.words import packed, unpacked
@@ -24,6 +24,8 @@ from loopstop.guard.verdicts import State
 REACH = 60_000  # characters of a request's user messages that are read
 MAX_SENTENCES = 512
 MIN_QUOTE, MIN_SUMMARY = 20, 32  # bytes of a sentence that counts as quoted
+MIN_FIELD = 3  # the same for a field of an answer in JSON; one below `MIN_QUOTE` counts only for the same task
+MAX_FIELDS = 8
 QUOTES = 3  # sentences of an answer, the longest, by which it can be found
 MIN_GROWTH = 16  # bytes that a step adds to a rebuilt history
 ESTABLISHED = 8  # rebuilt turns running, after which the history may stop growing, as a window does
@@ -55,8 +57,11 @@ class Bridges:
     def sought(self) -> list[Key]:
         """In the order in which they are to be tried."""
         named = [TASK, *([] if self._has_history else [LATEST])] if self._request.is_named else []
-        quotes = [] if self._is_matched else [each for each in self._sentences if len(encoded(each)) >= MIN_QUOTE]
-        return [*(Key("quote", sentence) for sentence in reversed(quotes)), *named]
+        if self._is_matched:
+            return named
+        least = MIN_FIELD if self._request.answers_in_json and not self._has_history else MIN_QUOTE
+        quotes = [self._key_for(each) for each in reversed(self._sentences) if len(encoded(each)) >= least]
+        return [*sorted(quotes, key=lambda key: key.kind != "quote"), *named]
 
     def bridge_to(self, key: Key, previous: PreviousTurn, now: float) -> Bridge | None:
         """The bridge to a turn that left this key, if there is one."""
@@ -74,10 +79,12 @@ class Bridges:
             return None
         earlier = set(unpacked(state.sentences))
         kept, has_grown = len(earlier & self._codes) / len(earlier), request.size >= state.size + MIN_GROWTH
-        if key.quote:  # the page that an agent looks at may change, and so half is enough
-            return Bridge.REBUILT if kept >= 0.5 else None
-        # A batch of items under one template replaces a sentence each time, and a history keeps them all.
-        return Bridge.REBUILT if kept == 1 and (has_grown or state.rebuilt >= ESTABLISHED) else None
+        # The page that an agent looks at may change, so with a quote half is enough. Without one, it may be a batch
+        # of items under one template: that replaces a sentence each time, and a history keeps them all.
+        is_kept = kept >= 0.5 if key.quote else kept == 1
+        return (
+            Bridge.REBUILT if is_kept and (key.kind == "quote" or has_grown or state.rebuilt >= ESTABLISHED) else None
+        )
 
     def left_by_turn(
         self, state: TurnState, answer: Answer, position: RunPosition, previous: PreviousTurn | None, *, finished: bool
@@ -100,12 +107,24 @@ class Bridges:
         said = _sentences_in("\n".join([answer.text, *(call.arguments for call in answer.calls)]))
         # A sentence that the model took from the prompt will be in the next prompt too, history or not.
         keys += _longest(said if rebuilt else [each for each in said if each not in self._text], MIN_QUOTE)
+        if request.answers_in_json:  # its longest sentences are often in a field of thoughts, which is not quoted
+            fields = [each for each in _longest_in_fields(answer.text) if rebuilt or not self._has(each)]
+            keys += [key for key in map(self._key_for, fields) if key not in keys]
         is_whole = len(self._sentences) < MAX_SENTENCES and len(self._text) < REACH
         keys += [LATEST] if request.is_named and is_whole else []
         action = without_text(planned_in(answer)[0])
         return replace(
             state, action=action, sentences=packed(self._codes), rebuilt=rebuilt, setup=request.setup()
         ), keys
+
+    def _has(self, sentence: str) -> bool:
+        """A short one may well be part of a longer word or sentence."""
+        return sentence in (self._text if len(encoded(sentence)) >= MIN_QUOTE else self._sentences)
+
+    def _key_for(self, sentence: str) -> Key:
+        if len(encoded(sentence)) >= MIN_QUOTE:
+            return Key("quote", sentence)
+        return Key("short quote", "\n".join([*self._sentences[:2], sentence]))
 
     def _is_same_agent(self, state: TurnState) -> bool:
         """An agent may change its tools or its system prompt from step to step, but hardly both."""
@@ -127,6 +146,13 @@ class Bridges:
 
 def _sentences_in(text: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, _SENTENCE_END.split(text[:REACH])))))[:MAX_SENTENCES]
+
+
+def _longest_in_fields(text: str) -> list[str]:
+    """The longest sentence of each text in a JSON object."""
+    texts = [value for value in arguments_of(Call("", "", text)).values() if isinstance(value, str)][:MAX_FIELDS]
+    longest = (max(_sentences_in(value), key=len, default="") for value in texts)
+    return [sentence for sentence in longest if len(encoded(sentence)) >= MIN_FIELD]
 
 
 def _longest(sentences: list[str], least: int) -> list[Key]:

@@ -29,7 +29,8 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     max_output: int | None = None  # its own limit in tokens, over all choices
     is_side: bool = False  # it says so itself: it forbids tools, or asks for a summary
     agent: int = 0  # a digest of the name that the client gives this sub-agent; 0 for its main agent
-    setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools' names and of its system prompt
+    setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools and output fields, and of its system prompt
+    answers_in_json: bool = False  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # for the judge
     is_named: bool = False  # the client names its session
@@ -122,7 +123,7 @@ def _in_lineage(position: RunPosition, previous: PreviousTurn, policy: Policy, w
 def _in_run(
     position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float, *, is_over: bool
 ) -> RunPosition:
-    """In a new run, in a fork or in the same run. `is_over` says that a long pause or an operator's resume ended that."""
+    """In a new run, in a fork or in the same run. `is_over` says that a long pause or a resume has ended that."""
     before, items, said, starts_task = previous.state, position.items, position.said, position.starts_task
     fresh = is_over or (starts_task and waited >= PAUSE)
     if not starts_task:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from loopstop import frameworks
 from loopstop.dialects.base import Amendments, Request, Tool
+from loopstop.dialects.codec import mapping
 from loopstop.guard.breaker import Breaker
 from loopstop.guard.budgets import Allowance
 from loopstop.guard.commands import Commands, Placement
@@ -191,6 +192,7 @@ class GuardedRequest:
             is_side=frameworks.is_side_request(request, self.context.headers),
             agent=digest(agent) if agent else 0,
             setup=partial(_setup_of, request),
+            answers_in_json=not (match and match.index) and request.response_schema() is not None,
             chained=bool(request.previous),
             may_be_copied=not request.stored,
             is_named=bool(self.matcher.name),
@@ -236,4 +238,5 @@ class GuardedRequest:
 def _setup_of(request: Request) -> tuple[int, int]:
     """See `IncomingRequest.setup`. Digits are left out, since a system prompt may hold a clock."""
     instructions = encoded(request.instructions()).translate(None, b"0123456789")
-    return digest(*sorted(tool.name for tool in request.tools())), digest(instructions)
+    offered = [*(tool.name for tool in request.tools()), *mapping(mapping(request.response_schema()).get("properties"))]
+    return digest(*sorted(offered)), digest(instructions)
