@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from loopstop.cli.run import NOT_FOUND, OUTLIVED, STOPPED
+from loopstop.cli.run.claude_code import ways_around
 from tests.commands import LOOPSTOP, environment, finish, loopstop, start
 from tests.provider import Reply, diligent, stubborn
 
@@ -131,3 +132,22 @@ async def test_a_mistake_gets_a_clear_line(arguments, status, words):
     assert ran.status == status
     assert words in ran.err
     assert "Traceback" not in ran.err
+
+
+async def test_it_warns_at_the_start_where_claude_code_would_go_around_it():
+    ran = await loopstop("run", *python("import sys; print('begun', file=sys.stderr)"), CLAUDE_CODE_USE_BEDROCK="1")
+    warning, begun, *_ = ran.err.splitlines()
+    assert ("not guarded" in warning, "Amazon Bedrock" in warning, begun) == (True, True, "begun")
+
+
+@pytest.mark.parametrize(
+    ("variables", "warns"),
+    [
+        ({"CLAUDE_CODE_USE_VERTEX": 1}, True),
+        ({"ANTHROPIC_BASE_URL": "x"}, True),
+        ({"CLAUDE_CODE_USE_VERTEX": "0"}, False),
+    ],
+)
+def test_claude_codes_own_settings_count_too(tmp_path, variables, warns):
+    (tmp_path / "settings.json").write_text(json.dumps({"env": variables}), encoding="utf-8-sig")
+    assert bool([*ways_around(["claude"], {"CLAUDE_CONFIG_DIR": str(tmp_path), "ANTHROPIC_BASE_URL": "y"})]) is warns

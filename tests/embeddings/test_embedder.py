@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from loopstop.config import EmbedderSettings
 from loopstop.embeddings import embedder as embedder_module
 from loopstop.embeddings.embedder import Embedder
-from loopstop.embeddings.encoders import model_folder
+from loopstop.embeddings.encoders import REVISIONS, model_folder
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -146,3 +146,8 @@ def test_a_multilingual_model_tells_korean_paraphrases_from_other_plans(configur
     similarity = plans @ paraphrases.T
     assert similarity.diagonal().min() > 0.75
     assert similarity[~np.eye(len(pairs), dtype=bool)].max() < 0.7
+
+
+def test_the_default_model_is_taken_at_its_pinned_revision(embedder):
+    settings = EmbedderSettings()
+    assert model_folder(settings, download=False).name == REVISIONS[settings.model]

@@ -1,7 +1,9 @@
+import json
+
 from loopstop.frameworks import is_last_word
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.policy import BALANCED, Policy
-from tests.frameworks.asking import MARK, MARKED, PARTIAL, TEXT, ending, record, request
+from tests.frameworks.asking import MARK, MARKED, NUMBER, PARTIAL, TEXT, ending, record, request
 
 SEARCH = {"search": record(query=TEXT)}
 
@@ -44,3 +46,22 @@ def test_the_policy_names_its_own_stop_word():
 def test_plain_text_ends_a_run_only_where_the_agent_acts_through_tools():
     assert is_last_word(request(tools=SEARCH), BALANCED, Answer("Noon."))
     assert not is_last_word(request(), BALANCED, Answer("go north"))
+
+
+def listing(**actions):
+    choices = [record(**{name: fields}) for name, fields in actions.items()]
+    return request(
+        schema=record(memory={"type": ["string", "null"]}, steps={"type": "array", "items": {"anyOf": choices}})
+    )
+
+
+def test_an_agent_that_lists_actions_gets_the_one_that_ends_it():
+    asked = listing(click=record(index=NUMBER), done=record(text=TEXT, success={"type": "boolean"}))
+    done = {"steps": [{"done": {"success": False, "text": MARKED}}], "memory": None}
+    assert json.loads(ending(asked).text) == done
+    assert is_last_word(asked, BALANCED, Answer(json.dumps(done)))
+    assert not is_last_word(asked, BALANCED, Answer('{"steps": [{"click": {"index": 1}}]}'))
+
+
+def test_an_action_that_needs_more_than_a_report_is_not_taken():
+    assert "submit" not in (ending(listing(submit=record(text=TEXT, form=NUMBER))) or Answer()).text

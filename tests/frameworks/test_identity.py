@@ -30,3 +30,13 @@ def test_codex_gets_400():
 @pytest.mark.parametrize("tools", [None, {"bash": record(command=TEXT)}])
 def test_mini_swe_agent_gets_403(tools):
     assert error_status(request(task="End with `echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT`.", tools=tools), {}) == 403
+
+
+@pytest.mark.parametrize("sent", ["café".encode(), "café".encode("latin-1"), b"caf%C3%A9"])
+def test_a_name_is_the_same_however_the_client_encodes_it(sent):
+    assert session_name({"x-loopstop-session": sent.decode("latin-1")}) == "café"
+
+
+@pytest.mark.parametrize("name", ["100%", "a%20b"])
+def test_a_percent_sign_that_we_did_not_write_stays(name):
+    assert session_name({"x-loopstop-session": name}) == name

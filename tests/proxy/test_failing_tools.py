@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import time
 
+from loopstop.store import opened_store
+from loopstop.telemetry.stalls import claim_stalls
 from tests.provider import Call, Reply, diligent, stubborn
 
 DOWN = "Error: 503 Service Unavailable"
@@ -89,3 +91,11 @@ async def test_fifty_runs_on_two_replicas_send_one_probe(provider, start_proxy, 
     [prober] = await fifty()
     await prober.step()
     assert len(await fifty()) == 50
+
+
+async def test_a_timeout_under_an_argument_pattern_makes_a_run_stall(provider, start_proxy, make_agent):
+    provider.script = [Reply(calls=[Call("search", {"query": "slow report"})])]
+    proxy = await start_proxy(policy={"tools": {"search(slow *)": {"timeout": "1s"}}})
+    await make_agent(proxy).run(limit=1)
+    async with opened_store(proxy.db) as store:
+        assert len(await claim_stalls(store, time.time() + 2)) == 1

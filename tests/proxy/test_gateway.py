@@ -4,7 +4,9 @@ import asyncio
 import gzip
 import socket
 import ssl
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import trustme
 from aiohttp import web
@@ -96,6 +98,22 @@ async def test_a_held_call_is_covered_by_keep_alives(provider, proxy, make_agent
     )
     assert heard.calls[0].arguments == {"query": "a long and slow one"}
     assert b": keep-alive\n\n" in raw.content
+
+
+async def test_the_keep_alive_on_responses_is_an_event(provider, proxy, http, monkeypatch):
+    monkeypatch.setattr(response, "KEEP_ALIVE_SECONDS", 0.05)
+    provider.script = [Reply(calls=[Call("read", {"query": "a long and slow one"})], gap=0.04)]
+    raw = await http.post(f"{proxy.url}/v1/responses", json={"model": "m", "input": "Hello?", "stream": True})
+    assert raw.content.startswith(b"event: response.created\n")
+    assert b'data: {"type":"keepalive"}\n\n' in raw.content
+
+
+async def test_upstream_connections_have_tcp_keep_alive(provider, proxy, make_agent):
+    await make_agent(proxy).run()
+    port = urlsplit(provider.url).port
+    ours = next(each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port)
+    with socket.fromfd(ours.fd, socket.AF_INET, socket.SOCK_STREAM) as connection:
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 async def test_connections_are_reused_over_tls_and_its_certificate_is_checked(start_proxy, http, tmp_path, monkeypatch):

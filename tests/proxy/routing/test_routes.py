@@ -2,6 +2,7 @@
 
 import pytest
 
+from loopstop.dialects.quirks import quirks_of
 from loopstop.guard.policy import BALANCED
 from loopstop.proxy.routing.keys import Caller, DeniedError
 from loopstop.proxy.routing.routes import destination
@@ -182,3 +183,31 @@ def test_an_issued_key_without_a_proper_upstream_falls_back_on_no_other(holding,
 def test_an_issued_key_works_only_where_usage_is_metered(holding, method, path):
     assert denial(holding, path, caller=ISSUED, method=method).code == "unmetered_path"
     assert route(holding, "/v1/responses/resp_1", caller=ISSUED, method="GET").host == "api.openai.com"
+
+
+SIGNED_IN = bearer("e30.e30.c2ln") | {"chatgpt-account-id": "account"}
+SUBSCRIBER = Caller("hash", "", BALANCED, is_subscription=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "url"),
+    [
+        ("", "https://chatgpt.com/backend-api/codex/responses"),
+        ('upstream = "http://127.0.0.1:1/v1"', "http://127.0.0.1:1/v1/responses"),
+    ],
+)
+def test_a_chatgpt_sign_in_goes_to_its_backend_unless_an_upstream_is_set(configure, settings, url):
+    found = route(configure(settings), "/v1/responses", SIGNED_IN, SUBSCRIBER)
+    assert (found.url, found.credentials) == (url, None)
+
+
+def test_no_api_key_goes_to_the_chatgpt_backend(configure, holding):
+    account = {"chatgpt-account-id": "account"}
+    assert route(holding, "/v1/responses", bearer("lsk-1") | account, ISSUED).host == "api.openai.com"
+    assert route(configure(""), "/v1/responses", bearer("sk-proj-marker") | account).host == "api.openai.com"
+    assert route(holding, "/v1/responses", SIGNED_IN, SUBSCRIBER).credentials is None
+
+
+def test_a_providers_quirks_are_looked_up_with_its_port(configure):
+    address = route(configure('upstream = "http://localhost:11434/v1"')).address
+    assert quirks_of(address, "my-model").only_limit_field

@@ -9,6 +9,7 @@ from loopstop.dialects.responses.request import ResponsesRequest
 from loopstop.guard.records import Alert
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.sessions.matching import AnswerMatcher, handle_of
+from loopstop.proxy.sessions.rotation import Rotation
 from loopstop.store import turns
 from loopstop.store.base import Transaction
 
@@ -24,6 +25,10 @@ async def link_compaction(context: RequestContext, request: bytes, answer: bytes
     except (UnreadableError, TooDeepError):
         return ()
     compaction = compaction_in(list(mappings(object_of(answer).get("output"))))
-    if compaction and (match := await matcher.find(tx)):
-        await turns.give_handle(tx, handle_of(context.caller.key, compaction), match.link.turn)
+    if context.caller.is_subscription:
+        matcher, match = await Rotation(context, matcher).find(tx)
+    else:
+        match = await matcher.find(tx)
+    if compaction and match:
+        await turns.give_handle(tx, handle_of(matcher.key, compaction), match.link.turn)
     return ()
