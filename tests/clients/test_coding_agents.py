@@ -10,12 +10,13 @@ import pytest
 
 from loopstop.cli.run import STOPPED
 from loopstop.guard.records import Action
+from loopstop.guard.spend import DOLLAR
 from loopstop.proxy.http import response
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS, SUPERVISOR, TASK
 from tests.clients.installs import installed
 from tests.clients.models import FULL_CONTEXT, is_for_summary, led
-from tests.provider import Call, Reply
+from tests.provider import Call, Reply, own_reasoning_only
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -168,3 +169,31 @@ async def test_codex_does_not_take_a_held_answer_for_an_idle_stream(
     ran = await agent.run(proxy.url, tmp_path)
     assert (ran.status, models.ANSWER in ran.output) == (0, True), ran.output
     assert len(provider.asked) == steps_before + 2
+
+
+@both
+@pytest.mark.parametrize("rule", [lambda asked: None, own_reasoning_only], ids=["skips", "rejects"])
+async def test_a_rescued_agent_finishes_on_its_own_model(agent, provider, start_proxy, tmp_path, rule):
+    """The provider skips another model's reasoning, or rejects it."""
+    strong = "claude-fable-5-1" if agent is CLAUDE else "gpt-5.5-pro"
+    later = models.in_turn(agent.manner.read("season.txt"), agent.manner.read("winter.txt"), DONE)
+
+    def script(asked):
+        if asked.model == strong:
+            return agent.manner.read("harbour.txt")
+        return later(asked) if b"fish market" in asked.body else agent.manner.read(models.MISSING)
+
+    provider.script, provider.rule = script, rule
+    prices = {strong: {"input": 30, "output": 150}, "*": {"input": 3, "output": 15}}
+    proxy = await start_proxy(policy={"rescue": {"model": strong}}, prices=prices)
+    ran = await agent.run(proxy.url, tmp_path)
+
+    assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
+    assert [record.action for record in proxy.records][-4:] == [Action.RESCUE, *[Action.PASS] * 3]
+    assert len({record.run for record in proxy.records if record.run}) == 1
+    answered = [asked for asked in provider.asked + provider.opinions if asked.usage]
+    per_token = {asked.model: prices.get(asked.model, prices["*"]) for asked in answered}
+    cost = sum(asked.usage[kind] * per_token[asked.model][kind] for asked in answered for kind in ("input", "output"))
+    assert proxy.records[-1].run_spend.money == cost * DOLLAR // 10**6
+    assert len(provider.rejections) <= 2 * (rule is own_reasoning_only), provider.rejections
+    provider.rejections.clear()

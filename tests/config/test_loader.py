@@ -19,6 +19,7 @@ from loopstop.guard.policy import (
     Limits,
     OpinionPolicy,
     Policy,
+    RescuePolicy,
     ToolPolicy,
 )
 from loopstop.guard.spend import DOLLAR
@@ -103,6 +104,7 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
         opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0),
         tools=(("a.b", tool), ("*", ToolPolicy())), has_default_dollars=False,
+        rescue=RescuePolicy((("gpt-*", "big"),), 3),
     )  # fmt: skip
     assert all(getattr(policy, field) != getattr(BALANCED, field) for field in Policy.__struct_fields__)
     assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(policy)}').policy == policy

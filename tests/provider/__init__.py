@@ -16,7 +16,7 @@ Nothing here imports the product, so that its dialects are checked against a sec
 """
 
 from tests.provider.agent import DIALECTS, Agent, Heard
-from tests.provider.script import Asked, Call, Reply, Said, diligent, require, stubborn
+from tests.provider.script import Asked, Call, Reply, Said, diligent, own_reasoning_only, require, stubborn
 from tests.provider.server import Provider
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Reply",
     "Said",
     "diligent",
+    "own_reasoning_only",
     "require",
     "stubborn",
 ]

@@ -27,8 +27,10 @@ class Messages:
                 require(block["type"] != "text" or block["text"].strip(), f"messages.{index}: blank text block")
                 if block["type"] == "thinking":
                     require(block.get("signature"), f"messages.{index}: thinking without a signature")
-                    signature = _signature(body, index, block["thinking"])
-                    require(block["signature"] == signature, f"messages.{index}: the prefix of thinking has changed")
+                    model, _, signature = block["signature"].partition(" ")
+                    is_bound = signature == _signature(body, index, block["thinking"])
+                    require(is_bound, f"messages.{index}: the prefix of thinking has changed")
+                    asked.reasoners.add(model)
             asked.history += _said(message["role"], blocks)
         check_order(asked.history)
         asked.tools = [] if choice["type"] == "none" else [tool["name"] for tool in body.get("tools", [])]
@@ -48,7 +50,7 @@ class Messages:
     def answer(self, asked, reply):
         content, body = [], self._whole(asked.json)
         if reply.thinking:
-            signature = _signature(body, len(body["messages"]), reply.thinking)
+            signature = f"{asked.model} {_signature(body, len(body['messages']), reply.thinking)}"
             content.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
         if reply.text:
             content.append({"type": "text", "text": reply.text})

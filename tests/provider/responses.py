@@ -23,6 +23,8 @@ class Responses:
             kind = item.get("type", "message")
             if kind in ("additional_tools", "configuration_update", "compaction_trigger"):
                 continue
+            if kind == "reasoning":
+                asked.reasoners.add(item["encrypted_content"])
             if kind == "compaction":
                 asked.history.append(Said("system", item["encrypted_content"]))
             elif kind == "agent_message":
@@ -57,7 +59,7 @@ class Responses:
 
     def answer(self, asked, reply):
         compaction = {"type": "compaction", "id": fresh_id("cmp"), "encrypted_content": fresh_id("sealed")}
-        output = [compaction] if asked.is_for_compaction else _output(reply)
+        output = [compaction] if asked.is_for_compaction else _output(reply, asked.model)
         return {
             "id": fresh_id("resp"),
             "object": "response",
@@ -99,11 +101,11 @@ class Responses:
         return {"type": "error", "error": {"message": message, "type": "invalid_request_error", "code": None}}
 
 
-def _output(reply):
+def _output(reply, model):
     output = []
     if reply.thinking:
         summary = [{"type": "summary_text", "text": reply.thinking}]
-        output.append({"type": "reasoning", "id": fresh_id("rs"), "summary": summary})
+        output.append({"type": "reasoning", "id": fresh_id("rs"), "summary": summary, "encrypted_content": model})
     if reply.text:
         content = [{"type": "output_text", "text": reply.text, "annotations": []}]
         output.append({"type": "message", "id": fresh_id("msg"), "role": "assistant", "content": content})

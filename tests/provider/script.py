@@ -73,8 +73,14 @@ class Asked:
     history: list[Said] = field(default_factory=list)  # with what the provider holds itself
     tools: list[str] = field(default_factory=list)  # those that the model may call
     max_output: int | None = None
+    reasoners: set[str] = field(default_factory=set)  # the models whose signed or encrypted reasoning it has
+    usage: dict = field(default_factory=dict)  # the input and output tokens that its answer reported
     sent: bytes = b""  # the answer's body so far
     left: bool = False  # the connection was closed before the answer ended
+
+    @property
+    def model(self):
+        return self.json.get("model")
 
     @property
     def is_for_opinion(self):
@@ -116,6 +122,11 @@ def diligent(steps=4, tool="read", **reply):
         return Reply("All pages are read.", **reply)
 
     return script
+
+
+def own_reasoning_only(asked):
+    """A rule of some gateways and clouds. Anthropic and OpenAI themselves skip what a model cannot read."""
+    require(asked.reasoners <= {asked.model}, "the reasoning was made by another model")
 
 
 def check_order(history):

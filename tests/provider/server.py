@@ -107,7 +107,9 @@ class Provider:
             return await _send(request, asked, reply, reply.raw, streamed)
         if reply.status != 200:
             return await _send(request, asked, reply, [json.dumps(dialect.error(reply.text)).encode()])
-        answer = dialect.answer(asked, _filled(asked, reply)) | reply.fields
+        reply = _filled(asked, reply)
+        asked.usage = {"input": reply.input_tokens, "output": reply.output_tokens}
+        answer = dialect.answer(asked, reply) | reply.fields
         answer["usage"] |= reply.usage
         if answer.get("background"):  # it goes on without the client
             dialect.keep(asked, answer)

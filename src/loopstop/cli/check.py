@@ -19,10 +19,10 @@ from loopstop.config.spelling import policy_as_toml
 from loopstop.config.tables import dotted
 from loopstop.config.values import suggestion
 from loopstop.embeddings.embedder import Embedder
-from loopstop.proxy.billing.prices import is_provider, published_rate
+from loopstop.proxy.billing.prices import is_provider, published_rate, rate_of
 from loopstop.proxy.http.replies import ERRORS, cause_of
 from loopstop.proxy.routing.keys import DeniedError, sha256_of
-from loopstop.proxy.routing.routes import provider_key, url_at
+from loopstop.proxy.routing.routes import destination_at, provider_key, url_at
 from loopstop.store import StoreError, issued_keys, opened_store
 from loopstop.store.engines.engine import printable_name
 from loopstop.store.issued_keys import IssuedKey
@@ -93,9 +93,24 @@ def _doubts(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckRes
     for name, upstream in config.upstreams.items():
         if upstream.provider and not is_provider(upstream.provider):
             yield CheckResult("warning", dotted(("upstreams", name)), f'no prices are known for "{upstream.provider}"')
+    yield from _unpriced_rescues(config)
     for model, price in config.prices:
         if price.same_as and published_rate(price.same_as.lower()) is None:
             yield CheckResult("warning", dotted(("prices", model)), f'no price is known for "{price.same_as}"')
+
+
+def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
+    reported = set()
+    own = [(("keys", name, "policy"), key.policy, key.upstream) for name, key in config.keys.items()]
+    for place, policy, chosen in [(("policy",), config.policy, None), *own]:
+        upstreams = [config.upstreams[chosen]] if chosen else [config.upstream, config.anthropic_upstream]
+        for _, model in policy.rescue.model:
+            is_priced = any(rate_of(config, destination_at(upstream), model) for upstream in upstreams)
+            if not is_priced and (model, policy.needs_price) not in reported:
+                reported.add((model, policy.needs_price))
+                effect = "no rescue will begin" if policy.needs_price else "its steps count as $0"
+                text = f'no price is known for "{model}", so {effect}; add it under [prices]'
+                yield CheckResult("warning", dotted((*place, "rescue")), text)
 
 
 async def _store(config: Config) -> tuple[CheckResult, list[IssuedKey] | None]:

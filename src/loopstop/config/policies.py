@@ -38,6 +38,7 @@ def layered(*layers: Table) -> Policy:
     # An observed key changes nothing, so it spends nothing either, unless it says so.
     by_default = profile.opinion.enabled and settings.get("enforce", profile.enforce)
     settings["opinion"] = replace(profile.opinion, **{"enabled": by_default} | settings.get("opinion", {}))
+    settings["rescue"] = replace(profile.rescue, **settings.get("rescue", {}))
     patterns = sorted(settings.get("tools", ()), key=_specificity, reverse=True)
     settings["tools"] = tuple((pattern, _tool(pattern, layers)) for pattern in patterns)
     return replace(profile, **settings)

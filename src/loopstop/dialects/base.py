@@ -63,6 +63,8 @@ class Amendments(Struct, frozen=True, kw_only=True):
     detour: bytes = b""  # from `Request.detour`, of the request whose answer this one continues
     aside: bool = False  # a copy that the agent never sees: not streamed, not stored, no schema
     model: str | None = None
+    untuned: bool = False  # leave out the settings that only some models accept, such as temperature and effort
+    foreign: frozenset[int] = frozenset()  # the answers whose signed or encrypted reasoning is left out
 
 
 class Detour(Struct, frozen=True):

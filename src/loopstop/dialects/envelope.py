@@ -14,6 +14,7 @@ from loopstop.dialects import codec
 from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, Tool, UnreadableError
 from loopstop.dialects.codec import ABSENT, MALFORMED, Json, elements_of, mapping, mappings, object_of, string
 from loopstop.dialects.content import Inserted, inline_excess
+from loopstop.dialects.switching import untuned
 from loopstop.dialects.usage import service_in
 from loopstop.guard.history.steps import Message, Role
 
@@ -164,6 +165,10 @@ class JsonRequest(Request):
             return None
         limit = max(limit, least)
         return limit if self.max_output is None or limit < self.max_output else None
+
+    def _model_changes(self, amendments: Amendments) -> Json:
+        changes = untuned(codec.fields_of(self._readable)) if amendments.untuned else {}
+        return changes | {"model": amendments.model} if amendments.model else changes
 
     def _rewritten(self, changes: Json) -> bytes:
         """The body with these fields set, or removed for None. All other values keep their bytes."""

@@ -74,7 +74,8 @@ class Restored(Request):
         positions = [*self._positions, len(self._written)]
         notices = tuple((positions[min(index, len(self))], text) for index, text in amendments.notices)
         joined = frozenset(positions[min(index, len(self))] for index in amendments.joined)
-        return self._written.amend(replace(amendments, notices=notices, joined=joined), provider)
+        foreign = frozenset(positions[index] for index in amendments.foreign if index < len(self))
+        return self._written.amend(replace(amendments, notices=notices, joined=joined, foreign=foreign), provider)
 
 
 @cache

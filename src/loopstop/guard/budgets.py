@@ -17,6 +17,8 @@ PROMPT_MARGIN = 2  # a prompt is estimated from its size, so twice the estimate 
 NEGLIGIBLE = 0.01  # of what is left
 NEARLY_SPENT = 0.8  # the share of a budget after which `tell_budget` tells, and a refusal is worth an alert
 
+Prices = Callable[[int], tuple[float, float]]  # for a prompt of this size, the money for a token of input and of output
+
 SUBJECTS = {
     Scope.COMMAND: "The run's budget",
     Scope.RUN: "The run's budget",

@@ -77,6 +77,7 @@ class Placement(IntEnum):
 class Ask(Struct, frozen=True):
     """Ask upstream, with these amendments. Send back `Answered`, `Failed` or `Interrupted`."""
 
+    model: str | None = None  # in place of the client's, for a rescue
     notices: tuple[str, ...] = ()  # for the end of the request
     placement: Placement = Placement.USUAL
     offer: Offer = Offer.OWN

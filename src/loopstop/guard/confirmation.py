@@ -45,7 +45,7 @@ class Confirmation:
             self._said_working |= assessment.opinion is Opinion.WORKING
         elif assessment.progress is Progress.TASK:
             self._lift(is_content=assessment.kind <= StepKind.NEW_FAILURE)
-        elif assessment.kind <= StepKind.CHANGE and assessment.judgment is not Judgment.USELESS:
+        elif assessment.leads_on:
             self._lift(is_content=assessment.kind in (StepKind.CONTENT, StepKind.NAMED))
             if assessment.kind < StepKind.CHANGE:
                 self._ask_at *= FADING

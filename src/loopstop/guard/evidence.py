@@ -5,6 +5,7 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -91,6 +92,11 @@ class Evidence:
             return any(not step.calls and step.kind > StepKind.NEW_FAILURE for step in self.latest)
         seen, plans = self._seen, map(plan_of, answer.calls)
         return all(plan.intent in seen.calls or seen.is_variant(plan) or not seen.new_words(plan) for plan in plans)
+
+    def tools_in_vain(self) -> list[str]:
+        """Those of the latest steps that brought no progress, in a row."""
+        stale = takewhile(lambda step: not step.leads_on, reversed(self.latest))
+        return sorted({call.tool for step in stale for call in step.calls})
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
         return [each for found in self._ask_each(lambda signal: [*signal.verdicts(policy)], policy) for each in found]

@@ -14,7 +14,7 @@ class Fallbacks:
 
     @staticmethod
     def is_last_try(ask: Ask) -> bool:
-        return not ask.notices and ask.offer is Offer.OWN and (ask.max_output or 0) <= SAFE_OUTPUT
+        return not (ask.notices or ask.model) and ask.offer is Offer.OWN and (ask.max_output or 0) <= SAFE_OUTPUT
 
     def fall_back(self, ask: Ask, status: int) -> bool:
         """Give up one thing that may have caused this error. False if there is none."""

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from loopstop.guard import commands
 from loopstop.guard.breaker import Breaker
-from loopstop.guard.budgets import Allowance, CostEstimate
+from loopstop.guard.budgets import Allowance, CostEstimate, Prices
 from loopstop.guard.commands import Answered, Ask, Command, Commands, Ending, Release, Reserve
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of
 from loopstop.guard.history.excerpts import shortened
 from loopstop.guard.history.fingerprints import circuit
 from loopstop.guard.history.steps import Answer, Step, Task
-from loopstop.guard.lineage.estimates import Prices, chat_so_far, estimate_of
+from loopstop.guard.lineage.estimates import chat_so_far, estimate_of
 from loopstop.guard.lineage.position import IncomingRequest, locate
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, StoredSession, TurnState
 from loopstop.guard.observe import observed
@@ -28,6 +28,7 @@ from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion, Outcome, StepAssessment
 from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import ENDINGS, Action
+from loopstop.guard.rescue import Rescue, RescueModel, RescueState
 from loopstop.guard.spend import Spend, Usage
 from loopstop.guard.turn import Again, Turn
 from loopstop.guard.verdicts import Reason, State, Verdict
@@ -88,7 +89,9 @@ class Guard:
         evidence = evidence if evidence and not position.fresh else Evidence()
         evidence.faults = self.faults
         traits = replace(self._request.traits, has_work=position.has_work, side=position.side)
-        self.turn = Turn(self._policy, evidence, position.run_state, traits)
+        rescues = self.before.rescue if position.run.spend.rounds else RescueState()
+        rescue = Rescue(rescues, self._policy.rescue.steps, self._request.rescue_model)
+        self.turn = Turn(self._policy, evidence, position.run_state, traits, rescue)
         decisions = self._despite_faults(allowance, is_other_run=position.run.id != run)
         return decisions if self._enforced else observed(decisions, self.turn)
 
@@ -129,6 +132,7 @@ class Guard:
             chat=chat_so_far(self.before, self.position),
             agent=self._request.agent,
             is_branch=self.position.is_branch,
+            rescue=self.turn.rescue.state,
         )
 
     def _has_failed(self, finished: bool) -> bool:
@@ -168,6 +172,9 @@ class Guard:
         if judging or allowance.crowded:
             allowance = yield Reserve(self.estimate)
         while isinstance(ending := (yield from self._round(allowance)), Again):
+            rescue = self.turn.rescue
+            rescue.is_reserved = rescue.is_active and not self.position.side
+            self.estimate = self._estimate(rescue.model if rescue.is_reserved else None)
             allowance = yield Reserve(self.estimate)
         yield self._with_next_steps(ending)
 
@@ -217,7 +224,7 @@ class Guard:
         if not isinstance(reply, Answered):
             return turn.interrupted()
         self._now = max(self._now, reply.at)
-        if reply.broken and turn.run_state.state is State.FINISHING:
+        if reply.broken and (ask.model or turn.run_state.state is State.FINISHING):
             return turn.failed(502)
         if reply.acts_again and turn.run_state.state is State.FINISHING:
             return turn.stop()
@@ -253,8 +260,11 @@ class Guard:
             return list(self.recent)
         return _as_steps(steps_of(self._request.history(), self.position.uses_tools))
 
-    def _estimate(self) -> CostEstimate:
-        return estimate_of(self._request, self.before, self.position, self._policy.run, *self._prices)
+    def _estimate(self, stronger: RescueModel | None = None) -> CostEstimate:
+        """Each model has a cache of its own, so the first request after a switch finds nothing there."""
+        before = self.before if self.before.by_rescue == bool(stronger) else replace(self.before, cached=0)
+        prices = (stronger.prices, stronger.cache_saving) if stronger else self._prices
+        return estimate_of(self._request, before, self.position, self._policy.run, *prices)
 
 
 def _as_steps(items: Sequence[Task | Step]) -> list[Step]:

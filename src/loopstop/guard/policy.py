@@ -65,18 +65,33 @@ class JudgePolicy(Struct, frozen=True):
     timeout: float = 10.0  # seconds
 
 
+ModelTable = tuple[tuple[str, str], ...]  # (a pattern for the run's model, another model), the most specific first
+
+
+def _model_for(table: ModelTable, own: str) -> str:
+    return next((model for pattern, model in table if fnmatchcase(own.lower(), pattern.lower())), own)
+
+
 class OpinionPolicy(Struct, frozen=True):
     enabled: bool = True
-    # (a pattern for the run's model, the model to ask), the most specific first
-    model: tuple[tuple[str, str], ...] = ()
+    model: ModelTable = ()
     upstream: str | None = None  # the run's own if not given
     timeout: float = 20.0  # seconds
 
     def model_for(self, own: str) -> str:
-        return next((model for pattern, model in self.model if fnmatchcase(own.lower(), pattern.lower())), own)
+        return _model_for(self.model, own)
 
 
 NO_OPINIONS = OpinionPolicy(enabled=False)
+
+
+class RescuePolicy(Struct, frozen=True):
+    model: ModelTable = ()
+    steps: int = 8  # the most answers of that model in one run
+
+    def model_for(self, own: str) -> str | None:
+        model = _model_for(self.model, own)
+        return None if model.lower() == own.lower() or not self.steps else model
 
 
 def split_pattern(pattern: str) -> tuple[str, str | None]:
@@ -104,6 +119,7 @@ class Policy(Struct, frozen=True):
     failures_running: int | None = None  # this many failures running lead to finishing
     judge: JudgePolicy | None = None
     opinion: OpinionPolicy = OpinionPolicy()
+    rescue: RescuePolicy = RescuePolicy()
     signals_off: frozenset[str] = frozenset()
     tools: tuple[tuple[str, ToolPolicy], ...] = ()  # (name or pattern, settings), the most specific first
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 
@@ -15,6 +16,7 @@ class Action(StrEnum):
     PASS = "pass"
     NOTICE = "notice"
     REFUSAL = "refusal"
+    RESCUE = "rescue"  # the stronger model answered
     FINISH = "finish"  # the model wrote the closing answer
     STOP = "stop"  # the proxy did, or sent an error
 
@@ -33,6 +35,18 @@ class Failure(StrEnum):
     UPSTREAM_BROKE_OFF = "upstream_broke_off"
     CLIENT_LEFT = "client_left"
     GUARD_ERROR = "guard_error"
+
+
+class RescueRecord(Struct, frozen=True, omit_defaults=True):
+    """What a turn had to do with a rescue."""
+
+    model: str
+    has_begun: bool = False
+    end: RescueEnd = RescueEnd.NONE
+    # That model's part of the turn's spend.
+    steps: int = 0
+    tokens: int = 0
+    money: int = 0
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -60,6 +74,8 @@ class Record(Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()  # those that this turn added
     refusals: int = 0
     opinion: Opinion = Opinion.NONE  # what came of a suspicion in this turn
+    rescue: RescueRecord | None = None
+    was_rescued: bool = False  # its run has had a rescue
     loop_count: int = 0  # stale steps running
     failure: Failure = Failure.NONE
     judgment: Judgment = Judgment.NONE  # what the agent said of its latest result...

@@ -1,13 +1,13 @@
 """What to do about one client request, once the run's new steps are in its evidence.
 
-    decide      -> Ask | Synthesize | Fail
+    decide      -> Ask | Synthesize | Fail | Again
     is_cut      -> whether to cut the answer, while it arrives
     interrupted -> Synthesize
     wants_opinion, opined                                        once the answer is whole
     answered    -> Release | Substitute | Synthesize | Again     after Again, decide once more
     failed      -> Release | Synthesize | Again
 
-Afterwards `run_state`, `action`, `notices`, `opinion` and `added` say what was decided.
+Afterwards `run_state`, `action`, `notices`, `opinion`, `rescue` and `added` say what was decided.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,6 +26,7 @@ from loopstop.guard.ladder import RunState, climb, highest
 from loopstop.guard.policy import Policy, Scope
 from loopstop.guard.progress.assessments import Opinion, StepAssessment
 from loopstop.guard.records import Action
+from loopstop.guard.rescue import Rescue, RescueEnd, RescueState
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 from loopstop.guard.wording import notices, partial
 
@@ -50,11 +51,18 @@ class RequestTraits(Struct, frozen=True):
 
 
 class Again(Struct, frozen=True):
-    """Discard the answer, and decide again."""
+    """Discard any answer, reserve for the model whose turn it is, and decide again."""
 
 
 class Turn:
-    def __init__(self, policy: Policy, evidence: Evidence, run_state: RunState, traits: RequestTraits) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        evidence: Evidence,
+        run_state: RunState,
+        traits: RequestTraits,
+        rescue: Rescue | None = None,
+    ) -> None:
         self.evidence = evidence
         self.run_state = run_state
         self.action = Action.PASS
@@ -64,6 +72,7 @@ class Turn:
         self.added: list[StepAssessment] = []  # refusals and opinions, which are already in the evidence
         self.scope: Scope | None = None  # of the budget that ended the run, if one did
         self.fallbacks = Fallbacks(traits.placement, may_trim=traits.can_trim)
+        self.rescue = rescue or Rescue(RescueState(), 0, lambda: None)
         self._policy = policy
         self._traits = traits
         self._allowance = Allowance()
@@ -71,6 +80,7 @@ class Turn:
         self._verdicts: list[Verdict] = []  # ...and as far as they are confirmed
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
+        self._has_told_rescue = False
         self._check_at = CHECK_EVERY
 
     @property
@@ -88,7 +98,11 @@ class Turn:
         """Where the upstream takes no notice, nothing is refused and no closing answer is asked for."""
         return self.fallbacks.placement is not Placement.NOWHERE
 
-    def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail:
+    @property
+    def _is_rescuing(self) -> bool:
+        return self.rescue.is_active and not self._traits.side
+
+    def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail | Again:
         """The budgets have been weighed. `others` are the verdicts of breakers and of the session."""
         if self._discarded:
             self._count_refusal(*self._discarded)
@@ -99,6 +113,10 @@ class Turn:
         if self.evidence.confirmation.needs_no_opinion(self._suspicions(), self._policy):
             self.opined(Opinion.NOT_NEEDED)
         self._weigh()
+        if self._policy.rescue.model or self.rescue.is_active:
+            self._review_rescue()
+            if self._is_rescuing != self.rescue.is_reserved:
+                return Again()
         before = self.run_state
         self._climb(self._verdicts)
         if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
@@ -107,6 +125,8 @@ class Turn:
             return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
         if self._can_tell:
             self._tell(before)
+        if self._is_rescuing:
+            self.action = Action.RESCUE
         self._ask = self._asking()
         return self._ask
 
@@ -150,6 +170,10 @@ class Turn:
     ) -> Release | Substitute | Synthesize | Again:
         """The answer is whole. `last_word` says that it ends the run in the agent's own way."""
         answer, traits = answers[0], self._traits
+        if self._ask.model and not others:  # with `others`, it has been here before
+            if not (answer.calls or answer.text.strip()):  # it has spent the client's output limit on reasoning
+                return self._give_up_rescue()
+            self.rescue.count_step()
         if self._ask.max_output is not None and output >= self._ask.max_output and not traits.kept:
             acts = not traits.has_tools and partial.is_another_action(answer.text, acts_in_text=True)
             return replace(self.stop(_exceeded(self._allowance.output)), text="" if acts else answer.text.strip())
@@ -164,15 +188,19 @@ class Turn:
         if objections := self._objections(answers, others):
             self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
             self.notices.append(notices.refusal([call.tool for call in answer.calls], objections))
+            self.rescue.begin()
+            self.action = Action.RESCUE if self.rescue.has_begun else self.action
             return Again()
         return Release(self.evidence.delay(answer, self._policy))
 
     def failed(self, status: int) -> Release | Synthesize | Again:
+        if self._ask.model:
+            return self._give_up_rescue()
         if not self.fallbacks.fall_back(self._ask, status):
             return self.stop() if self.run_state.state is State.FINISHING else Release()
         if not self._can_tell:
             self.notices.clear()
-            self.action = Action.REFUSAL if self.refusals else Action.PASS
+            self._reset_action()
         return Again()
 
     def stop(self, verdict: Verdict | None = None, action: Action = Action.STOP) -> Synthesize:
@@ -181,6 +209,26 @@ class Turn:
             self._climb([verdict])
         self.run_state, self.action = replace(self.run_state, state=State.STOPPED), action
         return Synthesize(partial.mark(self.run_state.finding))
+
+    def _review_rescue(self) -> None:
+        if self._traits.side:
+            return
+        latest = self.evidence.latest
+        has_moved = bool(latest) and latest[-1].leads_on and not (self.rescue.has_begun or self.refusals)
+        is_ending = self.run_state.state >= State.FINISHING or any(
+            each.state is State.STOPPED for each in self._verdicts
+        )
+        self.rescue.review(self._verdicts, self._allowance, has_moved=has_moved, is_ending=is_ending)
+        self._verdicts = self.rescue.softened(self._verdicts)
+        if self.action is Action.RESCUE and not self.rescue.is_active:
+            self._reset_action()
+
+    def _give_up_rescue(self) -> Again:
+        self.rescue.give_up(RescueEnd.PROVIDER)
+        return Again()
+
+    def _reset_action(self) -> None:
+        self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.notices else Action.PASS
 
     def _weigh(self) -> None:
         self._verdicts = list(map(self._confirmed, self._given))
@@ -212,6 +260,11 @@ class Turn:
                 self.notices.append(notices.closing(run_state.finding))
             self.action = Action.FINISH
             return
+        if self.rescue.has_begun and not self._has_told_rescue:
+            self._has_told_rescue = True
+            causes = [verdict for verdict in self._verdicts if verdict.state and not verdict.scope]
+            self.notices.append(notices.rescue(causes, self.evidence.tools_in_vain()))
+            return
         # A refusal has its own notice.
         if news := [verdict for verdict in self._verdicts if before.is_news(verdict) and not self.refusals]:
             self.notices.append(notices.steering(news, with_contract=not run_state.contract))
@@ -239,12 +292,14 @@ class Turn:
         suspect |= self._policy.opinion.enabled and bool(self._due())
         tight = allowance.output.amount < ROOMY_OUTPUT
         limited = tight and self.fallbacks.may_limit and (traits.kept or not traits.streamed)
+        stronger = self.rescue.model if self._is_rescuing else None
         ask = Ask(
+            model=stronger.name if stronger else None,
             notices=tuple(notice.text for notice in self.notices),
             placement=self.fallbacks.placement,
             offer=offer,
             add_finish=always and offer is not Offer.ONLY_FINISH,
-            hold=finishing or (suspect and traits.has_tools and not traits.kept),
+            hold=finishing or bool(stronger) or (suspect and traits.has_tools and not traits.kept),
             max_output=max(1, int(allowance.output.amount)) if limited else None,
             seconds=allowance.seconds.amount if allowance.seconds.bound and not traits.kept else None,
             tight=tight,

@@ -39,7 +39,7 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
         response.status, response.headers = 200, with_type(response.headers, EVENT_STREAM if request.stream else JSON)
     # A stored conversation has all that it needs once the provider has answered.
     missed = not (request.stored and bill.metered.rounds)
-    detour = request.detour(guarded.amendments.detour, rendered.answer) if missed else None
+    detour = request.detour(guarded.detour, rendered.answer) if missed else None
     return Delivery(body=rendered.body, answer=rendered.answer, handles=rendered.handles, own=True, detour=detour)
 
 

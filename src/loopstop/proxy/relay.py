@@ -181,9 +181,15 @@ class Relay:
             status=self._round.status,
             answer=None if reader.broken and answer == Answer() else answer,
             handles=reader.handles,
+            detour=self._request.detour(self._guarded.detour, answer) if self._may_need_detour else None,
             finished=self._last_word,
             failure=Failure.UPSTREAM_BROKE_OFF if reader.broken else Failure.NONE,
         )
+
+    @property
+    def _may_need_detour(self) -> bool:
+        """The run's own model may reject a stored response of the stronger one."""
+        return bool(self._request.previous) and self._guard.shown[0] is Action.RESCUE
 
     def _unguarded(self) -> Delivery:
         """After a fault in the relay itself, a whole answer is still delivered."""

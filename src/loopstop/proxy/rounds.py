@@ -12,12 +12,14 @@ from loopstop.guard.commands import CutTest
 from loopstop.guard.spend import Usage, tokens_in
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
-from loopstop.proxy.routing.routes import Destination
+from loopstop.proxy.routing.routes import Destination, for_model
 
 MAX_HELD = 256 * 2**20  # bytes of one answer
 LINGER = 0.25  # seconds that a connection may stay open after the event that ends its stream
 BARE_EVENTS = 8  # the most events that open and close a stream without bringing a token
 SMALL_READ = 1024  # bytes read at a time near a budget's end, so that a burst is cut where it runs out
+# Tied to the client's model. Codex takes another name in an answer's header for a sanction on its account.
+MODEL_HEADERS = (b"x-codex-routing-hint", b"openai-model", b"idempotency-key", b"x-idempotency-key")
 
 
 class Aside(Struct, frozen=True):
@@ -37,8 +39,9 @@ class Round:
         tight: bool = False,
         whole_calls: bool = True,
         aside: Aside | None = None,
+        model: str | None = None,
     ) -> None:
-        """`prompt` is an estimate in tokens. `commands.Ask` explains the flags."""
+        """`prompt` is an estimate in tokens. `commands.Ask` explains the flags, and `model`."""
         self.status = 0
         self.reader: Reader | None = None  # once an answer has begun
         self.error: bytes | None = None  # the body, where the status is no success
@@ -48,6 +51,9 @@ class Round:
         self._held_whole = held_whole or aside is not None
         self._whole_calls, self._aside = whole_calls, aside
         self._destination = aside.destination if aside else context.destination
+        self._is_other_model = model is not None
+        if model:
+            self._destination = for_model(self._destination, model)
         self._most = SMALL_READ if tight else None
         self._held: list[bytes] = []
         self._events = 0
@@ -90,6 +96,8 @@ class Round:
         headers = self._aside.headers if self._aside else context.raw_headers
         if not as_sent:  # only the client's own bytes can still be compressed
             headers = [header for header in headers if header[0] != b"content-encoding"]
+        if self._is_other_model:
+            headers = [header for header in headers if header[0] not in MODEL_HEADERS]
         try:
             reply = await context.services.upstream.send(
                 context.method, self._destination, headers, body, readable=True
@@ -101,6 +109,8 @@ class Round:
             self.status = reply.status
             if not self._aside:
                 context.response.status, context.response.headers = reply.status, reply.headers
+                if self._is_other_model:
+                    context.response.headers = [header for header in reply.headers if header[0] not in MODEL_HEADERS]
                 if reply.status >= 300:
                     context.response.stop_keeping_alive()
             if reply.status >= 300:

@@ -8,9 +8,13 @@ from loopstop import frameworks
 from loopstop.dialects import quirks
 from loopstop.dialects.base import Amendments, TooDeepError
 from loopstop.guard.commands import REJECTED, Ask, Offer, Placement
+from loopstop.guard.lineage.stored import Switch
 from loopstop.proxy.http.rejections import Amendment
+from loopstop.proxy.http.replies import Headers, UpstreamError
 from loopstop.proxy.rounds import Round
 from loopstop.proxy.sessions.loading import FINISH, GuardedRequest
+
+MAY_BE_SWITCH = (*REJECTED, 404)  # the last is for reasoning that the provider has not stored
 
 
 class Sender:
@@ -22,13 +26,13 @@ class Sender:
         self._asks_usage = self._request.lacks_usage and not self._rejections.has(
             Amendment.USAGE_OPTION, guarded.target
         )
-        self._failed = b""  # the body of the latest round, if that got an error
+        self._failed: dict[bytes, tuple[Round, int, Headers]] = {}  # each body that got an error, with that error
         self._was_rejected = False  # an earlier round was, and did not merely meet a server's error
 
     async def send(self, ask: Ask) -> None:
         """One round, or more where the upstream rejects what the guard has no fallback for. Raises `UpstreamError`."""
         amendments = self._amendments(ask)
-        await self._try(ask, amendments)
+        await self._try_switches(ask, amendments)
         sent = self.round
         if amendments.ask_usage and sent.error and quirks.rejects_usage_option(sent.status, sent.error):
             self._asks_usage = False
@@ -40,14 +44,14 @@ class Sender:
         elif sent.reader:
             if self._request.has_tools:
                 self._guarded.has_finish = amendments.add_tool is not None
-            if self._was_rejected:
+            if self._was_rejected and not ask.model:
                 self._remember(ask.placement)
-        self._was_rejected |= sent.status in REJECTED
+        self._was_rejected |= sent.status in REJECTED and not ask.model
 
     async def _send_unamended(self, ask: Ask, amendments: Amendments) -> None:
         guarded, response, rejected = self._guarded, self._context.response, self.round
         shown = response.status, response.headers
-        await self._try(ask, Amendments(detour=amendments.detour))
+        await self._try_switches(ask, Amendments(detour=amendments.detour))
         if self.round.reader:
             guarded.drop_amendments()
             if amendments == Amendments(ask_usage=True):
@@ -55,6 +59,18 @@ class Sender:
         elif self.round.status in REJECTED and (amendments.notices or amendments.add_tool):
             # Thinking may be signed with those, so only the earlier error is sure to name the client's own mistake.
             self.round, (response.status, response.headers) = rejected, shown
+
+    async def _try_switches(self, ask: Ask, amendments: Amendments) -> None:
+        """Where two models share the conversation, find what this one needs."""
+        switching = self._guarded.switching
+        switch: Switch | None = switching.switch
+        while switch:
+            await self._try(ask, switching.amended(amendments, switch))
+            if self.round.reader:
+                switching.switch = switch
+            if self.round.status not in MAY_BE_SWITCH:
+                return
+            switch = switching.after_rejection(amendments, switch, self.round.error or b"")
 
     async def _try(self, ask: Ask, amendments: Amendments) -> None:
         request, guard = self._request, self._guarded.guard
@@ -64,11 +80,19 @@ class Sender:
             raise
         except Exception as fault:
             guard.faults.append(fault)
+            if ask.model:
+                raise UpstreamError("The request could not be rewritten for another model.") from fault
             body = request.body
-        if body == self._failed:  # the fallback changes nothing here, so its error stands
+        if self._failed and body in self._failed:  # the fallback changes nothing here, so its error stands
+            self.round, self._context.response.status, self._context.response.headers = self._failed[body]
             return
         self.round = Round(
-            self._context, guard.estimate.prompt, held_whole=ask.hold, tight=ask.tight, whole_calls=ask.whole_calls
+            self._context,
+            guard.estimate.prompt,
+            held_whole=ask.hold,
+            tight=ask.tight,
+            whole_calls=ask.whole_calls,
+            model=ask.model,
         )
         unchanged, reader_for = body is request.body, partial(request.reader, amendments)
         try:
@@ -80,8 +104,12 @@ class Sender:
                 is_cut=ask.is_cut,
             )
         finally:
-            self._guarded.bill.add_round(self.round.usage)
-        self._failed = b"" if self.round.reader else body
+            if ask.model:
+                self._guarded.bill.add_rescue_round(self.round.usage, self._guarded.switching.rate)
+            else:
+                self._guarded.bill.add_round(self.round.usage)
+        if not self.round.reader:
+            self._failed[body] = self.round, self._context.response.status, self._context.response.headers
 
     def _remember(self, placement: Placement) -> None:
         if placement is Placement.JOINED:
@@ -94,6 +122,7 @@ class Sender:
         trimmed = ask.offer is Offer.ONLY_FINISH
         return replace(
             usual,
+            model=ask.model,
             notices=usual.notices + tuple((len(request), text) for text in ask.notices),
             joined=usual.joined | {len(request)} if ask.notices and ask.placement else usual.joined,
             add_tool=FINISH if ask.add_finish else usual.add_tool,

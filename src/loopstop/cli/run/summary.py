@@ -18,6 +18,8 @@ class Summary:
         self._runs: set[int] = set()
         self._subagents: set[int] = set()  # their runs
         self._stops: dict[int, Record] = {}  # by run
+        self._rescues = self._rescue_money = 0
+        self._rescued: dict[int, Record] = {}  # the latest of each run that has had a rescue
         self._has_unpriced = False
 
     @property
@@ -30,8 +32,13 @@ class Summary:
         self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
         self._refusals += record.action is Action.REFUSAL
         self._notional += record.spend.money * record.notional
-        self._has_unpriced |= bool(record.spend.tokens and not record.spend.money)
+        self._has_unpriced |= bool(record.unpriced_tokens)
         self._subagents.update(record.heard_of, [record.run] if record.is_subagent else ())
+        if rescue := record.rescue:
+            self._rescues += rescue.has_begun
+            self._rescue_money += rescue.money
+        if not record.side and (record.run in self._rescued or (rescue and rescue.has_begun)):
+            self._rescued[record.run] = record
         if record.run:
             self._runs.add(record.run)
         if record.action in ENDINGS:
@@ -45,6 +52,8 @@ class Summary:
             yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
             return
         yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
+        if self._rescues:
+            yield self._rescue_line()
         stops = sorted(self._stops.values(), key=lambda stop: stop.run in self._subagents)
         yield from map(self._line_for, stops[:MAX_STOPS_SHOWN])
         if len(stops) > MAX_STOPS_SHOWN:
@@ -61,6 +70,13 @@ class Summary:
         yield duration(spent.seconds)
         counted = {"notice": self._notices, "opinion": self._opinions, "refusal": self._refusals, "error": self._errors}
         yield from (plural(number, noun) for noun, number in counted.items() if number)
+
+    def _rescue_line(self) -> str:
+        rescues, runs = plural(self._rescues, "rescue"), plural(len(self._rescued), "run")
+        if not any(record.enforced for record in self._rescued.values()):
+            return f"would have begun {rescues} in {runs}."
+        finished = sum(record.finished and run not in self._stops for run, record in self._rescued.items())
+        return f"{rescues} in {runs} cost {dollars(self._rescue_money / DOLLAR)}; {finished} went on to finish."
 
     def _line_for(self, stop: Record) -> str:
         verb = "stopped" if stop.enforced else "would have stopped"

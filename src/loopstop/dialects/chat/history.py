@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.codec import ABSENT, Json, arguments_of, fields_of, mappings, read, string, value_of
+from loopstop.dialects.codec import ABSENT, Json, arguments_of, encode, fields_of, mappings, read, string, value_of
 from loopstop.dialects.content import Inserted, retold, said_in, text_of, with_texts
 from loopstop.dialects.ids import has_ending, is_made_up
 from loopstop.dialects.quirks import NoticeStyle
@@ -63,6 +63,7 @@ class ChatMessage(Struct, gc=False):
 
 
 _ENTRY = Decoder(ChatMessage)
+_SIGNED_REASONING = ("reasoning_details", "thinking_blocks", "reasoning_items", "reasoning_opaque")
 
 
 def _call_of(call: ChatCall) -> Call:
@@ -98,6 +99,13 @@ def scrubbed(raw: Raw, message: Message, *, with_reasoning: bool) -> Json | None
     if message.results and is_made_up(message.results[0].call_id):
         return {"role": "user", "content": message.results[0].text or "(no output)"}
     return None
+
+
+def without_reasoning(raw: Raw) -> Raw:
+    """Without the fields in which gateways pass on signed reasoning. Reasoning in plain text suits any model."""
+    fields = fields_of(raw)
+    kept = {name: value for name, value in fields.items() if name not in _SIGNED_REASONING}
+    return raw if len(kept) == len(fields) else Raw(encode(kept))
 
 
 def with_notices(history: Sequence[Raw], notices: Mapping[int, Inserted], usual: NoticeStyle) -> list[Raw | Json]:

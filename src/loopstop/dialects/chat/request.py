@@ -10,7 +10,7 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from loopstop.dialects.base import Amendments, Choice, Reader, Rendered, Tool
-from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices
+from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, value_of
@@ -70,8 +70,9 @@ class ChatRequest(JsonRequest):
         quirks = quirks_of(provider, amendments.model or self.model)
         changes = self._history_changes(amendments, quirks) | self._tool_changes(amendments)
         changes |= self._limit_changes(amendments.max_output, quirks)
-        if amendments.model:
-            changes["model"] = amendments.model
+        if amendments.untuned or (amendments.model and quirks != quirks_of(provider, self.model)):
+            changes |= self._limit_moved(amendments.max_output, quirks)
+        changes |= self._model_changes(amendments)
         if amendments.aside:
             changes |= dict.fromkeys(_NOT_ASIDE)
         elif amendments.ask_usage and self.lacks_usage and quirks.takes_usage_option:
@@ -118,6 +119,8 @@ class ChatRequest(JsonRequest):
         history = self._history
         if amendments.scrub and TRACE in self.body:
             history = [self._scrubbed(index) for index in range(len(self))]
+        if amendments.foreign:
+            history = [without_reasoning(raw) if at in amendments.foreign else raw for at, raw in enumerate(history)]
         if not amendments.notices and history == self._history:
             return {}
         return {"messages": with_notices(history, self._by_message(amendments), quirks.notice_style)}
@@ -143,6 +146,11 @@ class ChatRequest(JsonRequest):
             # The choice names tools that may be gone. Forcing is kept, never added: thinking models refuse it.
             changes[choice_field] = "required" if self.choice is Choice.REQUIRED and not self._legacy else "auto"
         return changes
+
+    def _limit_moved(self, max_output: int | None, quirks: Quirks) -> Json:
+        """The output limit in the one field that another model takes."""
+        limit = min(filter(None, (max_output, self.max_output)), default=None)
+        return dict.fromkeys(_LIMIT_FIELDS) | {quirks.limit_field: limit}
 
     def _limit_changes(self, max_output: int | None, quirks: Quirks) -> Json:
         if max_output is None:

@@ -13,6 +13,7 @@ from loopstop.dialects.ids import TRACE, has_ending, is_made_up
 from loopstop.dialects.stored import summary_handle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
 
+NO_TEXT = "(no text)"  # a message cannot be empty
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
@@ -100,6 +101,12 @@ def _is_unfinished(block: Json, answered: set[str]) -> bool:
     if kind in _SERVER_CALLS:
         return string(block.get("id")) not in answered
     return kind == "text" and not string(block.get("text")).strip()
+
+
+def without_reasoning(raw: Raw) -> Raw:
+    blocks = list(mappings(_entry_of(raw).content))
+    kept = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking")]
+    return raw if kept == blocks else Raw(codec.encode(fields_of(raw) | {"content": kept or [text_part(NO_TEXT)]}))
 
 
 def is_programmatic(raw: Raw) -> bool:

@@ -13,7 +13,7 @@ from loopstop.dialects.content import text_of
 from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
 from loopstop.dialects.errors import anthropic_error
 from loopstop.dialects.messages.detour import detour_of
-from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices
+from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.sse import named_frame
@@ -62,8 +62,7 @@ class MessagesRequest(JsonRequest):
     def amend(self, amendments: Amendments, provider: str) -> bytes:
         changes = self._history_changes(amendments) | self._tool_changes(amendments)
         changes |= self._limit_changes(amendments.max_output)
-        if amendments.model:
-            changes["model"] = amendments.model
+        changes |= self._model_changes(amendments)
         if amendments.aside:
             config = {name: value for name, value in self._output_config().items() if name != "format"}
             changes |= {"stream": None, "stop_sequences": None, "output_format": None, "output_config": config or None}
@@ -116,6 +115,8 @@ class MessagesRequest(JsonRequest):
         history: Sequence[Raw] = self._history
         if amendments.scrub:
             history = [scrubbed(raw) for raw in history]
+        if amendments.foreign:
+            history = [without_reasoning(raw) if at in amendments.foreign else raw for at, raw in enumerate(history)]
         by_index = self._by_message(amendments)
         if self.previous and (route := route_of(amendments.detour)):
             thread = self._envelope.thread | {"previous_message_id": route.previous}

@@ -13,12 +13,13 @@ from loopstop.dialects.responses.items import (
     SUMMARIES,
     answer_of,
     call_id_of,
+    kind_of,
     plain_items,
     result_of,
     runs_on_server,
     user_item,
 )
-from loopstop.guard.history.steps import Role
+from loopstop.guard.history.steps import Answer, Role
 
 TRIGGER, MORE_TOOLS = "compaction_trigger", "additional_tools"
 
@@ -106,6 +107,20 @@ def scrubbed(role: Role, items: Sequence[Json], suspect: bool) -> list[Json]:
     if is_stripped_ending or any(is_made_up(string(id_)) for id_ in ids):
         return plain_items(answer)
     return []
+
+
+def without_reasoning(items: Sequence[Json]) -> list[Json]:
+    """An item that keeps its id is refused without the reasoning that it came with, so the ids go too."""
+    kept = [item for item in items if kind_of(item) != "reasoning" and not string(item.get("id")).startswith("rs_")]
+    if len(kept) == len(items):
+        return []
+    return [item if kind_of(item) == "item_reference" else _without_id(item) for item in kept] or plain_items(Answer())
+
+
+def _without_id(item: Json) -> Json:
+    if kind_of(item) == "message":
+        return {"role": "assistant", "content": answer_of([item]).text}
+    return {name: value for name, value in item.items() if name != "id"} if "call_id" in item else item
 
 
 def as_text(result: Json) -> Json:

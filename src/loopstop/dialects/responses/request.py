@@ -14,7 +14,16 @@ from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
 from loopstop.dialects.errors import openai_error
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
 from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
-from loopstop.dialects.responses.history import MORE_TOOLS, TRIGGER, Head, as_text, grouped, scrubbed, with_notices
+from loopstop.dialects.responses.history import (
+    MORE_TOOLS,
+    TRIGGER,
+    Head,
+    as_text,
+    grouped,
+    scrubbed,
+    with_notices,
+    without_reasoning,
+)
 from loopstop.dialects.responses.items import BUILT_IN_TOOLS, message_of, runs_on_server, user_item
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
@@ -88,8 +97,7 @@ class ResponsesRequest(JsonRequest):
         changes = self._input_changes(amendments) | self._tool_changes(amendments)
         if limit := self._lowered(amendments.max_output, _MIN_OUTPUT):
             changes["max_output_tokens"] = limit
-        if amendments.model:
-            changes["model"] = amendments.model
+        changes |= self._model_changes(amendments)
         if amendments.aside:
             changes |= dict.fromkeys(_NOT_ASIDE) | {"store": False}
         return self._rewritten(changes)
@@ -169,6 +177,8 @@ class ResponsesRequest(JsonRequest):
                 plain = [as_text(object_of(items[0]))]  # a copy cannot join the conversation that has the call
             elif TRACE in b"".join(items):
                 plain = scrubbed(role, [object_of(raw) for raw in items], amendments.scrub)
+            if index in amendments.foreign and not plain:
+                plain = without_reasoning([object_of(raw) for raw in items])
             messages.append([Raw(encode(item)) for item in plain] or items)
         return messages
 
@@ -178,7 +188,8 @@ class ResponsesRequest(JsonRequest):
         if route.previous != self._previous_response:
             changes["previous_response_id"] = route.previous or None
         # An unknown id is an error here, so ids are looked for even if no earlier stop is remembered.
-        if not (route.missed or amendments.notices or amendments.scrub or amendments.aside or ID_INFIX in self.body):
+        is_amended = amendments.notices or amendments.scrub or amendments.aside or amendments.foreign
+        if not (route.missed or is_amended or ID_INFIX in self.body):
             return changes
         items = [*route.missed, *with_notices(self._sendable(amendments), self._by_message(amendments))]
         return changes if items == self._history else changes | {"input": items}

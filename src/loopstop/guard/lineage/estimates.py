@@ -1,10 +1,8 @@
 """What a request is likely to cost, going by the turn before it."""
 
-from collections.abc import Callable
-
 from msgspec.structs import astuple
 
-from loopstop.guard.budgets import CostEstimate
+from loopstop.guard.budgets import CostEstimate, Prices
 from loopstop.guard.lineage.position import IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import TurnState
 from loopstop.guard.policy import BALANCED, Limits
@@ -12,8 +10,6 @@ from loopstop.guard.spend import Spend, tokens_in
 
 CACHE_SECONDS = 300.0  # for which providers keep a prompt, at the least
 MIN_CACHED = 1024  # tokens; no provider caches a shorter prompt
-
-Prices = Callable[[int], tuple[float, float]]  # for a prompt of this size, the money for a token of input and of output
 
 
 def estimate_of(

@@ -12,6 +12,7 @@ from loopstop.guard.history.steps import Answer, Message, Step, Task
 from loopstop.guard.ladder import RunState
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, StoredRun, StoredSession, TurnState
 from loopstop.guard.policy import Policy
+from loopstop.guard.rescue import RescueModel
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import BUDGET_REASONS, OPERATORS_STOP, Finding, Reason, State, Verdict
 
@@ -33,6 +34,7 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     answers_in_json: bool = False  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # for the judge
+    rescue_model: Callable[[], RescueModel | None] = lambda: None
     is_named: bool = False  # the client names its session
 
 

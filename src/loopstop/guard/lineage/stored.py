@@ -1,11 +1,12 @@
 """What the store knows of a session, a run and a turn."""
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from msgspec import Struct
 
 from loopstop.guard.history.steps import Call
 from loopstop.guard.ladder import RunState
+from loopstop.guard.rescue import RescueState
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 
@@ -39,9 +40,26 @@ class NoticePosition(Struct, frozen=True, array_like=True):
     index: int  # of the answer that follows them
     answer_digest: int
     joined: bool = False  # see `Placement.JOINED`
+    by_rescue: bool = False  # it stands for no notices, but marks the answer as the stronger model's
 
 
 UNKNOWN_INDEX = -1  # of notices in a history that the provider holds
+
+
+class Stripped(IntEnum):
+    """Whose reasoning is left out of the requests to the run's own model. Each is tried if the one before fails."""
+
+    NONE = 0
+    RESCUERS = 1
+    ALL = 2
+
+
+class Switch(Struct, frozen=True, array_like=True):
+    """What the provider has turned out to need since a conversation's rescue."""
+
+    plain: bool = False  # the stronger model gets neither the other's reasoning nor the settings that tune a model
+    max_output: int | None = None  # the stronger model's own limit
+    stripped: Stripped = Stripped.NONE
 
 
 class TurnState(Struct, frozen=True, array_like=True):
@@ -78,6 +96,9 @@ class TurnState(Struct, frozen=True, array_like=True):
     setup: tuple[int, ...] = ()  # for `bridges`: see `IncomingRequest.setup`
     has_finish: bool | None = None  # whether the conversation's requests get the `finish` tool; None without tools
     holds_tools: bool = False  # the provider does, so the next request may declare none
+    rescue: RescueState = RescueState()
+    by_rescue: bool = False  # the stronger model wrote its answer
+    switch: Switch = Switch()
 
 
 class Continuation(Enum):

@@ -127,6 +127,11 @@ class StepAssessment(Struct, frozen=True, array_like=True):
         return self.progress not in (Progress.TASK, Progress.REFUSED, Progress.OPINION)
 
     @property
+    def leads_on(self) -> bool:
+        """Whether it is the kind of progress that leads out of a loop. A new way of failing is not."""
+        return self.is_step and self.kind <= StepKind.CHANGE and self.judgment is not Judgment.USELESS
+
+    @property
     def may_have_changed_things(self) -> bool:
         """Whether a call that was made in vain before this step could now find something else."""
         return self.progress is Progress.PROGRESS or (self.kind is StepKind.VARIED and not self.failed)

@@ -21,6 +21,10 @@ _ADVICE = {
     State.ADVISED: "Try another way.",
     State.WARNED: "Repeating this will not help. Do something different now or finish, or the run will be ended.",
 }
+_RETHINK = (
+    "Do not repeat those steps. Work out why they led nowhere, and take another way. "
+    "If there is none, finish and say what is in the way."
+)
 _CLOSING = (
     "This run is being ended, and no more actions will be carried out. Give your final answer now: "
     "what you found, what you tried, and what remains undone. Claim nothing that you have not confirmed."
@@ -47,6 +51,12 @@ def refusal(tools: Sequence[str], verdicts: Sequence[Verdict]) -> Notice:
     discarded = f"Your last answer was discarded, and its call to {', '.join(dict.fromkeys(tools))} was not made."
     findings = [verdict.finding for verdict in verdicts]
     return Notice(_joined(discarded, *findings, _ADVICE[State.WARNED]), refusal=True)
+
+
+def rescue(verdicts: Sequence[Verdict], tools: Sequence[str]) -> Notice:
+    """For the stronger model, which takes over without having seen the run get stuck. `tools` were called in vain."""
+    in_vain = [f"What has not worked: the latest calls to {', '.join(tools)}."] if tools else []
+    return Notice(_joined("This run is stuck.", *(verdict.finding for verdict in verdicts), *in_vain, _RETHINK))
 
 
 def closing(finding: str) -> Notice:

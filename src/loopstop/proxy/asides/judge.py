@@ -30,7 +30,7 @@ async def judge(guarded: GuardedRequest, policy: JudgePolicy) -> Judgment:
     if (aside := beside_the_request(context, "judge", policy.model)) is None:
         return Judgment.NONE
     amendments = replace(
-        usual,
+        guarded.switching.amended(usual, guarded.switching.switch),
         notices=(*usual.notices, (len(request), QUESTION)),
         joined=usual.joined | {len(request)} if guarded.placement else usual.joined,
         no_tools=request.has_tools,

@@ -1,15 +1,11 @@
 """Where an aside goes, and with which headers."""
 
-from urllib.parse import quote
-
-from msgspec.structs import replace
-
 from loopstop.config import Upstream
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.http.response import JSON
 from loopstop.proxy.rounds import Aside
 from loopstop.proxy.routing.keys import keys_in
-from loopstop.proxy.routing.routes import Destination, deployment_in, provider_key, url_at
+from loopstop.proxy.routing.routes import Destination, for_model, provider_key, url_at
 from loopstop.proxy.routing.subscriptions import may_be_subscription
 
 HEADER = b"x-loopstop-aside"
@@ -26,9 +22,7 @@ def beside_the_request(context: RequestContext, kind: str, model: str | None) ->
     keys = keys_in(headers if destination.credentials is None else destination.credentials).values()
     if may_be_subscription(headers, keys, destination.host):
         return None
-    if model and (deployment := deployment_in(destination.url)):
-        url = destination.url.replace(f"/deployments/{deployment}/", f"/deployments/{quote(model, safe='')}/", 1)
-        destination = replace(destination, url=url)
+    destination = for_model(destination, model) if model else destination
     kept = [header for header in context.raw_headers if header[0] not in _REPLACED]
     return Aside(destination, [*kept, *JSON, _ACCEPT, (HEADER, kind.encode())])
 

@@ -37,6 +37,7 @@ class Bill:
         self.payer = accounts.Payer(self.id, caller.key, caller.name, caller.policy, caller.issued)
         self.gap = 0.0  # seconds before the request that count as its own
         self.metered = Spend()
+        self.rescue = Spend()  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
         self._estimated = False
         self._unpriced_tokens = 0
@@ -124,16 +125,24 @@ class Bill:
         self.last = usage or self.last
         self.add(usage, self.rate, rounds=1)
 
-    def add(self, usage: Usage | None, rate: prices.Rate | None, rounds: int = 0) -> None:
+    def add_rescue_round(self, usage: Usage | None, rate: prices.Rate | None) -> None:
+        self.last = usage or self.last
+        self.rescue += self.add(usage, rate, rounds=1)
+
+    def add(self, usage: Usage | None, rate: prices.Rate | None, rounds: int = 0) -> Spend:
+        """Returns what it has added."""
+        added = Spend()
         if usage:
             money = usage.money
             if money is None and rate:
                 rate = rate.as_served(usage)
                 money = rate.cost(usage)
                 self._estimated |= bool(rate.missing)
-            self.metered += Spend(rounds=rounds, tokens=usage.tokens, money=money or 0)
+            added = Spend(rounds=rounds, tokens=usage.tokens, money=money or 0)
+            self.metered += added
             self._unpriced_tokens += usage.tokens if money is None else 0
             self._estimated |= usage.estimated
+        return added
 
     def record(self, **decision: Any) -> Record:
         """`decision` has the fields that do not say who paid, and at which price."""

@@ -5,9 +5,10 @@ import time
 from collections.abc import Container, Mapping
 from functools import lru_cache
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
 from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
@@ -61,6 +62,11 @@ def destination(
     return Destination(url, upstream.host, credentials, upstream.provider, upstream.url)
 
 
+def destination_at(upstream: Upstream) -> Destination:
+    """For looking up prices, without a request."""
+    return Destination(upstream.url, upstream.host, None, upstream.provider, upstream.url)
+
+
 def url_at(upstream: Upstream, path: str, query: str, anthropic: bool) -> str:
     return upstream.origin + _joined_path(upstream.path, path, anthropic) + _joined_query(upstream.query, query)
 
@@ -69,6 +75,14 @@ def deployment_in(url: str) -> str | None:
     """On Azure it is the path that chooses the model, whatever the body says."""
     found = _DEPLOYMENT.match(url) if "/deployments/" in url else None
     return found[1] if found else None
+
+
+def for_model(destination: Destination, model: str) -> Destination:
+    """The same upstream and key, for another model."""
+    if not (deployment := deployment_in(destination.url)):
+        return destination
+    url = destination.url.replace(f"/deployments/{deployment}/", f"/deployments/{quote(model, safe='')}/", 1)
+    return replace(destination, url=url)
 
 
 def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:

@@ -34,6 +34,7 @@ from loopstop.proxy.http.rejections import Amendment
 from loopstop.proxy.sessions.bridging import BridgeFinder
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match, session_id
 from loopstop.proxy.sessions.rotation import Rotation
+from loopstop.proxy.sessions.switching import Switching
 from loopstop.store import breakers, links
 from loopstop.store.base import StoreError, Transaction
 from loopstop.store.links import UNCLAIMED
@@ -59,6 +60,8 @@ class GuardedRequest:
         self.matcher = AnswerMatcher(request, context.caller.key, context.session_name)
         self.bridge_finder = BridgeFinder(self.matcher)
         self.rotation = Rotation(context, self.matcher) if context.caller.is_subscription else None
+        self.switching = Switching(context, request, self.bill)
+        self.detour = b""  # that leads on from the last answer which the run's own model is sure to accept
         self.target = context.destination.base_url, request.model[:MAX_NAME_LENGTH]  # see `Rejections`
         self.has_finish: bool | None = None  # see `TurnState.has_finish`
         self.notice_positions: tuple[NoticePosition, ...] = ()
@@ -81,7 +84,7 @@ class GuardedRequest:
 
     def drop_amendments(self) -> None:
         """The upstream has answered the request as the client wrote it, so later requests must begin the same."""
-        self.notice_positions, self.has_finish = (), False
+        self.notice_positions, self.has_finish = tuple(at for at in self.notice_positions if at.by_rescue), False
         self.amendments = Amendments(detour=self.amendments.detour)
 
     async def load(self) -> Commands:
@@ -164,7 +167,7 @@ class GuardedRequest:
         self.bill.gap = position.gap
 
     def _incoming(self) -> IncomingRequest:
-        request, match, policy = self.request, self.match, self.context.caller.policy
+        request, match, policy, switching = self.request, self.match, self.context.caller.policy, self.switching
         messages = self.matcher.messages(match.index or 0 if match else 0)
         if match and match.index is None:  # the answer is not in the history
             answer = self._cache.answer_of(match.link, may_act_in_text=match.bridge is Bridge.REBUILT)
@@ -195,6 +198,7 @@ class GuardedRequest:
             answers_in_json=not (match and match.index) and request.response_schema() is not None,
             chained=bool(request.previous),
             may_be_copied=not request.stored,
+            rescue_model=lambda: switching.model,
             is_named=bool(self.matcher.name),
         )
         if not (match and match.bridge):
@@ -222,16 +226,20 @@ class GuardedRequest:
         """What every request of this conversation needs: its notices back in place, and our own traces removed."""
         cached, before = self.cached, self.guard.before
         # The provider keeps the notices of a history that it holds, so those are not put back.
-        positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX]
+        positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX and not at.by_rescue]
         # A history never seen may hold anything.
         unknown = (not self.match or self.match.bridge is not None) and len(self.request) > 2
         detour = (cached.detour or before.detour) if self._own_detour is None else self._own_detour
+        self.detour = detour if self.request.previous else b""
+        # The provider does hold an answer of the stronger model, so its detour is only for when that is rejected.
+        is_spare = before.by_rescue
+        self.switching.load(before.switch, self.notice_positions, self.detour if is_spare else b"")
         return Amendments(
             notices=tuple((at.index, text) for at in positions for text in cached.notices.get(at.turn, ())),
             joined=frozenset(at.index for at in positions if at.joined),
             add_tool=FINISH if self.has_finish and self.request.has_tools else None,
             scrub=before.scrub or unknown,
-            detour=detour if self.request.previous else b"",
+            detour=b"" if is_spare else self.detour,
         )
 
 

@@ -132,9 +132,9 @@ class AnswerMatcher:
         for index in range(last + 1):
             if (answer := self.message(index)).role is Role.ASSISTANT:
                 meaning = digest_of_answer(self.key, answer)
-                if placement := next((each for each in waiting if each.answer_digest == meaning), None):
-                    waiting.remove(placement)
-                    found.append(replace(placement, index=index))
+                turn = next((each.turn for each in waiting if each.answer_digest == meaning), None)
+                found += [replace(each, index=index) for each in waiting if each.turn == turn]
+                waiting = [each for each in waiting if each.turn != turn]
         return tuple(found)
 
     def _identity(self) -> int:

@@ -17,7 +17,7 @@ from loopstop.guard.history.steps import Answer, Judgment, Task
 from loopstop.guard.lineage.bridges import Key
 from loopstop.guard.lineage.stored import UNKNOWN_INDEX, NoticePosition, StoredRun
 from loopstop.guard.progress.assessments import Outcome
-from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
+from loopstop.guard.records import ENDINGS, Action, Alert, AlertKind, Failure, Record, RescueRecord
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.partial import runs_named_in
@@ -107,7 +107,9 @@ class TurnWriter:
         if cached.link and cached.link.run.id == link.run.id:
             cached.link = replace(cached.link, run=link.run, session=link.session)
         if row.answered:
-            complete = not guard.faults and all(at.turn in cached.notices for at in guarded.notice_positions)
+            complete = not guard.faults and all(
+                at.by_rescue or at.turn in cached.notices for at in guarded.notice_positions
+            )
             cached.before = cached.link and replace(cached.link, continued=guarded.matcher.identity)
             cached.link, cached.handles, cached.folded = link, row.handles, link.turn if complete else 0
             cached.evidence, cached.recent = guard.turn.evidence, guard.recent
@@ -143,6 +145,12 @@ class TurnWriter:
             handles += guarded.rotation.left_by(matcher, delivery.answer, delivery.handles, accepted=accepted)
         return handles
 
+    def _rescue(self) -> RescueRecord | None:
+        rescue, spend = self._guarded.guard.turn.rescue, self._guarded.bill.rescue
+        if not rescue.model or self._guarded.guard.position.side:
+            return None
+        return RescueRecord(rescue.model.name, rescue.has_begun, rescue.end, spend.rounds, spend.tokens, spend.money)
+
     def _heard_of(self) -> tuple[int, ...]:
         """Only `loopstop run` needs to know, so no other proxy searches its requests for this."""
         guarded, match = self._guarded, self._guarded.match
@@ -170,6 +178,8 @@ class TurnWriter:
             notices=tuple(notice.text for notice in turn.notices),
             refusals=turn.refusals,
             opinion=turn.opinion,
+            rescue=self._rescue(),
+            was_rescued=bool(turn.rescue.state.steps),
             loop_count=turn.evidence.loop_count,
             failure=Failure.GUARD_ERROR if guard.faults else delivery.failure or tool_failure,
             judgment=delivery.judgment if guard.position.steps else Judgment.NONE,
@@ -185,14 +195,19 @@ class TurnWriter:
         guarded, matcher, index = self._guarded, self._guarded.matcher, len(self._guarded.request)
         answer = delivery.answer or Answer()
         answer_digest, positions = digest_of_answer(matcher.key, answer), guarded.notice_positions
+        at = UNKNOWN_INDEX if guarded.request.previous else index
         if record.notices and self._has_written:
             joined = guarded.guard.turn.fallbacks.placement is Placement.JOINED
-            at = UNKNOWN_INDEX if guarded.request.previous else index
             positions = (*positions, NoticePosition(record.turn, at, answer_digest, joined))
+        by_rescue = guarded.guard.shown[0] is Action.RESCUE and not delivery.own
+        if by_rescue:
+            positions = (*positions, NoticePosition(record.turn, at, answer_digest, by_rescue=True))
         turn_state = replace(
             guarded.guard.turn_state(guarded.bill.last, record.run_spend, finished=delivery.finished),
             scrub=guarded.amendments.scrub or delivery.own,
             notice_positions=positions,
+            by_rescue=by_rescue,
+            switch=guarded.switching.switch,
             has_finish=guarded.has_finish,
             holds_tools=guarded.request.holds_tools and guarded.request.has_tools,
             planned=without_text(answer.calls) if delivery.handles else (),
