@@ -1,16 +1,10 @@
 """A real server and a real model: llama.cpp with SmolLM2-135M-Instruct, in all three dialects."""
 
 import asyncio
-import socket
-import subprocess
-import time
-from pathlib import Path
 
-import httpx
 import pytest
-from huggingface_hub import snapshot_download
 
-from tests.clients.installs import installed
+from tests.clients.llama import llama_server
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -22,32 +16,8 @@ STORY = "Write a very long story about a lighthouse keeper."
 @pytest.fixture(scope="module")
 def llama():
     """The server's origin."""
-    install = installed("llama-cpp")
-    weights = install / "smollm2.gguf"
-    if not weights.exists():
-        checkpoint = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])
-        converter, draft = Path(__file__).with_name("to_gguf.py"), weights.with_suffix(".part")
-        subprocess.run([install / "bin/python", converter, checkpoint, draft], check=True)
-        draft.rename(weights)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --offline --threads 1 --parallel 1 --ctx-size 4096 --temp 0"
-    with subprocess.Popen([install / "bin/llama-server", "--model", weights, *options.split()]) as server:
-        try:
-            origin = f"http://127.0.0.1:{port}"
-            while not is_up(origin):
-                assert server.poll() is None, "llama-server did not start"
-                time.sleep(0.2)
-            yield origin
-        finally:
-            server.kill()
-
-
-def is_up(origin):
-    try:
-        return httpx.get(f"{origin}/health").is_success
-    except httpx.TransportError:
-        return False
+    with llama_server(MODEL) as origin:
+        yield origin
 
 
 async def ask(agent, task):

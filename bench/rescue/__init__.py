@@ -1,0 +1,1 @@
+"""Notices and rescue, measured on small real models."""
