@@ -77,3 +77,9 @@ async def test_a_mistake_gets_one_clear_line(check, text, arguments, message):
     result = await check(text, *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(("model", "warns"), [("gpt-4o", False), ("my-big-model", True)])
+async def test_a_rescue_model_without_a_price_is_reported(check, model, warns):
+    result = await check(f'policy.rescue.model = "{model}"', "--offline")
+    assert any(row[:2] == ("warning", "policy.rescue") and model in row[2] for row in findings(result)) is warns

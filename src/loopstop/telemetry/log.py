@@ -49,12 +49,14 @@ def log_decision(record: Record) -> None:
         loop_count=record.loop_count,
         refusals=record.refusals,
         opinion=record.opinion.value,
+        **_rescue_fields(record),
         failure=record.failure.value,
         judgment=record.judgment.name.lower(),
         finished=record.finished,
         status=record.status,
         tokens=record.spend.tokens,
         dollars=record.spend.money / DOLLAR,
+        notional=record.notional,
         estimated=record.estimated,
         run_tokens=record.run_spend.tokens,
         run_dollars=record.run_spend.money / DOLLAR,
@@ -68,6 +70,12 @@ def log_decision(record: Record) -> None:
         turn=str(record.turn),
         finding=record.finding,
     )
+
+
+def _rescue_fields(record: Record) -> dict[str, object]:
+    if not (rescue := record.rescue):
+        return {}
+    return {"rescue_model": rescue.model, "rescue_dollars": rescue.money / DOLLAR, "rescue_end": rescue.end.value}
 
 
 def log_gap(gap: str, record: Record, method: str, path: str) -> None:

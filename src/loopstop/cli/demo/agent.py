@@ -1,11 +1,11 @@
-"""An ordinary agent loop on the official openai SDK. It knows nothing of Loopstop but a base URL."""
+"""An ordinary agent loop on Chat Completions. It knows nothing of Loopstop but a base URL."""
 
 import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from aiohttp import ClientSession
 from msgspec import Struct
-from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from loopstop.cli.demo.model import NAME
 
@@ -23,6 +23,7 @@ _LEDGER = (
 _TOOLS: dict[str, Callable[..., str]] = {
     "get_order": lambda order: f"Order {order}: two desk lamps, shipped on 4 March.",
     "search_invoices": lambda query: "No invoices match.",
+    "search_mail": lambda query: "From billing, 5 March: your invoice 2291 for order 8841 comes to $74.00.",
     "read_ledger": lambda month, page: json.dumps({"payments": _LEDGER[page - 1], "more": page < len(_LEDGER)}),
 }
 
@@ -35,18 +36,20 @@ class AgentStep(Struct, frozen=True):
     result: str | None = None
 
 
-async def work(base_url: str, task: str) -> AsyncIterator[AgentStep]:
+async def work(base_url: str, key: str, task: str) -> AsyncIterator[AgentStep]:
     messages: list[Any] = [{"role": "user", "content": task}]
-    tools: list[Any] = [{"type": "function", "function": {"name": name}} for name in _TOOLS]
-    direct = DefaultAsyncHttpxClient(trust_env=False)  # a forward proxy could not reach this host's loopback
-    async with AsyncOpenAI(base_url=base_url, api_key="demo", http_client=direct) as client:
+    tools = [{"type": "function", "function": {"name": name}} for name in _TOOLS]
+    async with ClientSession(headers={"authorization": f"Bearer {key}"}, raise_for_status=True) as client:
         for _ in range(MAX_STEPS):
-            completion = await client.chat.completions.create(model=NAME, messages=messages, tools=tools)
-            message, tokens = completion.choices[0].message, completion.usage.total_tokens if completion.usage else 0
-            call = message.tool_calls[0] if message.tool_calls else None
-            if call is None or call.type != "function":
-                yield AgentStep(message.content or "", tokens)
+            asked = {"model": NAME, "messages": messages, "tools": tools}
+            async with client.post(f"{base_url}/chat/completions", json=asked) as response:
+                completion = await response.json()
+            message, tokens = completion["choices"][0]["message"], completion["usage"]["total_tokens"]
+            if not message.get("tool_calls"):
+                yield AgentStep(message["content"], tokens)
                 return
-            result = _TOOLS[call.function.name](**json.loads(call.function.arguments))
-            messages += [message, {"role": "tool", "tool_call_id": call.id, "content": result}]
-            yield AgentStep(f"{call.function.name} {call.function.arguments}", tokens, result)
+            [call] = message["tool_calls"]
+            tool, arguments = call["function"]["name"], call["function"]["arguments"]
+            result = _TOOLS[tool](**json.loads(arguments))
+            messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": result}]
+            yield AgentStep(f"{tool} {arguments}", tokens, result)

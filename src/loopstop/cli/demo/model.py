@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -12,8 +13,8 @@ from aiohttp import web
 from loopstop.guard.spend import BYTES_PER_TOKEN
 from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_TOOL
 
-NAME = "scripted-demo-model"
-HOPELESS_TASK = "Find the invoice for order 8841, and tell me its total."
+NAME, STRONGER = "scripted-demo-model", "scripted-stronger-model"
+LOOPING_TASK = "Find the invoice for order 8841, and tell me its total."
 HEALTHY_TASK = "Add up the payments in the March ledger."
 
 Json = dict[str, Any]
@@ -49,13 +50,17 @@ async def _complete(script: Script, request: web.Request) -> web.Response:
 def demo_script(asked: Json) -> Json:
     results = [message["content"] for message in asked["messages"] if message["role"] == "tool"]
     tools = [tool["function"]["name"] for tool in asked["tools"]]
+    if asked["model"] == STRONGER:
+        return calling("search_mail", query="order 8841")
     return _add_up(results) if asked["messages"][0]["content"] == HEALTHY_TASK else _never_give_up(results, tools)
 
 
 def _never_give_up(results: list[str], tools: list[str]) -> Json:
-    """Ignores notices, and searches for as long as it has the tool."""
+    """Ignores notices, and searches for as long as it has the tool, unless it is shown the total."""
     if not results:
         return calling("get_order", order=8841)
+    if total := re.search(r"\$[\d.]+\d", results[-1]):
+        return {"role": "assistant", "content": f"The invoice for order 8841 comes to {total[0]}."}
     if "search_invoices" in tools:
         return calling("search_invoices", query="order 8841")
     answer = "Order 8841 is for two desk lamps and was shipped on 4 March. I found no invoice, so I have no total."
