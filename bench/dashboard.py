@@ -1,7 +1,8 @@
-"""Times the dashboard on a store of a million steps: python -m bench.dashboard [--db URL] [--run-steps N]
+"""Times the dashboard and the commands on a store of a million steps: python -m bench.dashboard [--db URL]
 
-The store is filled with made-up runs over 30 days, unless it has runs already. One in twenty is
-stopped, and one has 5,000 steps. Each page is then fetched from a real `loopstop serve`.
+The store is filled with made-up runs over 30 days, unless it has runs already. Half the keys are only observed. One run
+in twenty has a stop, and one has 5,000 steps. Each page is then fetched from a real `loopstop serve`, and each command
+is run as a process of its own.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ import random
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -21,12 +21,19 @@ import httpx
 import psutil
 
 from loopstop.store import StoreError, open_store
+from tests.commands import LOOPSTOP
 from tests.past import DAY, write_run
 
 KEYS = 50
 LONG_RUN = 5_000
 REPEATS = 11
-TARGET_MS = 200
+TARGET_MS = 500
+CONFIG = """
+retention = "none"
+embedder.backend = "off"
+dashboard.token_file = "token"
+policy.day.dollars = 100
+"""
 
 
 async def write_runs(numbers, runs, run_steps, tx):
@@ -34,16 +41,22 @@ async def write_runs(numbers, runs, run_steps, tx):
         chance = random.Random(number)
         stopped = chance.random() < 0.05
         steps = chance.choices("ps", (9, 1), k=chance.randint(1, 2 * run_steps - 1))
+        key = chance.randrange(KEYS)
+        observed = (
+            {"stopped_step" if stopped else "asked_step": len(steps) // 2} if chance.random() < 0.1 or stopped else {}
+        )
         await write_run(
             tx,
             "".join(steps),
             ago=30 * DAY * (1 - number / runs),
-            key=f"team-{chance.randrange(KEYS)}",
+            key=f"team-{key}",
             name=f"job-{number}",
             stop=chance.choice(["loop", "loop", "useless", "tokens"]) if stopped else None,
             finished=int(not stopped and chance.random() < 0.9),
             degraded=int(stopped and chance.random() < 0.1),
             judgments="".join(chance.choices("-+x", (6, 2, 2), k=len(steps))),
+            review=chance.choice(["right", "wrong", None, None]) if stopped else None,
+            **({"enforced": 0} | observed if key % 2 else {}),
         )
 
 
@@ -86,21 +99,56 @@ def pages(usual, longest):
         "runs, active": "/runs?status=active",
         "runs, a filter with no match": "/runs?reason=babble",
         "runs, a search with no match": "/runs?search=nothing",
+        "runs, a search that all match": "/runs?search=JOB",
+        "runs, a search beyond ASCII": "/runs?search=CAFÉ",
+        "runs of one key that would stop": "/runs?status=would_stop&key=team-1&days=30",
         "a usual run": f"/runs/{usual}",
         f"a run of {LONG_RUN:,} steps": f"/runs/{longest}",
+        "1,000 of them, as it grows": f"/runs/{longest}?first=1",
         "review": "/review",
+        "review, those marked wrong": "/review?mark=wrong",
         "API: judgments, 7 days": "/api/judgments",
     }
 
 
-def cpu_ms(process):
-    return 1000 * sum(psutil.Process(process.pid).cpu_times()[:2])
+def commands(usual, longest):
+    return {
+        "report": ["report"],
+        "report --days 30": ["report", "--days", "30"],
+        "runs": ["runs"],
+        "runs, a search with no match": ["runs", "nothing"],
+        "show, a usual run": ["show", str(usual)],
+        "show, by a session's name": ["show", "job-7"],
+        f"show, {LONG_RUN:,} steps": ["show", str(longest)],
+    }
 
 
-def measure(client, path):
-    start = time.perf_counter()
-    client.get(f"/loopstop{path}").raise_for_status()
-    return 1000 * (time.perf_counter() - start)
+def measure(name, action, cpu_seconds):
+    before, times = cpu_seconds(), []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        action()
+        times.append(1000 * (time.perf_counter() - start))
+    cpu = 1000 * (cpu_seconds() - before) / REPEATS
+    over = f"  over {TARGET_MS} ms" if max(times) > TARGET_MS else ""
+    click.echo(f"{name:34}{statistics.median(times):10.0f}{max(times):9.0f}{cpu:7.0f}{over}")
+
+
+def measure_pages(client, proxy, paths):
+    click.echo(f"{'page':34}{'median ms':>10}{'slowest':>9}{'CPU':>7}")
+    for name, path in paths.items():
+        measure(
+            name,
+            lambda path=path: client.get(f"/loopstop{path}").raise_for_status(),
+            lambda: sum(proxy.cpu_times()[:2]),
+        )
+
+
+def measure_commands(options, arguments):
+    click.echo("command")
+    for name, own in arguments.items():
+        run = partial(subprocess.run, [*LOOPSTOP, *own, *options], check=True, capture_output=True)
+        measure(name, run, lambda: sum(psutil.Process().cpu_times()[2:4]))
 
 
 @click.command(help=__doc__)
@@ -112,24 +160,19 @@ def main(db, steps, run_steps):
         db = db or f"{folder}/store.db"
         usual, longest = asyncio.run(fill(db, steps, run_steps))
         config = Path(folder, "loopstop.toml")
-        config.write_text('retention = "none"\n[embedder]\nbackend = "off"\n[dashboard]\ntoken_file = "token"\n')
+        config.write_text(CONFIG)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        serve = [sys.executable, "-m", "loopstop", "serve", "--port", str(port), "--db", db, "--config", config]
+        serve = [*LOOPSTOP, "serve", "--port", str(port), "--db", db, "--config", config]
         with subprocess.Popen(serve, stdout=subprocess.PIPE) as proxy:
             try:
                 proxy.stdout.readline()  # it is listening
                 headers = {"authorization": f"Bearer {Path(folder, 'token').read_text().strip()}"}
                 with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60) as client:
-                    click.echo(f"{'page':32}{'median ms':>10}{'slowest':>9}{'proxy CPU':>11}")
-                    for name, path in pages(usual, longest).items():
-                        before = cpu_ms(proxy)
-                        times = [measure(client, path) for _ in range(REPEATS)]
-                        cpu = (cpu_ms(proxy) - before) / REPEATS
-                        over = f"  over {TARGET_MS} ms" if max(times) > TARGET_MS else ""
-                        click.echo(f"{name:32}{statistics.median(times):10.0f}{max(times):9.0f}{cpu:11.0f}{over}")
+                    measure_pages(client, psutil.Process(proxy.pid), pages(usual, longest))
             finally:
                 proxy.terminate()
+        measure_commands(["--db", db, "--config", config], commands(usual, longest))
 
 
 if __name__ == "__main__":

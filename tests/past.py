@@ -5,11 +5,20 @@ import itertools
 import json
 import time
 
-from loopstop.guard.progress.assessments import CallAssessment, Progress, StepAssessment, encode_assessments
+from loopstop.guard.lineage.stored import TurnState
+from loopstop.guard.progress.assessments import (
+    CallAssessment,
+    Progress,
+    StepAssessment,
+    StepKind,
+    Trace,
+    encode_assessments,
+)
 from loopstop.guard.spend import DOLLAR
 from loopstop.guard.verdicts import State
 from loopstop.store.accounts import day_of
 from loopstop.store.ids import first_id_at
+from loopstop.store.links import encode_turn_state
 
 DAY = 86_400
 TOKENS = 1_000  # of each turn
@@ -44,7 +53,8 @@ async def write_run(
     at = time.time() - ago
     run = first_id_at(at) + next(_serial) % 2048
     session = session or f"{run:x}"
-    turns = [_turn(run, at, number, steps, tool, excerpt) for number in range(len(steps) + 1)]
+    enforced = bool(columns.get("enforced", 1))
+    turns = [_turn(run, at, number, steps, tool, excerpt, enforced) for number in range(len(steps) + 1)]
     spend = {"rounds": len(turns), "tool_calls": len(steps), "tokens": TOKENS * len(turns), "money": MONEY * len(turns)}
     row = {"id": run, "session": session, "key": sha256(key), "key_name": key, "dialect": "chat", "model": "gpt-4o"}
     row |= {"enforced": 1, "started_at": at, "last_at": at, "steps": len(steps), **spend}
@@ -52,6 +62,9 @@ async def write_run(
         verdict = {"state": int(State.STOPPED), "reason": stop, "finding": FINDING}
         row |= verdict | {"stopped_at": at, "stopped_step": len(steps)}
         turns[columns.get("stopped_step", -1)] |= verdict | {"action": "stop"}
+    if (step := (row | columns).get("stopped_step", columns.get("asked_step"))) is not None:
+        row |= {"prior_rounds": step + 1, "prior_tool_calls": step, "prior_seconds": 0.0, "prior_unpriced": 0}
+        row |= {"prior_tokens": TOKENS * (step + 1), "prior_money": MONEY * (step + 1)}
     await insert(tx, "runs", row | columns)
     await insert(tx, "turns", *turns)
     await insert(tx, "handles", {"handle": run, "turn": turns[-1]["id"]})
@@ -68,7 +81,7 @@ async def write_run(
     return run
 
 
-def _turn(run, at, number, steps, tool, excerpt):
+def _turn(run, at, number, steps, tool, excerpt, enforced):
     assessment = StepAssessment(0, Progress.TASK)
     if number:
         progress = _PROGRESS[steps[number - 1]]
@@ -76,9 +89,9 @@ def _turn(run, at, number, steps, tool, excerpt):
         why = "the same call gave the same result" if stale else "its result was new"
         repeats = steps.rfind("p", 0, number) + 1 if stale else 0
         calls = (CallAssessment(tool, number, number, 1),)
-        assessment = StepAssessment(
-            number, progress, why, repeats or None, calls=calls, pieces=bytes(0 if stale else 120)
-        )
+        kind = StepKind.REPEAT if stale else StepKind.CONTENT
+        found = {"kind": kind, "traces": (Trace(kind),), "pieces": bytes(0 if stale else 120)}
+        assessment = StepAssessment(number, progress, why, repeats or None, calls=calls, **found)
     advised = steps[:number].endswith("psss")
     text = {"thought": excerpt, "calls": [f"{tool} {excerpt}"], "results": [excerpt]}
     return {
@@ -87,7 +100,7 @@ def _turn(run, at, number, steps, tool, excerpt):
         "at": at,
         **dict.fromkeys(("thread", "prefix", "mark", "opening", "preceding"), hash((run, number))),
         "position": number,
-        "trail": bytes(40),
+        "trail": encode_turn_state(TurnState(enforced=enforced, prompt=TOKENS)),
         "readings": encode_assessments((assessment,)),
         "excerpts": json.dumps({number: text}) if excerpt else None,
         "step": number,

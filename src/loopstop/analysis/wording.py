@@ -1,5 +1,7 @@
 """Figures and names as an operator reads them, in the dashboard, the report, the log and the webhook."""
 
+from datetime import datetime
+
 from loopstop.guard.verdicts import Reason
 
 REASONS = {
@@ -56,6 +58,13 @@ def duration(seconds: float) -> str:
         if seconds < limit:
             return f"{seconds / unit:.0f} {name}"
     return f"{seconds / 86_400:.0f} days"
+
+
+def ago(moment: datetime, now: datetime) -> str:
+    seconds = (now - moment).total_seconds()
+    if seconds < 0:
+        return f"in {duration(round(-seconds) or 1)}"
+    return "just now" if seconds < 10 else f"{duration(seconds)} ago"
 
 
 def amount(number: float, measure: str) -> str:

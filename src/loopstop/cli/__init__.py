@@ -1,4 +1,7 @@
-"""The command line. Each command is `command` in the module of its name, imported only when it is wanted."""
+"""The command line. Each command is `command` in the module of its name, imported only when it is wanted.
+
+Those that work on the store alone are in `operations`.
+"""
 
 import importlib
 import os
@@ -27,6 +30,7 @@ COMMANDS = {
     "check": "Check the configuration, upstreams, store and model.",
     "keys": "Create, list and revoke keys issued by the proxy.",
 }
+_OPERATIONS = ("report", "runs", "show", "stop", "resume", "keys")
 
 
 class Commands(click.Group):
@@ -36,7 +40,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        package = f"{__name__}.operations" if cmd_name in _OPERATIONS else __name__
+        command: click.Command = importlib.import_module(f"{package}.{cmd_name}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -17,9 +17,9 @@ from litestar.static_files import create_static_files_router
 
 from loopstop.config import ConfigError, ConfigSource
 from loopstop.dashboard import api, pages
-from loopstop.dashboard.access import HEADERS, Access, follow_link, send_form
+from loopstop.dashboard.access import HEADERS, Access, follow_link, send_form, sign_out
 from loopstop.dashboard.errors import error_response
-from loopstop.dashboard.parameters import Backend
+from loopstop.dashboard.parameters import Backend, run_filter
 from loopstop.dashboard.token import admin_token
 from loopstop.store.base import Store
 from loopstop.telemetry import Telemetry
@@ -53,7 +53,7 @@ def create_app(source: ConfigSource, store: Store, telemetry: Telemetry, health:
     dashboard = Router(
         ROOT,
         route_handlers=[
-            Router("/", route_handlers=[follow_link, send_form, static], include_in_schema=False),
+            Router("/", route_handlers=[follow_link, send_form, sign_out, static], include_in_schema=False),
             Router("/", route_handlers=pages.HANDLERS, guards=[access.require_token], include_in_schema=False),
             Router("/api", route_handlers=api.HANDLERS, guards=[access.require_token]),
         ],
@@ -61,6 +61,7 @@ def create_app(source: ConfigSource, store: Store, telemetry: Telemetry, health:
         dependencies={
             "proxy": Provide(lambda: backend, sync_to_thread=False),
             "access": Provide(lambda: access, sync_to_thread=False),
+            "wanted": Provide(run_filter),
         },
         response_headers=HEADERS,
         request_max_body_size=_MAX_BODY,

@@ -72,6 +72,11 @@ class Access:
         response.set_cookie(self._cookie(connection))
         return response
 
+    def sign_out(self, connection: Connection) -> Redirect:
+        response = return_to(ROOT)
+        response.delete_cookie(self._cookie(connection).key, path=ROOT)
+        return response
+
     def _is_token(self, text: str) -> bool:
         return _same(text.strip(), admin_token(self._source.current))
 
@@ -105,6 +110,11 @@ async def send_form(
     request: AnyRequest, access: NamedDependency[Access], data: URLEncodedBody[Credentials], back: FromQuery[str] = ROOT
 ) -> Redirect:
     return access.sign_in(request, data.token, back)
+
+
+@post("/sign-out")
+async def sign_out(request: AnyRequest, access: NamedDependency[Access]) -> Redirect:
+    return access.sign_out(request)
 
 
 def return_to(page: str) -> Redirect:

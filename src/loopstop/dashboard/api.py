@@ -10,11 +10,22 @@ from msgspec import Struct
 from loopstop.analysis.reports.judgments import Judgments, read_judgments
 from loopstop.analysis.reports.overview import DAYS, KEYS, Overview, read_overview
 from loopstop.analysis.reports.review import Review, read_review
-from loopstop.analysis.reports.runs import PAGE, RunFilter, RunPage, Status, list_runs
-from loopstop.analysis.reports.sessions import Session, read_session
+from loopstop.analysis.reports.runs import MAX_PAGE, PAGE, RunPage, list_runs
+from loopstop.analysis.reports.sessions import Session
 from loopstop.analysis.reports.timeline import Timeline, read_timeline
-from loopstop.dashboard.parameters import Before, Days, Keys, Proxy, RunId, SessionId, StepNumber, Text, found
-from loopstop.guard.verdicts import Reason
+from loopstop.dashboard.parameters import (
+    Before,
+    Days,
+    FirstStep,
+    Keys,
+    LastStep,
+    Proxy,
+    RunId,
+    SessionId,
+    StepNumber,
+    Wanted,
+    found,
+)
 from loopstop.store import controls
 from loopstop.store.controls import Mark
 
@@ -34,8 +45,8 @@ class Marking(Struct, forbid_unknown_fields=True):
 
 @get("/overview", operation_id="getOverview")
 async def overview(proxy: Proxy, days: Days = DAYS, keys: Keys = KEYS) -> Overview:
-    """Runs, stops by reason, each key's spend and budgets, open breakers and stalled runs."""
-    return await read_overview(proxy.store, proxy.source.current, time.time(), days, keys)
+    """Problems, runs, stops by reason, what enforcing would save, spend by key, open breakers and stalled runs."""
+    return await read_overview(proxy.store, proxy.config, time.time(), days, keys)
 
 
 @get("/health", operation_id="getHealth")
@@ -53,24 +64,18 @@ async def judgments(proxy: Proxy, days: Days = DAYS) -> Judgments:
 
 @get("/runs", operation_id="listRuns")
 async def runs(
-    proxy: Proxy,
-    status: FromQuery[Status | None] = None,
-    reason: FromQuery[Reason | None] = None,
-    key: Text = "",
-    session: Text = "",
-    search: Text = "",
-    before: Before = None,
-    limit: Annotated[int, QueryParameter(ge=1, le=1000)] = PAGE,
+    proxy: Proxy, wanted: Wanted, before: Before = None, limit: Annotated[int, QueryParameter(ge=1, le=MAX_PAGE)] = PAGE
 ) -> RunPage:
     """Runs, the newest first. `search` takes an id, or part of the name of a session, key or model."""
-    wanted = RunFilter(status=status, reason=reason, key=key, session=session, search=search)
-    return await list_runs(proxy.store, time.time(), wanted, before, limit)
+    return await list_runs(proxy.store, time.time(), wanted, before, limit, proxy.config)
 
 
 @get("/runs/{run:int}", operation_id="getRun")
-async def timeline(proxy: Proxy, run: RunId, step: StepNumber = None) -> Timeline:
-    """A run with up to 200 of its steps, and what the proxy decided after each."""
-    return found(await read_timeline(proxy.store, time.time(), run, step), "run")
+async def timeline(
+    proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
+) -> Timeline:
+    """A run with up to 200 of its steps, or 1,000 from `first` on, and what the proxy decided after each."""
+    return found(await read_timeline(proxy.store, time.time(), run, step, proxy.config, first=first, last=last), "run")
 
 
 @post("/runs/{run:int}/review", operation_id="markStop", status_code=200)
@@ -81,29 +86,29 @@ async def mark(proxy: Proxy, run: RunId, data: JSONBody[Marking]) -> Marking:
 
 
 @get("/review", operation_id="getReview")
-async def review(proxy: Proxy) -> Review:
-    """The stops to be marked: those made without embeddings, and a sample of the others."""
-    return await read_review(proxy.store, time.time())
+async def review(proxy: Proxy, mark: FromQuery[Mark | None] = None, before: Before = None) -> Review:
+    """The stops to be marked: those made without embeddings, and a sample of the others. Then the marked ones."""
+    return await read_review(proxy.store, time.time(), proxy.config, mark=mark, before=before)
 
 
 @get("/sessions/{session:str}", operation_id="getSession")
 async def one_session(proxy: Proxy, session: SessionId) -> Session:
     """A session's spend, and whether it is stopped."""
-    return found(await read_session(proxy.store, session), "session")
+    return await proxy.session(session)
 
 
 @post("/sessions/{session:str}/stop", operation_id="stopSession", status_code=200)
 async def stop(proxy: Proxy, session: SessionId) -> Session:
     """Stop a session from its next request on, until it is resumed."""
-    await controls.stop_session(proxy.store, session, time.time(), enforced=True)
-    return found(await read_session(proxy.store, session), "session")
+    await proxy.stop(session)
+    return await proxy.session(session)
 
 
 @post("/sessions/{session:str}/resume", operation_id="resumeSession", status_code=200)
 async def resume(proxy: Proxy, session: SessionId) -> Session:
-    """Let a stopped session go on. Its runs start afresh; session, day and month budgets still hold."""
+    """Let a stopped session go on. Its stopped runs start afresh; session, day and month budgets still hold."""
     await controls.resume_session(proxy.store, session, time.time())
-    return found(await read_session(proxy.store, session), "session")
+    return await proxy.session(session)
 
 
 HANDLERS = [overview, health, judgments, runs, timeline, mark, review, one_session, stop, resume]

@@ -1,25 +1,43 @@
-"""The pages, and the forms on them. All of it works without JavaScript, which only keeps a page up to date."""
+"""The pages, and the forms on them. All of it works without JavaScript, which only updates a page in place."""
 
 import asyncio
 import time
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Annotated, Literal
 
 from litestar import MediaType, Response, get, post
-from litestar.params import FromQuery, URLEncodedBody
+from litestar.params import FromQuery, QueryParameter, URLEncodedBody
 from litestar.response import Redirect
 from msgspec import Struct
 
+from loopstop.analysis.reports import sentences
+from loopstop.analysis.reports.key_names import read_key
 from loopstop.analysis.reports.overview import DAYS, KEYS, read_overview
+from loopstop.analysis.reports.overview.problems import Problems, read_problems
 from loopstop.analysis.reports.review import read_review
-from loopstop.analysis.reports.runs import RunFilter, Status, list_runs
+from loopstop.analysis.reports.runs import list_runs
 from loopstop.analysis.reports.timeline import read_timeline
 from loopstop.dashboard.access import return_to
-from loopstop.dashboard.parameters import Before, Days, Keys, Proxy, RunId, SessionId, StepNumber, Text, found
-from loopstop.dashboard.render import AnyRequest, here, render
-from loopstop.guard.verdicts import Reason
+from loopstop.dashboard.parameters import (
+    Before,
+    Days,
+    FirstStep,
+    Keys,
+    LastStep,
+    Proxy,
+    RunId,
+    SessionId,
+    StepNumber,
+    Text,
+    Wanted,
+    found,
+)
+from loopstop.dashboard.render import AnyRequest, here, link, render
 from loopstop.store import controls
 from loopstop.store.controls import Mark
 from loopstop.telemetry.urls import ROOT
+
+Opened = Annotated[float | None, QueryParameter(ge=0, le=1e11)]  # when the page was first loaded
 
 
 class MarkForm(Struct):
@@ -28,35 +46,39 @@ class MarkForm(Struct):
 
 @get("/")
 async def overview(request: AnyRequest, proxy: Proxy, days: Days = DAYS, keys: Keys = KEYS) -> Response[str]:
-    report = await read_overview(proxy.store, proxy.source.current, time.time(), days, keys)
-    return await _page(request, proxy, "overview", overview=report, days=days)
+    report = await read_overview(proxy.store, proxy.config, time.time(), days, keys)
+    return await _page(proxy, "overview", here(request), report.problems, overview=report, days=days)
 
 
 @get("/runs")
-async def runs(
-    request: AnyRequest,
-    proxy: Proxy,
-    status: FromQuery[Status | None] = None,
-    reason: FromQuery[Reason | None] = None,
-    key: Text = "",
-    session: Text = "",
-    search: Text = "",
-    before: Before = None,
-) -> Response[str]:
-    wanted = RunFilter(status=status, reason=reason, key=key, session=session, search=search.strip())
-    page = await list_runs(proxy.store, time.time(), wanted, before)
-    return await _page(request, proxy, "runs", page=page, wanted=wanted, before=before)
+async def runs(request: AnyRequest, proxy: Proxy, wanted: Wanted, before: Before = None) -> Response[str]:
+    page = await list_runs(proxy.store, time.time(), wanted, before, config=proxy.config)
+    return await _page(proxy, "runs", here(request), page=page, wanted=wanted, before=before)
 
 
 @get("/runs/{run:int}")
-async def timeline(request: AnyRequest, proxy: Proxy, run: RunId, step: StepNumber = None) -> Response[str]:
-    report = found(await read_timeline(proxy.store, time.time(), run, step), "run")
-    return await _page(request, proxy, "run", timeline=report)
+async def timeline(
+    proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
+) -> Response[str]:
+    report = await read_timeline(proxy.store, time.time(), run, step, proxy.config, first=first, last=last)
+    report = found(report, "run")
+    policy = (await read_key(proxy.store, proxy.config, report.run.key_sha256)).policy
+    # The steps that are being read stay on the page, and one that shows the end grows.
+    source = link(
+        f"/runs/{run}", first=report.first_step, last=report.last_step < report.run.steps and report.last_step
+    )
+    mode = sentences.mode(policy.profile, policy.enforce)
+    return await _page(proxy, "run", source, timeline=report, opens_at_stop=not (step or first), enforcement=mode)
 
 
 @get("/review")
-async def review(request: AnyRequest, proxy: Proxy) -> Response[str]:
-    return await _page(request, proxy, "review", review=await read_review(proxy.store, time.time()))
+async def review(
+    proxy: Proxy, mark: FromQuery[Mark | None] = None, before: Before = None, since: Opened = None
+) -> Response[str]:
+    now = time.time()
+    report = await read_review(proxy.store, now, proxy.config, mark=mark, before=before, since=since)
+    source = link("/review", mark=mark, before=before, since=since or f"{now:.3f}")
+    return await _page(proxy, "review", source, review=report, mark=mark, before=before)
 
 
 @post("/runs/{run:int}/review")
@@ -68,7 +90,7 @@ async def mark(proxy: Proxy, run: RunId, data: URLEncodedBody[MarkForm], back: T
 
 @post("/sessions/{session:str}/stop")
 async def stop(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirect:
-    found(await controls.stop_session(proxy.store, session, time.time(), enforced=True), "session")
+    await proxy.stop(session)
     return return_to(back)
 
 
@@ -78,8 +100,18 @@ async def resume(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirec
     return return_to(back)
 
 
-async def _page(request: AnyRequest, proxy: Proxy, name: str, **shown: object) -> Response[str]:
-    frame = {"section": name, "here": here(request), "health": proxy.health(), "policy": proxy.source.current.policy}
+async def _page(
+    proxy: Proxy, name: str, source: str, problems: Problems | None = None, **shown: object
+) -> Response[str]:
+    """`source` is where the page finds its next version, and where its forms return to."""
+    frame = {
+        "section": name,
+        "source": source,
+        "now": datetime.now(UTC),
+        "health": proxy.health(),
+        "problems": problems or await read_problems(proxy.store, proxy.config, time.time()),
+        "enforcement": sentences.enforcement(proxy.config),
+    }
     # Off the event loop, so that a long timeline does not hold up streams.
     return Response(await asyncio.to_thread(render, name, frame | shown), media_type=MediaType.HTML)
 

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from litestar import Request
 
 from loopstop.analysis import wording
+from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.overview import MAX_KEYS
 from loopstop.analysis.reports.timeline import CONTEXT, WINDOW
 from loopstop.analysis.reports.timeline.rows import rows_of
@@ -18,27 +19,26 @@ from loopstop.telemetry.urls import ROOT
 
 AnyRequest = Request[Any, Any, Any]
 
+LONG_RUN = 25  # steps above a stop, from which the page opens at the stop and not at its top
+
 
 def render(template: str, values: Mapping[str, object]) -> str:
     return _environment().get_template(f"{template}.html").render(values)
 
 
 def here(request: AnyRequest) -> str:
-    """The path and query of this page, to which its forms return."""
+    """The path and query of this page."""
     query = request.scope["query_string"].decode("latin-1")
     return f"{request.scope['path']}?{query}" if query else request.scope["path"]
 
 
-def _link(path: str = "", **query: object) -> str:
+def link(path: str = "", **query: object) -> str:
     given = urlencode({name: value for name, value in query.items() if value})
     return f"{ROOT}{path}?{given}" if given else ROOT + path
 
 
 def _ago(moment: datetime) -> str:
-    seconds = (datetime.now(UTC) - moment).total_seconds()
-    if seconds < 0:
-        return f"in {wording.duration(round(-seconds) or 1)}"
-    return "just now" if seconds < 10 else f"{wording.duration(seconds)} ago"
+    return wording.ago(moment, datetime.now(UTC))
 
 
 @cache
@@ -51,7 +51,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(link=_link, charts=charts, rows_of=rows_of)
+    environment.globals.update(link=link, charts=charts, rows_of=rows_of, sentences=sentences, LONG_RUN=LONG_RUN)
     environment.globals.update(REASONS=wording.REASONS, WINDOW=WINDOW, CONTEXT=CONTEXT, MAX_KEYS=MAX_KEYS)
     formats = (wording.amount, wording.count, wording.dollars, wording.duration, wording.plural)
     environment.filters.update({each.__name__: each for each in formats}, ago=_ago)

@@ -16,13 +16,17 @@ def _owner(payer: Payer, tool: str) -> str:
 
 
 async def load(tx: Transaction, payer: Payer) -> dict[int, Breaker]:
-    """The breakers that apply to this request, by circuit."""
+    """The breakers that apply to this request, by circuit. One that has been turned off since it opened does not."""
     rows = await tx.fetch(
         "SELECT owner, circuit, tool, outages, since, open_until, probing FROM breakers WHERE owner IN (?, ?)",
         payer.key,
         payer.session.id if payer.session else "",
     )
-    return {row[1]: Breaker(*row[1:]) for row in rows if row[0] == _owner(payer, row[2])}
+    return {
+        row[1]: Breaker(*row[1:])
+        for row in rows
+        if row[0] == _owner(payer, row[2]) and payer.policy.tool(row[2]).breaker.outages
+    }
 
 
 async def _load_to_change(tx: Transaction, payer: Payer) -> dict[int, Breaker]:

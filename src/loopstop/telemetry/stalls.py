@@ -4,17 +4,19 @@ from loopstop.analysis.wording import duration
 from loopstop.guard.records import Alert, AlertKind
 from loopstop.guard.verdicts import Reason
 from loopstop.store.base import Store
+from loopstop.store.turns import ACTIVE_FOR
 
-_UNREPORTED = "due_at < ? AND stall_reported = 0 AND stopped_at IS NULL AND finished = 0"
+# A run whose result is long overdue, as after a restart of the proxy, is idle by now.
+_UNREPORTED = "due_at BETWEEN ? AND ? AND stall_reported = 0 AND stopped_at IS NULL AND finished = 0"
 
 
 async def claim_stalls(store: Store, now: float) -> list[Alert]:
     """The alerts for newly stalled runs. However many processes ask, each goes to one of them."""
-    if not await store.read(f"SELECT 1 FROM runs WHERE {_UNREPORTED} LIMIT 1", now):
+    if not await store.read(f"SELECT 1 FROM runs WHERE {_UNREPORTED} LIMIT 1", now - ACTIVE_FOR, now):
         return []
     claim = f"""UPDATE runs SET stall_reported = 1 WHERE {_UNREPORTED}
         RETURNING id, session, key, key_name, enforced, awaited_tool, last_at"""
-    rows = await store.write(lambda transaction: transaction.fetch(claim, now))
+    rows = await store.write(lambda transaction: transaction.fetch(claim, now - ACTIVE_FOR, now))
     return [
         Alert(
             kind=AlertKind.STALLED,

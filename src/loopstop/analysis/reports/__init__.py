@@ -1,4 +1,4 @@
-"""What operators read from the store. The pages, the JSON API and `loopstop report` show these same structs.
+"""What operators read from the store. The pages, the JSON API and the commands show these same structs.
 
-Ids are strings here, because JavaScript's numbers cannot hold 64 bits.
+`sentences` says in words what they mean. Ids are strings here, because JavaScript's numbers cannot hold 64 bits.
 """

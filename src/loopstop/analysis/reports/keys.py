@@ -1,26 +1,22 @@
 """What each key has spent, beside its budgets. Totals come from `key_days`: forks would count twice in `runs`."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from datetime import date
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.reports.units import Totals, moment, sums, totals_of
-from loopstop.analysis.wording import key_label
-from loopstop.config import Config
+from loopstop.analysis.reports.key_names import Key, KeyStatus
+from loopstop.analysis.reports.units import Totals, each_totals, moment, sums, totals_of
+from loopstop.guard.budgets import NEARLY_SPENT
 from loopstop.guard.policy import Policy, Scope
 from loopstop.guard.spend import DOLLAR
 from loopstop.store import accounts
 from loopstop.store.base import Store, among
 
 HISTORY_DAYS = 30
-
-# A budget belongs to an issued key's name, so the spend of its revoked keys stands with the latest one.
-_KEY_DAYS = f"""(SELECT COALESCE(
-        (SELECT latest.sha256 FROM issued_keys own JOIN issued_keys latest ON latest.name = own.name
-        WHERE own.sha256 = key_days.key ORDER BY latest.created_at DESC LIMIT 1), key) AS key,
-    day, key_name, {accounts.COLUMNS} FROM key_days WHERE day >= ?) AS spend"""
+SPENT = 0.98  # of a budget: requests stop just short of a limit, and not at it
 
 
 class Budget(Struct, frozen=True):
@@ -39,43 +35,78 @@ class Day(Struct, frozen=True):
     spend: Totals
 
 
-class KeySpend(Struct, frozen=True):
+class KeySpend(Struct, frozen=True, kw_only=True):
     key: str  # its name, or the start of its SHA-256
     sha256: str
+    status: KeyStatus
     profile: str
+    enforced: bool
     period: Totals
     today: Totals
     month: Totals
     budgets: list[Budget]  # the fullest first
-    days: list[Day]  # of the last `HISTORY_DAYS`, those with any spend
+    is_spent: bool  # the first of them has run out
+    days: list[Day] = []  # of the last `HISTORY_DAYS`, those with any spend
 
 
-async def read_keys(store: Store, config: Config, now: float, since: date) -> list[KeySpend]:
+async def read_keys(store: Store, names: Mapping[str, Key], now: float, since: date) -> list[KeySpend]:
     """Every key used this month or since `since`, without `days`. Sorted by the fullest budget, then by cost."""
     today = moment(now).date()
     month = today.replace(day=1)
     columns = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month))
     rows = await store.read(
-        f"SELECT key, MAX(key_name), {columns} FROM {_KEY_DAYS} GROUP BY key", str(min(since, month))
+        f"SELECT key, MAX(CASE WHEN day = ? THEN exhausted END), {columns} FROM key_days WHERE day >= ? GROUP BY key",
+        *(str(today), str(min(since, month))),
     )
-    keys = []
-    for sha256, name, *spend in rows:
-        policy = config.policy_of(sha256, name)
-        period, of_day, of_month = (totals_of(spend[start : start + 5]) for start in (0, 5, 10))
-        budgets = [*_budgets(policy, Scope.DAY, of_day), *_budgets(policy, Scope.MONTH, of_month)]
-        budgets.sort(key=lambda budget: -budget.share)
-        keys.append(KeySpend(key_label(sha256, name), sha256, policy.profile, period, of_day, of_month, budgets, []))
-    return sorted(keys, key=_urgency)
+    keys: dict[str, Key] = {}
+    spent: defaultdict[str, list[Totals]] = defaultdict(lambda: [Totals()] * 3)
+    turned_away = set()
+    for sha256, exhausted, *spend in rows:
+        key = names.get(sha256) or Key(sha256)
+        keys[key.sha256] = key
+        spent[key.sha256] = [one + other for one, other in zip(spent[key.sha256], each_totals(spend), strict=True)]
+        if exhausted:
+            turned_away.add(key.sha256)
+    return sorted((_spend_of(key, spent[sha256], sha256 in turned_away) for sha256, key in keys.items()), key=_urgency)
 
 
-async def with_days(store: Store, keys: list[KeySpend], since: date) -> list[KeySpend]:
-    if not keys:
-        return []
-    days: dict[str, list[Day]] = {key.sha256: [] for key in keys}
-    sql = f"SELECT key, day, {sums()} FROM {_KEY_DAYS} WHERE key {among(keys)} GROUP BY key, day ORDER BY day"
-    for sha256, day, *spend in await store.read(sql, str(since), *days):
-        days[sha256].append(Day(date.fromisoformat(day), totals_of(spend)))
-    return [replace(key, days=days[key.sha256]) for key in keys]
+async def with_days(store: Store, names: Mapping[str, Key], keys: list[KeySpend], since: date) -> list[KeySpend]:
+    days: dict[str, defaultdict[str, Totals]] = {key.sha256: defaultdict(Totals) for key in keys}
+    if hashes := [sha256 for sha256, key in names.items() if key.sha256 in days]:
+        sql = f"SELECT key, day, {accounts.TOTALS} FROM key_days WHERE key {among(hashes)} AND day >= ? ORDER BY day"
+        for sha256, day, *spend in await store.read(sql, *hashes, str(since)):
+            days[names[sha256].sha256][day] += totals_of(spend)
+    return [
+        replace(key, days=[Day(date.fromisoformat(day), spend) for day, spend in days[key.sha256].items()])
+        for key in keys
+    ]
+
+
+def _spend_of(key: Key, spent: list[Totals], was_turned_away: bool) -> KeySpend:
+    period, today, month = spent
+    budgets = [*_budgets(key.policy, Scope.DAY, today), *_budgets(key.policy, Scope.MONTH, month)]
+    budgets = [] if key.status is KeyStatus.REVOKED else sorted(budgets, key=lambda budget: -budget.share)
+    return KeySpend(
+        key=key.label,
+        sha256=key.sha256,
+        status=key.status,
+        profile=key.policy.profile,
+        enforced=key.policy.enforce,
+        period=period,
+        today=today,
+        month=month,
+        budgets=budgets,
+        is_spent=bool(budgets)
+        and _is_spent(budgets[0], today if budgets[0].scope is Scope.DAY else month, was_turned_away),
+    )
+
+
+def _is_spent(budget: Budget, used: Totals, was_turned_away: bool) -> bool:
+    """A key that was turned away may have been given more since, so that alone does not show it."""
+    usual_request = budget.used / max(used.rounds, 1)
+    if budget.share >= SPENT or budget.used + usual_request > budget.limit:
+        return True
+    return was_turned_away and (budget.share >= NEARLY_SPENT or budget.used + 2 * usual_request > budget.limit)
 
 
 def _budgets(policy: Policy, scope: Scope, used: Totals) -> Iterator[Budget]:

@@ -1,24 +1,40 @@
 """Runs, as lists show them."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct, convert
 
-from loopstop.analysis.reports.units import Totals, totals_of
-from loopstop.analysis.wording import key_label
+from loopstop.analysis.reports import search
+from loopstop.analysis.reports.key_names import Key, not_issued, read_key_names
+from loopstop.analysis.reports.search import Condition
+from loopstop.analysis.reports.units import Totals, each_totals, first_day, midnight
+from loopstop.config import Config
+from loopstop.guard.policy import Scope
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
 from loopstop.store.base import Row, Store
 from loopstop.store.controls import Mark
+from loopstop.store.ids import first_id_at
 from loopstop.store.turns import ACTIVE_FOR
 
 PAGE = 50
-_ID_DIGITS = 19
-# The fields of `Run` that have a column of their name, and the key's name.
-_COLUMNS = """id, state, reason, finding, session, key, key_name, dialect, model, enforced, forked_from, started_at,
-    last_at, stopped_at, stopped_step, degraded, review, finished, awaited_tool, due_at, steps"""
-_FIELDS = ("status", "session_name", *(column.strip() for column in _COLUMNS.split(",")))
+MAX_PAGE = 1_000
+ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"  # an opinion would have been, and nothing would have ended it
+SPENT_SINCE = [f"{measure} - prior_{measure}" for measure in accounts.MEASURES]  # its stop, or `asked_step`
+
+# The SQL for each field of `Run` that is not simply the column of its name.
+_DERIVED = {
+    "session_name": "COALESCE((SELECT name FROM sessions WHERE sessions.id = runs.session), '')",
+    "key_sha256": "key",
+    "key": "key_name",
+    # After a resume, an agent may well begin another conversation in its session.
+    "followed_by": f"""COALESCE(followed_by, CASE WHEN resumed_at IS NOT NULL THEN (
+        SELECT later.id FROM runs later WHERE later.session = runs.session
+        AND later.id > CAST(runs.resumed_at * {first_id_at(1)} AS BIGINT)
+        ORDER BY later.session, later.id LIMIT 1) END)""",
+}
 
 
 class Status(StrEnum):
@@ -38,22 +54,29 @@ class Run(Struct, frozen=True, kw_only=True):
     finding: str
     session: str
     session_name: str
-    key: str  # its name, or the start of its SHA-256
+    key: str  # its name now, or the start of its SHA-256
+    key_sha256: str
     dialect: str
     model: str
-    enforced: bool
+    enforced: bool  # at its stop, or else at its latest request
     forked_from: str | None
     started_at: datetime
     last_at: datetime
     stopped_at: datetime | None
     stopped_step: int | None
+    stop_scope: Scope | None  # of the budget that stopped it
     degraded: bool  # it was stopped without embeddings
     review: Mark | None
+    resumed_at: datetime | None
+    followed_by: str | None  # the run in which the agent went on after this one's stop
+    asked_step: int | None  # under observe: where an opinion would first have been asked
     finished: bool  # the agent ended the run with its latest answer
+    failed_status: int | None  # of its latest request, if the provider failed that
     awaited_tool: str | None
     due_at: datetime | None
     steps: int
     spend: Totals  # a fork's includes what its parent had spent
+    saving: Totals | None  # under observe: what it spent after it would have been ended, or else asked about
 
 
 class RunFilter(Struct, frozen=True, kw_only=True):
@@ -62,6 +85,9 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     key: str = ""  # its name, or the start of its SHA-256
     session: str = ""  # its id
     search: str = ""  # a run's id, a session's id, or part of a session's name, a key's name or a model
+    days: int | None = None  # it started in these, today included
+    asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
+    finished: bool = False  # by the agent's own choice, whatever its status
 
 
 class RunPage(Struct, frozen=True):
@@ -69,74 +95,73 @@ class RunPage(Struct, frozen=True):
     next_before: str | None  # the `before` of the next page, if there is one
 
 
+_FIELDS = [field for field in Run.__struct_fields__ if field not in ("spend", "saving")]
+
+
 def status_conditions(now: float) -> dict[Status, str]:
     """The SQL condition for each status. A run meets exactly one; each begins with what rules out the most runs."""
-    unended = "finished = 0 AND stopped_at IS NULL"
-    on_time = f"(due_at IS NULL OR due_at >= {now:f})"
+    unended, quiet_since = "finished = 0 AND stopped_at IS NULL", now - ACTIVE_FOR
+    # An agent that is killed during a tool sends no word of it, so a stall ends by itself.
+    overdue = f"due_at BETWEEN {quiet_since:f} AND {now:f}"
+    not_overdue = f"(due_at IS NULL OR NOT {overdue})"
     return {
-        Status.ACTIVE: f"last_at > {now - ACTIVE_FOR:f} AND {unended} AND {on_time}",
-        Status.STALLED: f"due_at < {now:f} AND {unended}",
-        Status.IDLE: f"{unended} AND {on_time} AND last_at <= {now - ACTIVE_FOR:f}",
+        Status.ACTIVE: f"last_at > {quiet_since:f} AND {unended} AND {not_overdue}",
+        Status.STALLED: f"{overdue} AND {unended}",
+        Status.IDLE: f"{unended} AND {not_overdue} AND last_at <= {quiet_since:f}",
         Status.FINISHED: "finished = 1 AND stopped_at IS NULL",
         Status.STOPPED: "stopped_at IS NOT NULL AND enforced = 1",
         Status.WOULD_STOP: "stopped_at IS NOT NULL AND enforced = 0",
     }
 
 
-async def select_runs(store: Store, now: float, clauses: str, *arguments: object) -> list[Run]:
+async def select_runs(store: Store, config: Config | None, now: float, clauses: str, *arguments: object) -> list[Run]:
     """The runs that `clauses` (WHERE, ORDER BY, LIMIT) pick."""
     cases = " ".join(f"WHEN {condition} THEN '{status}'" for status, condition in status_conditions(now).items())
-    name = "COALESCE((SELECT name FROM sessions WHERE sessions.id = runs.session), '')"
-    rows = await store.read(
-        f"SELECT CASE {cases} END, {name}, {_COLUMNS}, {accounts.COLUMNS} FROM runs {clauses}", *arguments
-    )
-    return [_run_of(row) for row in rows]
+    derived = _DERIVED | {"status": f"CASE {cases} END"}
+    columns = ", ".join([*(derived.get(field, field) for field in _FIELDS), *accounts.MEASURES, *SPENT_SINCE])
+    rows = await store.read(f"SELECT {columns} FROM runs {clauses}", *arguments)
+    keys = await read_key_names(store, config, {row[_FIELDS.index("key_sha256")] for row in rows})
+    return [_run_of(row, config, keys) for row in rows]
 
 
-async def list_runs(store: Store, now: float, wanted: RunFilter, before: int | None, limit: int = PAGE) -> RunPage:
+async def list_runs(
+    store: Store, now: float, wanted: RunFilter, before: int | None, limit: int = PAGE, config: Config | None = None
+) -> RunPage:
     """The newest first. Pages go by id, so runs that start meanwhile do not shift them."""
-    conditions: list[tuple[str, tuple[object, ...]]] = [("1 = 1", ())]
+    conditions: list[Condition] = [("1 = 1", ())]
     if before is not None:
         conditions.append(("id < ?", (before,)))
+    if wanted.days:
+        conditions.append(("id >= ?", (first_id_at(midnight(first_day(now, wanted.days))),)))
     if wanted.status:
         conditions.append((status_conditions(now)[wanted.status], ()))
+    if wanted.asked:
+        conditions.append((ASKED, ()))
+    if wanted.finished:
+        conditions.append(("finished = 1", ()))
     if wanted.reason:
         conditions.append(("reason = ?", (wanted.reason.value,)))
     if wanted.key:
-        conditions.append(("key_name = ? OR key LIKE ? ESCAPE '!'", (wanted.key, f"{_literal(wanted.key)}%")))
+        conditions.append(await search.of_key(store, config, wanted.key))
     if wanted.session:
         conditions.append(("session = ?", (wanted.session,)))
-    if wanted.search:
-        conditions.append(_search(wanted.search))
+    if text := wanted.search.strip():
+        conditions.append(await search.matching(store, config, text))
     clause = " AND ".join(f"({condition})" for condition, _ in conditions)
     arguments = [argument for _, own in conditions for argument in own]
-    runs = await select_runs(store, now, f"WHERE {clause} ORDER BY id DESC LIMIT ?", *arguments, limit + 1)
+    runs = await select_runs(store, config, now, f"WHERE {clause} ORDER BY id DESC LIMIT ?", *arguments, limit + 1)
     return RunPage(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
 
-def _search(text: str) -> tuple[str, tuple[object, ...]]:
-    if text.isdecimal() and len(text) == _ID_DIGITS and int(text) < 2**63:
-        return "id = ?", (int(text),)
-    part = f"%{_literal(text)}%"
-    return (
-        """session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!'
-        OR key IN (SELECT key FROM key_days WHERE key LIKE ? ESCAPE '!' OR LOWER(key_name) LIKE LOWER(?) ESCAPE '!')
-        OR session IN (SELECT id FROM sessions WHERE LOWER(name) LIKE LOWER(?) ESCAPE '!')""",
-        (text, part, part[1:], part, part),
-    )
-
-
-def _literal(text: str) -> str:
-    return text.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-
-
-def _run_of(row: Row) -> Run:
+def _run_of(row: Row, config: Config | None, keys: Mapping[str, Key]) -> Run:
     run = dict(zip(_FIELDS, row, strict=False))
+    spend, since = each_totals(row[len(_FIELDS) :])
+    was_observed = not run["enforced"] if run["stopped_at"] else run["asked_step"] is not None
     run.update(
-        id=str(run["id"]),
+        {field: run[field] and str(run[field]) for field in ("id", "forked_from", "followed_by")},
         state=State(run["state"]).name.lower(),
-        key=key_label(run["key"], run["key_name"]),
-        forked_from=str(run["forked_from"]) if run["forked_from"] else None,
-        spend=totals_of(row[len(_FIELDS) :]),
+        key=(keys.get(run["key_sha256"]) or not_issued(config, run["key_sha256"], run["key"])).label,
+        spend=spend,
+        saving=since if was_observed else None,
     )
     return convert(run, Run, strict=False)  # which makes the enums, booleans and datetimes

@@ -4,14 +4,18 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from loopstop.analysis.reports.key_names import read_key
 from loopstop.analysis.reports.units import Totals, moment, totals_of
+from loopstop.config import Config
 from loopstop.store import accounts
 from loopstop.store.base import Store
 
 
-class Session(Struct, frozen=True):
+class Session(Struct, frozen=True, kw_only=True):
     id: str
     name: str
+    key: str  # its name, or the start of its SHA-256
+    enforced: bool  # now; otherwise its key is only observed, and a stop changes nothing
     held: bool  # an operator stopped it
     stops: int  # by the guard, in a row
     resumed_at: datetime | None
@@ -19,13 +23,25 @@ class Session(Struct, frozen=True):
     spend: Totals
 
 
-async def read_session(store: Store, session: str) -> Session | None:
+async def read_session(store: Store, session: str, config: Config | None = None) -> Session | None:
+    """Without the proxy's own configuration, it is taken to be enforced if its latest request was."""
     rows = await store.read(
-        f"""SELECT name, held, stops, resumed_at, (SELECT COUNT(*) FROM runs WHERE session = sessions.id),
-        {accounts.COLUMNS} FROM sessions WHERE id = ?""",
+        f"""SELECT name, key, enforced, held, stops, resumed_at,
+        (SELECT COUNT(*) FROM runs WHERE session = sessions.id), {accounts.TOTALS} FROM sessions WHERE id = ?""",
         session,
     )
     if not rows:
         return None
-    name, held, stops, resumed_at, runs, *spend = rows[0]
-    return Session(session, name, bool(held), stops, moment(resumed_at) if resumed_at else None, runs, totals_of(spend))
+    name, sha256, enforced, held, stops, resumed_at, runs, *spend = rows[0]
+    key = await read_key(store, config, sha256)
+    return Session(
+        id=session,
+        name=name,
+        key=key.label,
+        enforced=key.policy.enforce if config else bool(enforced),
+        held=bool(held),
+        stops=stops,
+        resumed_at=moment(resumed_at) if resumed_at else None,
+        runs=runs,
+        spend=totals_of(spend),
+    )

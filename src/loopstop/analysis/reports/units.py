@@ -1,12 +1,17 @@
-"""The store's units, turned into those that people and JSON use."""
+"""The store's units and encodings, turned into those that people and JSON use."""
 
 from datetime import UTC, date, datetime, timedelta
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from loopstop.guard.lineage.stored import TurnState
 from loopstop.guard.spend import DOLLAR
-from loopstop.store.accounts import COLUMNS
+from loopstop.store.accounts import MEASURES
 from loopstop.store.base import Row
+
+decode_turn_state = msgspec.msgpack.Decoder(TurnState).decode
 
 
 class Totals(Struct, frozen=True):
@@ -15,17 +20,26 @@ class Totals(Struct, frozen=True):
     tokens: int = 0
     dollars: float = 0.0
     seconds: float = 0.0
+    unpriced_tokens: int = 0  # of `tokens`, those that `dollars` leaves out since their price is not known
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(own + added for own, added in zip(astuple(self), astuple(other), strict=True)))
 
 
 def sums(condition: str = "1 = 1") -> str:
     """SQL that adds up the columns of spend of the rows that meet a condition."""
-    return ", ".join(f"SUM(CASE WHEN {condition} THEN {column} ELSE 0 END)" for column in COLUMNS.split(", "))
+    return ", ".join(f"SUM(CASE WHEN {condition} THEN {column} ELSE 0 END)" for column in MEASURES)
 
 
 def totals_of(row: Row) -> Totals:
     """From the columns of spend or their sums, which are null over no rows and decimals on PostgreSQL."""
-    rounds, tool_calls, tokens, money, seconds = (value or 0 for value in row)
-    return Totals(int(rounds), int(tool_calls), int(tokens), int(money) / DOLLAR, float(seconds))
+    rounds, tool_calls, tokens, money, seconds, unpriced = (value or 0 for value in row)
+    return Totals(int(rounds), int(tool_calls), int(tokens), int(money) / DOLLAR, float(seconds), int(unpriced))
+
+
+def each_totals(row: Row) -> list[Totals]:
+    """From several sets of those columns, one after another."""
+    return [totals_of(row[start : start + len(MEASURES)]) for start in range(0, len(row), len(MEASURES))]
 
 
 def moment(seconds: float) -> datetime:

@@ -1,26 +1,86 @@
-// Keeps a page up to date: fetches it again and swaps the parts marked data-live that have changed.
-const seconds = Number(document.querySelector("main").dataset.refresh);
+// Keeps a page up to date and sends its forms, changing only what differs: focus, selection and place stay.
+const main = document.querySelector("main");
+const trouble = document.getElementById("trouble");
+let latest = Promise.resolve();
 
-function isInUse(part) {
-  const selection = getSelection();
-  return part.querySelector(":focus-visible, :active") || (!selection.isCollapsed && part.contains(selection.anchorNode));
+// The node from `from` on that `next` is the new version of. Nodes are never moved, which would take their focus.
+function counterpart(from, next) {
+  if (next.nodeType !== Node.ELEMENT_NODE) return from?.nodeType === next.nodeType ? from : null;
+  for (let node = from; node; node = node.nextSibling) {
+    if (node.nodeName === next.nodeName && node.id === next.id) return node;
+    if (node.id && !next.id) break;
+  }
+  return null;
+}
+
+function update(node, next) {
+  if (node.isEqualNode(next)) return;
+  if (node.nodeType !== Node.ELEMENT_NODE) return void (node.nodeValue = next.nodeValue);
+  for (const { name } of [...node.attributes]) if (!next.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of next.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  const kept = new Set([...next.children].map((child) => child.id));
+  for (const child of [...node.children]) if (child.id && !kept.has(child.id)) child.remove();
+  let at = node.firstChild;
+  const removeUpTo = (end) => {
+    while (at !== end) [at] = [at.nextSibling, at.remove()];
+  };
+  for (const child of [...next.childNodes]) {
+    const old = counterpart(at, child);
+    if (old) {
+      removeUpTo(old);
+      at = old.nextSibling;
+      update(old, child);
+    } else {
+      node.insertBefore(child, at);
+    }
+  }
+  removeUpTo(null);
+}
+
+function firstRowInView() {
+  return [...main.querySelectorAll("li[id], tr[id], article[id]")].find((row) => row.getBoundingClientRect().top >= 0);
+}
+
+async function show(request, row) {
+  const response = await request;
+  if (response.status === 401) return location.reload();
+  if (!response.ok) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const anchor = row ?? (scrollY ? firstRowInView() : null);
+  const top = anchor?.getBoundingClientRect().top;
+  for (const part of document.querySelectorAll("[data-live]")) update(part, page.getElementById(part.id));
+  if (anchor?.isConnected) scrollBy(0, anchor.getBoundingClientRect().top - top);
+  main.dataset.refresh = page.querySelector("main").dataset.refresh;
+}
+
+// One request at a time, so that an older page never replaces a newer one.
+function inTurn(send, failure, row) {
+  latest = latest.then(() => show(send(), row)).then(() => "", () => failure).then((message) => {
+    trouble.textContent = message;
+    trouble.hidden = !message;
+  });
+  return latest;
 }
 
 async function refresh() {
-  const response = await fetch(location.href);
-  if (response.status === 401) location.reload();
-  if (!response.ok) throw new Error(response.statusText);
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const part of document.querySelectorAll("[data-live]")) {
-    const next = fresh.getElementById(part.id);
-    if (next && !next.isEqualNode(part) && !isInUse(part)) part.replaceWith(next);
-  }
+  if (document.hidden || !Number(main.dataset.refresh)) return;
+  await inTurn(() => fetch(main.dataset.source), "This page has stopped updating. Is the proxy running?");
 }
 
 async function tick() {
-  if (!document.hidden) document.getElementById("offline").hidden = await refresh().then(() => true, () => false);
-  setTimeout(tick, seconds * 1000);
+  await refresh();
+  setTimeout(tick, main.dataset.refresh * 1000);
 }
 
-if (seconds) setTimeout(tick, seconds * 1000);
+if (Number(main.dataset.refresh)) setTimeout(tick, main.dataset.refresh * 1000);
+document.addEventListener("visibilitychange", refresh);
 for (const select of document.querySelectorAll("select")) select.onchange = () => select.form.requestSubmit();
+
+main.addEventListener("submit", (event) => {
+  const { target: form, submitter } = event;
+  if (form.method !== "post" || !form.closest("[data-live]")) return;
+  event.preventDefault();
+  const action = submitter.hasAttribute("formaction") ? submitter.formAction : form.action;
+  const body = new URLSearchParams(new FormData(form, submitter));
+  inTurn(() => fetch(action, { method: "POST", body }), "That did not go through. Is the proxy running?", form.closest("article"));
+});

@@ -1,11 +1,28 @@
 """Short extracts of a step, for partial answers and for operators who opt in to storing them."""
 
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
 from msgspec import Struct
 
 from loopstop.guard.history.steps import Answer, Call, Result, Step
 
 LENGTH = 400
 MAX_CALLS = 8
+HEAD, TAIL = 400, 800  # characters kept at the two ends of a stored text: an error is usually at its end
+MAX_ENTRIES = 20  # at each end of a list or an object in JSON
+MAX_DEPTH = 4
+MARKUP = 8  # colours can make a text this many times as long as it reads
+
+# A terminal's escape sequences, and the control characters other than tabs and the ends of lines.
+_CONTROLS = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]"
+    r"|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+_GAP = "\n[…]\n"
+_CUT_IN_STRING = re.compile(r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?…$")
 
 
 class Excerpt(Struct, frozen=True):
@@ -26,6 +43,58 @@ def shortened(step: Step) -> Step:
 
 
 def excerpt_of(step: Step) -> Excerpt:
-    short = shortened(step)
-    results = tuple(result.text for result in short.results) + ((short.reply,) if short.reply else ())
-    return Excerpt(short.answer.text, tuple(f"{call.tool} {call.arguments}" for call in short.answer.calls), results)
+    results = [result.text for result in step.results[:MAX_CALLS]] + ([step.reply] if step.reply else [])
+    calls = (f"{clip(call.tool)} {readable(call.arguments)}" for call in step.answer.calls[:MAX_CALLS])
+    return Excerpt(_ends(step.answer.text or step.answer.reasoning), tuple(calls), tuple(map(readable, results)))
+
+
+def readable(text: str) -> str:
+    """The start and the end of a text as a person would read it: JSON unpacked, and colours removed."""
+    if text.lstrip()[:1] in ("{", "[", '"'):
+        with suppress(ValueError, RecursionError):
+            text = "\n".join(_lines(msgspec.json.decode(text), "", 0)) or text
+    return _ends(text)
+
+
+def made_readable(stored: Excerpt) -> Excerpt:
+    """Formats 1 and 2 hold the raw start of each text, which may break off inside JSON."""
+
+    def mended(text: str) -> str:
+        is_cut_json = len(text) == LENGTH and text.startswith("{")
+        whole = _CUT_IN_STRING.sub('…"}', text, 1) if is_cut_json else text
+        return _ends(text) if (shown := readable(whole)) == whole else shown
+
+    calls = (f"{tool} {mended(arguments)}" for tool, _, arguments in (call.partition(" ") for call in stored.calls))
+    return Excerpt(_ends(stored.thought), tuple(calls), tuple(map(mended, stored.results)))
+
+
+def _lines(value: object, name: str, depth: int) -> Iterator[str]:
+    """Each value of JSON on lines of its own, after its name."""
+    has_text = isinstance(value, list) and any(isinstance(each, str | dict | list) for each in value[:MAX_ENTRIES])
+    if isinstance(value, dict | list) and (has_text or isinstance(value, dict)) and value and depth < MAX_DEPTH:
+        entries = list(value.items()) if isinstance(value, dict) else [(name, each) for each in value]
+        if len(entries) > 2 * MAX_ENTRIES:
+            entries = [*entries[:MAX_ENTRIES], ("", "…"), *entries[-MAX_ENTRIES:]]
+        for inner, each in entries:
+            yield from _lines(
+                each, f"{name}.{inner}" if name and inner and isinstance(value, dict) else inner, depth + 1
+            )
+        return
+    text = _ends(value if isinstance(value, str) else msgspec.json.encode(value).decode())
+    yield f"{name}:\n{text}" if name and "\n" in text else f"{name}: {text}" if name else text
+
+
+def _ends(text: str) -> str:
+    if len(text) <= MARKUP * (HEAD + TAIL):
+        head = tail = _plain(text)
+        if len(head) <= HEAD + len(_GAP) + TAIL:
+            return head
+    else:
+        head, tail = _plain(text[: MARKUP * HEAD]), _plain(text[-MARKUP * TAIL :])
+    return f"{head[:HEAD]}{_GAP}{tail[-TAIL:]}"
+
+
+def _plain(text: str) -> str:
+    """What a terminal would show in the end: a progress bar writes over its line."""
+    lines = _CONTROLS.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines).strip("\n")

@@ -1,4 +1,4 @@
-"""One run, step by step.
+"""One run, step by step. `rows` puts it in reading order.
 
 A turn's row holds the steps whose results came with its request, and the decision then taken. So a
 step's cost is in the turn before the one that holds its assessment.
@@ -10,9 +10,11 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
+from loopstop.analysis.reports.remedies import Remedy, read_remedy
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.analysis.reports.sessions import Session, read_session
-from loopstop.analysis.reports.units import Totals, moment, sums, totals_of
+from loopstop.analysis.reports.units import Totals, decode_turn_state, moment, totals_of
+from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.progress.assessments import Opinion, Outcome, Progress, StepAssessment, decode_assessments
@@ -23,12 +25,13 @@ from loopstop.store.base import Row, Store
 from loopstop.store.links import decode_notices
 
 WINDOW = 200  # steps on a page
+MAX_STEPS = 1_000  # where the first is given, as by a page that grows while it is read
 CONTEXT = 20  # steps shown after the one asked for
 MAX_TURNS = 2_000  # on a page: some frameworks ask again for ever
 
 _decode_excerpts = msgspec.json.Decoder(dict[int, Excerpt]).decode
 _TURNS = f"""SELECT at, readings, excerpts, step, state, action, reason, finding, notices, refusals, failure, status,
-    estimated, {accounts.COLUMNS} FROM turns WHERE run = ?"""
+    estimated, trail, {accounts.COLUMNS}, 0 FROM turns WHERE run = ?"""
 
 
 class ToolCall(Struct, frozen=True):
@@ -54,6 +57,7 @@ class Decision(Struct, kw_only=True):
     at: datetime
     state: str
     action: Action
+    enforced: bool  # False under observe: the action is what would have been done
     reason: Reason
     finding: str
     notices: list[str]  # word for word as the model got them
@@ -78,16 +82,33 @@ class Timeline(Struct, frozen=True, kw_only=True):
     steps: list[TimelineStep]
     decisions: list[Decision]
     spend_after_stop: Totals | None  # under observe: what stopping would have saved
+    remedy: Remedy | None  # for a stop that is marked wrong
 
 
-async def read_timeline(store: Store, now: float, run_id: int, around: int | None = None) -> Timeline | None:
-    """Up to `WINDOW` steps that include step `around`; by default, those that led to the stop, or the latest."""
-    runs = await select_runs(store, now, "WHERE id = ?", run_id)
+async def read_timeline(
+    store: Store,
+    now: float,
+    run_id: int,
+    around: int | None = None,
+    config: Config | None = None,
+    *,
+    first: int | None = None,
+    last: int | None = None,
+) -> Timeline | None:
+    """Up to `WINDOW` steps that include step `around`; by default, those that led to the stop, or the latest.
+
+    With `first`, it has the steps from that one to `last`, or to the end.
+    """
+    runs = await select_runs(store, config, now, "WHERE id = ?", run_id)
     if not runs:
         return None
     run = runs[0]
-    last = min(run.steps, max((around or run.stopped_step or run.steps) + CONTEXT, WINDOW))
-    first = max(1, last - WINDOW + 1)
+    if first is None:
+        last = min(run.steps, max((around or run.stopped_step or run.steps) + CONTEXT, WINDOW))
+        first = max(1, last - WINDOW + 1)
+    else:
+        last = min(run.steps, last or run.steps, first + MAX_STEPS - 1)
+        first = max(1, min(first, last))
     turns = await store.read(
         f"{_TURNS} AND step BETWEEN ? AND ? ORDER BY id LIMIT ?", run_id, first - 1, last, MAX_TURNS
     )
@@ -102,7 +123,7 @@ async def read_timeline(store: Store, now: float, run_id: int, around: int | Non
         excerpts |= _decode_excerpts(text) if text else {}
     return Timeline(
         run=run,
-        session=await read_session(store, run.session),
+        session=await read_session(store, run.session, config),
         task=excerpts[0].thought if 0 in excerpts else None,
         first_step=first,
         last_step=last,
@@ -112,7 +133,8 @@ async def read_timeline(store: Store, now: float, run_id: int, around: int | Non
             if number in assessments
         ],
         decisions=_decisions_of(turns),
-        spend_after_stop=await _spend_after_stop(store, run),
+        spend_after_stop=run.saving if run.stopped_at else None,
+        remedy=await read_remedy(store, config, now, run),
     )
 
 
@@ -145,6 +167,7 @@ def _gist(each: Decision) -> tuple[object, ...]:
     return (
         each.after_step,
         each.action,
+        each.enforced,
         each.finding,
         each.notices,
         each.refusals,
@@ -155,7 +178,8 @@ def _gist(each: Decision) -> tuple[object, ...]:
 
 
 def _decision_of(turn: Row) -> Decision:
-    at, blob, _, step, state, action, reason, finding, notices, refusals, failure, status, estimated, *spend = turn
+    at, blob, _, step, state, action, reason, finding, notices, refusals, failure, status, estimated = turn[:13]
+    trail, *spend = turn[13:]
     assessments = decode_assessments(blob)
     refused = [each for each in assessments if each.progress is Progress.REFUSED]
     totals, told = totals_of(spend), decode_notices(notices or "[]")
@@ -164,6 +188,7 @@ def _decision_of(turn: Row) -> Decision:
         at=moment(at),
         state=State(state).name.lower(),
         action=Action(action),
+        enforced=decode_turn_state(trail).enforced,
         reason=Reason(reason),
         finding=finding,
         notices=[notice.text for notice in told],
@@ -177,11 +202,3 @@ def _decision_of(turn: Row) -> Decision:
         dollars=totals.dollars,
         estimated=bool(estimated),
     )
-
-
-async def _spend_after_stop(store: Store, run: Run) -> Totals | None:
-    """The turn of the stop itself is left out, since a closing answer would have been paid for."""
-    if run.enforced or run.stopped_step is None:
-        return None
-    (row,) = await store.read(f"SELECT {sums()} FROM turns WHERE run = ? AND step > ?", int(run.id), run.stopped_step)
-    return totals_of(row)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from loopstop.analysis.reports.timeline import Decision, Timeline, TimelineStep
+from loopstop.guard.history.excerpts import Excerpt, made_readable
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action, Failure
 
@@ -23,6 +24,7 @@ _OPINIONS = {
     Opinion.NOT_ASKED: "No second opinion could be sought",
     Opinion.NOT_NEEDED: "So much repetition needs no second opinion",
 }
+_MODES = {True: "From here on, the key was enforced", False: "From here on, the key was only observed"}
 # What was done, and what would have been under `observe`.
 _HEADINGS = {
     Action.NOTICE: ("Notice", "Would have added a notice"),
@@ -33,15 +35,23 @@ _HEADINGS = {
 
 
 class TimelineEvent(Struct, frozen=True):
-    kind: str  # notice, opinion, refusal, stop or failure
+    kind: str  # notice, opinion, refusal, stop, failure, again or mode
     heading: str
     notice: str
     decision: Decision
+
+    @property
+    def details(self) -> list[str]:
+        decision = self.decision
+        has_status = self.kind in ("failure", "again", "stop") and decision.status >= 400
+        is_repeated = decision.times > 1 and self.kind != "mode"
+        return [f"HTTP {decision.status}"] * has_status + [f"{decision.times} times"] * is_repeated
 
 
 class TimelineRow(Struct, frozen=True):
     number: int
     step: TimelineStep | None  # None for the start of the run, and for a step that is in another run
+    excerpt: Excerpt | None  # the step's, to be read
     tokens: int  # this and dollars: of the requests that produced the step's answer
     dollars: float
     estimated: bool
@@ -51,27 +61,38 @@ class TimelineRow(Struct, frozen=True):
 def rows_of(timeline: Timeline) -> list[TimelineRow]:
     steps = {step.number: step for step in timeline.steps}
     after: defaultdict[int, list[Decision]] = defaultdict(list)
-    for decision in timeline.decisions:
+    events: defaultdict[int, list[TimelineEvent]] = defaultdict(list)
+    for before, decision in zip([None, *timeline.decisions], timeline.decisions, strict=False):
         after[decision.after_step].append(decision)
+        events[decision.after_step] += _events_after(before, decision)
     return [
         TimelineRow(
             number,
-            steps.get(number),
+            step := steps.get(number),
+            made_readable(step.excerpt) if step and step.excerpt else None,
             sum(decision.tokens for decision in after[number - 1]),
             sum(decision.dollars for decision in after[number - 1]),
             any(decision.estimated for decision in after[number - 1]),
-            [event for decision in after[number] for event in _events_of(decision, timeline.run.enforced)],
+            events[number],
         )
         for number in sorted({*steps, *after})
     ]
 
 
-def _events_of(decision: Decision, enforced: bool) -> list[TimelineEvent]:
+def _events_after(before: Decision | None, decision: Decision) -> list[TimelineEvent]:
+    if before and before.enforced != decision.enforced:
+        return [TimelineEvent("mode", _MODES[decision.enforced], "", decision), *_events_of(decision)]
+    if before and before.enforced and {before.action, decision.action} <= ENDINGS and not decision.tokens:
+        return [TimelineEvent("again", "The client asked again, and was told of the stop", "", decision)]
+    return _events_of(decision)
+
+
+def _events_of(decision: Decision) -> list[TimelineEvent]:
     """One request can take a run all the way from a notice, through refusals, to its end."""
 
     def event(action: Action, text: str) -> TimelineEvent:
         kind = "stop" if action in ENDINGS else action.value
-        return TimelineEvent(kind, _HEADINGS[action][not enforced], text, decision)
+        return TimelineEvent(kind, _HEADINGS[action][not decision.enforced], text, decision)
 
     notices, refusals = decision.notices.copy(), decision.refusal_notices
     ends = decision.action in ENDINGS
@@ -79,7 +100,7 @@ def _events_of(decision: Decision, enforced: bool) -> list[TimelineEvent]:
     events = [event(Action.REFUSAL if at in refusals else Action.NOTICE, text) for at, text in enumerate(notices)]
     if decision.opinion:
         at = min(refusals, default=len(events)) if decision.opinion is not Opinion.NOT_NEEDED else 0
-        is_preview = decision.opinion is Opinion.NOT_ASKED and not enforced
+        is_preview = decision.opinion is Opinion.NOT_ASKED and not decision.enforced
         heading = "Would have sought a second opinion" if is_preview else _OPINIONS[decision.opinion]
         events.insert(at, TimelineEvent("opinion", heading, "", decision))
     if decision.failure in FAILURES:

@@ -3,20 +3,19 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
-import msgspec
 from msgspec import Struct
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
-from loopstop.analysis import wording
+from loopstop.analysis.reports import sentences
+from loopstop.analysis.reports.key_names import KeyStatus, read_key_names
 from loopstop.analysis.reports.keys import read_keys
 from loopstop.analysis.reports.units import Totals
+from loopstop.analysis.wording import count
+from loopstop.cli.operations.terminal import table, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.config import Config, Options, load
 from loopstop.config.tables import dotted
@@ -30,7 +29,7 @@ from loopstop.store.issued_keys import IssuedKey
 class ListedKey(Struct, frozen=True):
     name: str
     sha256: str
-    status: str  # issued, revoked or configured
+    status: KeyStatus  # issued, revoked or configured
     upstream: str | None
     today: Totals
     month: Totals
@@ -78,9 +77,10 @@ def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
     settings = load(Options(config=config, db=db))
     keys = _with_store(settings, lambda store: _listed(store, settings))
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(keys)))
+        write_json(keys)
     elif keys:
-        Console().print(_table(keys))
+        figures = ("Today", "Tokens today", "This month", "Tokens this month")
+        click.echo(table(("Key", "Status", "Upstream", *figures), map(_row, keys), numbers=figures))
     else:
         click.echo("There are no keys yet. Issue one with `loopstop keys create NAME`.")
 
@@ -108,25 +108,25 @@ def _with_store(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:
 
 
 async def _listed(store: Store, config: Config) -> list[ListedKey]:
-    now = datetime.now(UTC)
-    spent = {key.sha256: (key.today, key.month) for key in await read_keys(store, config, now.timestamp(), now.date())}
+    now, names = datetime.now(UTC), await read_key_names(store, config)
+    # A budget belongs to a name, so the latest key of each stands for the earlier ones.
+    latest = {key.name: key for key in await issued_keys.every(store)}
+    spent = {key.sha256: (key.today, key.month) for key in await read_keys(store, names, now.timestamp(), now.date())}
 
-    def listed(name: str, sha256: str, status: str, upstream: str | None) -> ListedKey:
+    def listed(name: str, sha256: str, status: KeyStatus, upstream: str | None) -> ListedKey:
         upstream = config.upstream_of(sha256, name) or upstream
         return ListedKey(name, sha256, status, upstream, *spent.get(sha256, (Totals(), Totals())))
 
     issued = {
-        key.sha256: listed(key.name, key.sha256, "issued" if key.revoked_at is None else "revoked", key.upstream)
-        for key in await issued_keys.every(store)
+        key.sha256: listed(name, key.sha256, KeyStatus.REVOKED if key.revoked_at else KeyStatus.ISSUED, key.upstream)
+        for name, key in latest.items()
     }
-    configured = {sha256: listed(key.name, sha256, "configured", None) for sha256, key in config.keys_by_sha256.items()}
+    configured = {
+        sha256: listed(key.name, sha256, KeyStatus.CONFIGURED, None) for sha256, key in config.keys_by_sha256.items()
+    }
     return sorted((configured | issued).values(), key=lambda key: key.name)
 
 
-def _table(keys: list[ListedKey]) -> Table:
-    figures = (Column(title, justify="right") for title in ("Today", "Tokens", "This month", "Tokens"))
-    table = Table(Column("Key", overflow="fold"), "Status", "Upstream", *figures, box=None, pad_edge=False)
-    for key in keys:
-        spend = (text for t in (key.today, key.month) for text in (wording.dollars(t.dollars), wording.count(t.tokens)))
-        table.add_row(Text(key.name), key.status, Text(key.upstream or "default"), *spend)
-    return table
+def _row(key: ListedKey) -> Sequence[str]:
+    spend = (text for totals in (key.today, key.month) for text in (sentences.cost(totals), count(totals.tokens)))
+    return key.name, key.status, key.upstream or "default", *spend

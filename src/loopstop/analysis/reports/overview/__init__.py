@@ -1,25 +1,26 @@
-"""The last few days at a glance."""
+"""The last few days at a glance. `problems`, `observed` and `breakers` each read one section."""
 
 from datetime import date, datetime
 
 from msgspec import Struct
 
+from loopstop.analysis.reports.key_names import read_key_names
 from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend, read_keys, with_days
+from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_breakers
+from loopstop.analysis.reports.overview.observed import Observed, read_observed
+from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
-from loopstop.analysis.wording import key_label
 from loopstop.config import Config
 from loopstop.guard.verdicts import Reason
 from loopstop.store.base import Store
 from loopstop.store.ids import first_id_at
-from loopstop.store.turns import ACTIVE_FOR
 
 DAYS = 7
 MAX_DAYS = 3_660
 KEYS = 12
 MAX_KEYS = 500
 LATEST = 5  # stops, and stalled runs
-MAX_BREAKERS = 50
 
 
 class Stops(Struct, frozen=True):
@@ -28,17 +29,10 @@ class Stops(Struct, frozen=True):
     would_stop: int  # under observe
 
 
-class OpenBreaker(Struct, frozen=True):
-    tool: str
-    key: str
-    session: str | None  # None if all of the key's runs share it
-    outages: int
-    open_until: datetime  # after this, one call may probe the tool
-
-
 class Overview(Struct, frozen=True, kw_only=True):
     since: date
     until: datetime
+    problems: Problems  # now, whatever the period
     runs: int  # started in the period
     by_status: dict[Status, int]
     spend: Totals
@@ -47,6 +41,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     stops: list[Stops]  # the commonest reason first
     degraded_stops: int  # made without embeddings
     latest_stops: list[Run]
+    observed: Observed
     keys: list[KeySpend]
     keys_total: int
     open_breakers: list[OpenBreaker]
@@ -69,12 +64,14 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         f"SELECT COALESCE(SUM(unmetered), 0), COALESCE(SUM(unguarded), 0), {sums()} FROM key_days WHERE day >= ?",
         str(since),
     )
-    every_key = await read_keys(store, config, now, since)
+    names = await read_key_names(store, config)
+    every_key = await read_keys(store, names, now, since)
     latest_stops = "WHERE stopped_at >= ? ORDER BY stopped_at DESC LIMIT ?"
-    stalled_runs = f"WHERE due_at >= ? AND {statuses[Status.STALLED]} ORDER BY due_at DESC LIMIT ?"
+    stalled_runs = f"WHERE {statuses[Status.STALLED]} ORDER BY due_at DESC LIMIT ?"
     return Overview(
         since=since,
         until=moment(now),
+        problems=await problems_of(store, names, every_key, now),
         runs=sum(by_status),
         by_status=dict(zip(statuses, by_status, strict=True)),
         spend=totals_of(spend),
@@ -82,24 +79,10 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         unguarded=unguarded,
         stops=[Stops(Reason(reason), stopped, would_stop) for reason, stopped, would_stop, _ in stops],
         degraded_stops=sum(degraded for *_, degraded in stops),
-        latest_stops=await select_runs(store, now, latest_stops, start, LATEST),
-        keys=await with_days(store, every_key[:keys], first_day(now, HISTORY_DAYS)),
+        latest_stops=await select_runs(store, config, now, latest_stops, start, LATEST),
+        observed=await read_observed(store, config, names, now, first_id_at(start), keys),
+        keys=await with_days(store, names, every_key[:keys], first_day(now, HISTORY_DAYS)),
         keys_total=len(every_key),
-        open_breakers=await _open_breakers(store, now),
-        stalled_runs=await select_runs(store, now, stalled_runs, start, LATEST),
+        open_breakers=await read_open_breakers(store, names, now),
+        stalled_runs=await select_runs(store, config, now, stalled_runs, LATEST),
     )
-
-
-async def _open_breakers(store: Store, now: float) -> list[OpenBreaker]:
-    """One whose probe has long been due is left out: nobody is calling that tool."""
-    rows = await store.read(
-        """SELECT tool, key, (SELECT MAX(key_name) FROM key_days WHERE key_days.key = breakers.key),
-            owner, outages, open_until
-        FROM breakers WHERE open_until > ? ORDER BY open_until DESC LIMIT ?""",
-        now - ACTIVE_FOR,
-        MAX_BREAKERS,
-    )
-    return [
-        OpenBreaker(tool, key_label(key, key_name), None if owner == key else owner, outages, moment(open_until))
-        for tool, key, key_name, owner, outages, open_until in rows
-    ]

@@ -1,0 +1,59 @@
+"""What keeps agents from working now, though the guard itself is healthy."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from loopstop.analysis.reports.key_names import Key, read_key_names
+from loopstop.analysis.reports.keys import Budget, KeySpend, read_keys
+from loopstop.analysis.reports.units import moment
+from loopstop.config import Config
+from loopstop.guard.policy import UNLIMITED
+from loopstop.store.accounts import day_of
+from loopstop.store.base import Store
+
+FAILURES = 3  # of one key's requests in a row, unless it has made no others today
+REMEMBERED = 3600.0  # seconds: agents give up, so the request that would show a recovery may never come
+
+
+class FailingProvider(Struct, frozen=True):
+    status: int  # of the latest failure; 502 and 504 may be the proxy's own, for a provider out of reach
+    keys: list[str]
+    requests: int
+    last_at: datetime
+
+
+class SpentBudget(Struct, frozen=True):
+    key: str
+    budget: Budget
+    enforced: bool
+
+
+class Problems(Struct, frozen=True):
+    failing: list[FailingProvider]
+    spent: list[SpentBudget]
+
+
+async def read_problems(store: Store, config: Config, now: float) -> Problems:
+    """For a page that has not read the keys already."""
+    policies = (config.policy, *(key.policy for key in config.keys.values()))
+    has_budgets = any(policy.day != UNLIMITED or policy.month != UNLIMITED for policy in policies)
+    names = await read_key_names(store, config)
+    keys = await read_keys(store, names, now, moment(now).date()) if has_budgets else []
+    return await problems_of(store, names, keys, now)
+
+
+async def problems_of(store: Store, names: Mapping[str, Key], keys: Sequence[KeySpend], now: float) -> Problems:
+    rows = await store.read(
+        f"""SELECT key, failures, failed_status, failed_at FROM key_days own
+        WHERE day >= ? AND failed_at > ? AND failures > 0 AND (failures >= {FAILURES} OR tokens = 0)
+        AND NOT EXISTS (SELECT 1 FROM key_days WHERE key = own.key AND day > own.day) ORDER BY failed_at DESC""",
+        *(day_of(now - REMEMBERED), now - REMEMBERED),
+    )
+    failing = []
+    for status in dict.fromkeys(row[2] for row in rows):
+        own = [row for row in rows if row[2] == status]
+        labels = dict.fromkeys(names.get(sha256, Key(sha256)).label for sha256, *_ in own)
+        failing.append(FailingProvider(status, list(labels), sum(row[1] for row in own), moment(own[0][3])))
+    return Problems(failing, [SpentBudget(key.key, key.budgets[0], key.enforced) for key in keys if key.is_spent])

@@ -1,0 +1,68 @@
+"""The setting that would have let a run pass, for a stop that is marked wrong.
+
+`limits` raises the budgets that it met, and `exemptions` allows the repetition that it was stopped for.
+"""
+
+from itertools import groupby
+
+from msgspec import Struct
+
+from loopstop.analysis.reports.key_names import Key, KeyStatus, read_key
+from loopstop.analysis.reports.remedies.exemptions import exemptions
+from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
+from loopstop.analysis.reports.runs import Run, select_runs
+from loopstop.config import Config
+from loopstop.config.tables import dotted
+from loopstop.guard.policy import Scope
+from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.store.base import Store
+from loopstop.store.controls import Mark
+
+_PASTE = "Paste it into the configuration. Where the file has one of these tables already, set the lines there."
+_CUT_SHORT = "The run did not finish, so what it needs is not known, and this leaves it ample room."
+_NARROWER = 'Budgets still apply. For only some calls of a tool, add a pattern, as in "bash(kubectl wait *)".'
+
+
+class Remedy(Struct, frozen=True):
+    setting: str  # TOML, or the options of `loopstop run` if its limit was the one met
+    note: str
+
+
+async def read_remedy(store: Store, config: Config | None, now: float, run: Run) -> Remedy | None:
+    """None unless the run's stop is marked wrong."""
+    if run.review is not Mark.WRONG or run.reason is Reason.OPERATOR:
+        return None
+    run = await _behind_lock(store, config, now, run)
+    key = await read_key(store, config, run.key_sha256)
+    settings = await higher_limits(store, key, run)
+    if run.reason not in BUDGET_REASONS:
+        settings |= await exemptions(store, key.policy, run)
+    notes = [_CUT_SHORT] if run.reason in BUDGET_REASONS and not run.finished else []
+    if run.stop_scope is Scope.COMMAND:
+        options = (f"--{name.replace('_', '-')} {value}" for (_, name), value in settings.items())
+        return Remedy(
+            f"loopstop run {' '.join(options)}".replace('"', ""), " ".join(["The limit was the command's.", *notes])
+        )
+    notes += [_NARROWER] if any(path[0] == "tools" for path in settings) else []
+    return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
+
+
+async def _behind_lock(store: Store, config: Config | None, now: float, run: Run) -> Run:
+    """A run that the lock turned away did nothing itself, so the stop before it is the one to prevent."""
+    if run.spend.rounds or run.steps or run.stop_scope:
+        return run
+    before = (
+        "WHERE session = ? AND id < ? AND reason = ? AND stopped_at IS NOT NULL AND rounds > 0 ORDER BY id DESC LIMIT 1"
+    )
+    return next(iter(await select_runs(store, config, now, before, run.session, int(run.id), run.reason.value)), run)
+
+
+def _toml(settings: Settings, key: Key) -> str:
+    """For the key alone, if it has a name to set a policy by."""
+    has_entry = key.status in (KeyStatus.ISSUED, KeyStatus.REVOKED, KeyStatus.CONFIGURED)
+    policy = ("keys", key.name, "policy") if has_entry else ("policy",)
+    tables = groupby(sorted(settings, key=lambda path: path[:-1]), key=lambda path: path[:-1])
+    return "\n\n".join(
+        "\n".join([f"[{dotted((*policy, *table))}]", *(f"{path[-1]} = {settings[path]}" for path in paths)])
+        for table, paths in tables
+    )

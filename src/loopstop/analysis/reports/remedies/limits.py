@@ -1,0 +1,94 @@
+"""The limits that a run needs."""
+
+from decimal import ROUND_CEILING, Context
+from math import ceil
+
+from msgspec.structs import astuple
+
+from loopstop.analysis.reports.key_names import Key
+from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.reports.units import decode_turn_state
+from loopstop.config.tables import SettingPath
+from loopstop.guard.budgets import CostEstimate, to_go_on
+from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
+from loopstop.guard.spend import DOLLAR, Spend, dollars_of
+from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.store import accounts
+from loopstop.store.base import Store
+
+Settings = dict[SettingPath, str]  # values as TOML spells them, by their place in a policy
+
+MARGIN = 1.5  # over what a run needed that is known to its end
+AMPLE = 20  # over what an unfinished run had needed so far, up to the default limit...
+AT_LEAST = 2  # ...and beyond that, this
+
+# In the order of `Spend` and `Limits`. Each value is the name of the setting.
+_MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME)
+_round_up = Context(prec=2, rounding=ROUND_CEILING).create_decimal
+
+
+async def higher_limits(store: Store, key: Key, run: Run) -> Settings:
+    """The limit that stopped the run, and each other limit on a run that it would meet next."""
+    if not (run.reason in BUDGET_REASONS or run.finished):
+        return {}
+    scope, needs = run.stop_scope or Scope.RUN, astuple(await _needs(store, run))
+    own_limits = UNLIMITED if scope is Scope.COMMAND else key.policy.run
+    settings: Settings = {}
+    for at, (measure, need, default) in enumerate(zip(_MEASURES, needs, astuple(BALANCED.run), strict=True)):
+        # A need of nothing is one that is not known, as the price of a model is that never answered.
+        room = MARGIN * need if run.finished else max(AT_LEAST * need, min(AMPLE * need or default, default))
+        if (limit := astuple(own_limits)[at]) is not None and limit < (need if run.finished or not need else room):
+            settings[Scope.RUN.value, measure.value] = _spelled(measure, room)
+        if measure is run.reason:
+            used = astuple(await _used_with_others(store, key, run, scope))[at]
+            settings[scope.value, measure.value] = _spelled(measure, used + room)
+    if scope is not Scope.COMMAND and (Scope.RUN, Reason.DOLLARS) in settings and _had_default_dollars(key, run):
+        settings["needs_price",] = "false"  # or the new limit would turn away models without a price
+    return settings
+
+
+def _had_default_dollars(key: Key, run: Run) -> bool:
+    """What it spent must say so too, since a command may have been given no configuration."""
+    default = BALANCED.run.money or 0
+    was_near = AT_LEAST * run.spend.dollars * DOLLAR > default
+    return was_near and key.policy.run.money == default and not key.policy.needs_price
+
+
+async def _needs(store: Store, run: Run) -> Spend:
+    """What it spent, and what the guard would want to be left for one more step like its largest."""
+    ((tokens, price, seconds, trail),) = await store.read(
+        """SELECT MAX(tokens), MAX(money / NULLIF(tokens, 0)), MAX(seconds),
+            (SELECT trail FROM turns WHERE run = ? ORDER BY id DESC LIMIT 1) FROM turns WHERE run = ?""",
+        *[int(run.id)] * 2,
+    )
+    # A request that was turned away spent nothing, but the size of its prompt is known.
+    prompt = max(tokens or 0, decode_turn_state(trail).prompt if trail else 0)
+    more = to_go_on(CostEstimate(prompt, None, price or 0, price or 0, growth=prompt, step_seconds=seconds or 0))
+    spend = run.spend
+    return Spend(spend.rounds, spend.tool_calls, spend.tokens, ceil(spend.dollars * DOLLAR), spend.seconds) + more
+
+
+async def _used_with_others(store: Store, key: Key, run: Run, scope: Scope) -> Spend:
+    """What has been spent in the run's session, or on the day or in the month of its stop."""
+    sums = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
+    if scope is Scope.SESSION:
+        (row,) = await store.read(f"SELECT {sums} FROM sessions WHERE id = ?", run.session)
+    elif scope in (Scope.DAY, Scope.MONTH):
+        day = accounts.day_of((run.stopped_at or run.last_at).timestamp())
+        (row,) = await store.read(
+            f"""SELECT {sums} FROM key_days WHERE day LIKE ?
+            AND (key = ? OR key IN (SELECT sha256 FROM issued_keys WHERE name = ?))""",
+            *(day if scope is Scope.DAY else f"{day[:7]}%", run.key_sha256, key.name),
+        )
+    else:
+        return Spend()
+    return Spend(*map(ceil, row))
+
+
+def _spelled(measure: Reason, amount: float) -> str:
+    rounded = int(_round_up(ceil(amount)))
+    if measure is Reason.DOLLARS:
+        return f"{dollars_of(rounded).normalize():f}"
+    if measure is Reason.TIME:
+        return f'"{ceil(rounded / 60)}m"'
+    return f"{rounded:_}"

@@ -1,0 +1,73 @@
+"""Finding runs by what an operator has at hand. Each search is an SQL condition on `runs`, with its arguments."""
+
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from loopstop.analysis.reports.key_names import read_key_names
+from loopstop.config import Config
+from loopstop.store.accounts import folded
+from loopstop.store.base import Store, among
+
+Condition = tuple[str, tuple[object, ...]]
+
+MAX_ID = 2**63 - 1
+MAX_KEYS = 10_000  # that one search stands for; a statement takes only so many arguments
+MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some stranger's hash
+
+# A day keeps only the last name that a key had on it, so the runs are asked.
+_NAMES_USED = "SELECT DISTINCT key, key_name FROM runs"
+# Alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
+_RUN_ID = re.compile(r"(?:^\W*|\bloopstop\s+\w+\s+|\b(?:show|run)\s+|/runs/)([0-9]{19})(?![\w-])", re.IGNORECASE)
+_SESSION_IN_LINK = re.compile(r"/loopstop/(?:runs\?(?:.*&)?session=|api/sessions/)([^&#/\s]+)")
+
+
+def run_id_in(text: str) -> int | None:
+    found = _RUN_ID.search(text)
+    return int(found[1]) if found and int(found[1]) <= MAX_ID else None
+
+
+def session_id_in(text: str) -> str:
+    found = _SESSION_IN_LINK.search(text)
+    return unquote(found[1]) if found else text.lower()
+
+
+def sessions_named(name: str, *, in_part: bool = False) -> Condition:
+    """A condition on `sessions`, in any letter case.
+
+    One last used before format 3 has no folded name, and is sought in the cases that names are usually written in.
+    """
+    forms = dict.fromkeys((folded(name), name, name.lower(), name.upper(), name.title(), name.capitalize()))
+    patterns = [f"%{_literal(form)}%" if in_part else _literal(form) for form in forms][: 1 if name.isascii() else None]
+    return " OR ".join(["LOWER(COALESCE(folded, name)) LIKE LOWER(?) ESCAPE '!'"] * len(patterns)), tuple(patterns)
+
+
+async def of_key(store: Store, config: Config | None, key: str) -> Condition:
+    """By its name, now or at any time, or by the start of its SHA-256."""
+    return await _of_keys(store, config, key, lambda name: name == key)
+
+
+async def matching(store: Store, config: Config | None, text: str) -> Condition:
+    if (run := run_id_in(text)) is not None and await store.read("SELECT 1 FROM runs WHERE id = ?", run):
+        return "id = ?", (run,)
+    keys, of_keys = await _of_keys(store, config, text, lambda name: folded(text) in folded(name))
+    named, patterns = sessions_named(text, in_part=True)
+    return (
+        f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys}
+        OR session IN (SELECT id FROM sessions WHERE {named})""",
+        (session_id_in(text), f"%{_literal(text)}%", *of_keys, *patterns),
+    )
+
+
+async def _of_keys(store: Store, config: Config | None, start: str, is_meant: Callable[[str], bool]) -> Condition:
+    keys = await read_key_names(store, config)
+    names = [*await store.read(_NAMES_USED), *((sha256, key.name) for sha256, key in keys.items())]
+    is_hash = len(start) >= MIN_HASH
+    meant = {sha256 for sha256, name in names if is_meant(name) or (is_hash and sha256.startswith(start.lower()))}
+    latest = {keys[sha256].sha256 for sha256 in meant & keys.keys()}
+    hashes = (*meant, *(sha256 for sha256, key in keys.items() if key.sha256 in latest and sha256 not in meant))
+    return (f"key {among(hashes[:MAX_KEYS])}", hashes[:MAX_KEYS]) if hashes else ("1 = 0", ())
+
+
+def _literal(text: str) -> str:
+    return text.replace("!", "!!").replace("%", "!%").replace("_", "!_")

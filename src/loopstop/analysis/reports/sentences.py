@@ -1,0 +1,201 @@
+"""What the reports mean, in the words that both the pages and the commands use."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from loopstop.analysis.reports.overview.breakers import OpenBreaker
+from loopstop.analysis.reports.overview.problems import FailingProvider, Problems, SpentBudget
+from loopstop.analysis.reports.runs import Run, Status
+from loopstop.analysis.reports.sessions import Session
+from loopstop.analysis.reports.units import Totals
+from loopstop.analysis.wording import REASONS, ago, amount, count, dollars, plural
+from loopstop.config import Config
+from loopstop.guard.policy import Scope
+from loopstop.guard.verdicts import Reason
+
+MAX_NAMED = 3  # keys in one sentence, and spent budgets
+
+STATUSES = {
+    Status.ACTIVE: "Active",
+    Status.STALLED: "Stalled",
+    Status.IDLE: "Idle",
+    Status.FINISHED: "Finished",
+    Status.STOPPED: "Stopped",
+    Status.WOULD_STOP: "Would stop",
+}
+_ADVICE = {
+    401: "Check the key that is sent to it.",
+    402: "Check the account's credit.",
+    403: "Check what the key may do.",
+    404: "Check the upstream's URL and the model's name.",
+    429: "Check the account's rate limits and quota.",
+}
+
+
+class Note(Struct, frozen=True):
+    tone: str  # good, info, warn or bad
+    heading: str
+    text: str
+    run: str | None = None  # one to go on to; the text then ends where its id or a link belongs
+    key: str | None = None  # whose runs it is about
+
+
+def mode(profile: str, enforced: bool) -> str:
+    if not enforced:
+        return f"{profile} profile, not enforced"
+    return "observe profile, but enforced" if profile == "observe" else f"{profile} profile"
+
+
+def enforcement(config: Config) -> str:
+    """The global policy, and the keys for which the opposite holds."""
+    policy = config.policy
+    others = [name for name, key in config.keys.items() if key.policy.enforce != policy.enforce]
+    exception = f"; {'not ' * policy.enforce}enforced for {keys(others)}" if others else ""
+    return mode(policy.profile, policy.enforce) + exception
+
+
+def cost(spend: Totals) -> str:
+    if not spend.unpriced_tokens:
+        return dollars(spend.dollars)
+    return f"{dollars(spend.dollars)} + {count(spend.unpriced_tokens)} unpriced tokens" if spend.dollars else "unpriced"
+
+
+def spent(spend: Totals) -> str:
+    """Tokens and dollars, and how many of the tokens those dollars leave out."""
+    tokens = amount(spend.tokens, "tokens")
+    if spend.unpriced_tokens and not spend.dollars:
+        return f"{tokens}, unpriced"
+    unpriced = f" without {count(spend.unpriced_tokens)} unpriced tokens" if spend.unpriced_tokens else ""
+    return f"{tokens}, {dollars(spend.dollars)}{unpriced}"
+
+
+def why(run: Run) -> tuple[str, str]:
+    """For a list: a few words, and a sentence."""
+    if run.stopped_at:
+        cause = "By an operator" if run.reason is Reason.OPERATOR else REASONS[run.reason]
+        since = {"resumed": run.resumed_at, "finished anyway": run.finished, f"marked {run.review}": run.review}
+        return ", ".join([cause, *(words for words, is_so in since.items() if is_so)]), run.finding
+    if run.status is Status.STALLED:
+        return "Overdue result", f"Waiting for {run.awaited_tool}"
+    if run.failed_status:
+        return "Provider error", f"Its latest request failed with HTTP {run.failed_status}."
+    if run.asked_step is not None:
+        return "Would have asked", f"An opinion would have been asked after step {run.asked_step}."
+    return (f"{REASONS[run.reason]}, {run.state}", run.finding) if run.reason else ("", "")
+
+
+def verdict(run: Run) -> str:
+    """For a run that has a stop."""
+    what = "Stopped" if run.enforced else "Would have been stopped"
+    where = f"after step {run.stopped_step}" if run.stopped_step else "before its first step"
+    if run.reason is Reason.OPERATOR:
+        return f"{what} by an operator {where}"
+    return f"{what} {where}: {REASONS[run.reason].lower()}"
+
+
+def sequel(run: Run) -> str:
+    """What a run did after its stop, or after an opinion would have been asked."""
+    at = run.asked_step if run.stopped_step is None else run.stopped_step
+    if at is None or run.steps <= at:
+        return "The agent finished with its next answer." if at is not None and run.finished else ""
+    saving = f" ({spent(run.saving)})" if run.saving else ""
+    return f"It went on for {plural(run.steps - at, 'more step')}{saving}{', and then finished' * run.finished}."
+
+
+def last_line(run: Run, now: datetime) -> str:
+    """For the end of a timeline. Empty where the stop of a request says it all."""
+    if run.finished:
+        return "The agent finished by its own choice."
+    if run.status is Status.STOPPED and run.stopped_at and run.stopped_at >= run.last_at:
+        return f"An operator stopped this session {ago(run.stopped_at, now)}."
+    if run.status is Status.STOPPED and run.stopped_step == run.steps:
+        return ""
+    return f"The last request came {ago(run.last_at, now)}."
+
+
+def standing(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
+    """What has become of a run, and what applies to it now."""
+    if session and session.held:
+        yield Note("bad", "An operator stopped this session.", hold(session))
+    resumed_at = run.resumed_at
+    if session and not resumed_at and not session.held and session.resumed_at and session.resumed_at > run.last_at:
+        yield Note("good", f"This session was resumed {ago(session.resumed_at, now)}.", "That did not change this run.")
+    if resumed_at:
+        text = "The agent went on in run" if run.followed_by else "Its next request starts afresh."
+        if run.followed_by or not (session and session.held):
+            yield Note("good", f"This session was resumed {ago(resumed_at, now)}.", text, run.followed_by)
+    elif run.followed_by:
+        yield Note("info", "A new message followed the stop.", "The agent went on in run", run.followed_by)
+    if session and session.enforced != run.enforced:
+        then = "When this run was stopped" if run.status is Status.STOPPED else "Earlier"
+        if session.enforced:
+            yield Note("info", "This key is enforced now.", f"{then} it was only observed, so nothing was changed.")
+        else:
+            yield Note("info", "This key is only observed now.", f"{then} it was enforced.")
+    yield from _trouble(run, now)
+
+
+def hold(session: Session) -> str:
+    """What an operator's stop means for this session."""
+    if session.enforced:
+        return "Its requests do not reach the provider until it is resumed."
+    return "Its key is only observed, so its requests still reach the provider."
+
+
+def _trouble(run: Run, now: datetime) -> Iterator[Note]:
+    if run.stopped_at:
+        return
+    if run.status is Status.STALLED and run.due_at:
+        beyond = "The tool runs in the agent's process, where the proxy cannot interrupt it."
+        yield Note("warn", "Stalled.", f"The result of {run.awaited_tool} was due {ago(run.due_at, now)}. {beyond}")
+    elif run.status is Status.IDLE and run.due_at and run.due_at < now:
+        yield Note("info", "Idle.", f"The result of {run.awaited_tool} never came, so the agent has probably ended.")
+    elif run.state != "healthy":
+        yield Note("warn", f"{run.state.capitalize()}.", run.finding)
+    if run.failed_status:
+        yield Note("bad", "Provider error.", f"{why(run)[1]} {_ADVICE.get(run.failed_status, '')}".strip())
+    if run.asked_step is not None:
+        text = f"Only the answer STUCK could have led to a stop there. {sequel(run)}".strip()
+        yield Note("info", f"An opinion would have been asked after step {run.asked_step}.", text)
+
+
+def problems(found: Problems, now: datetime) -> Iterator[Note]:
+    yield from (_failing(each, now) for each in found.failing)
+    yield from map(_spent_budget, found.spent[:MAX_NAMED])
+    if rest := found.spent[MAX_NAMED:]:
+        yield Note("warn", "More budgets have run out.", f"They are those of {keys([each.key for each in rest])}.")
+
+
+def _failing(failing: FailingProvider, now: datetime) -> Note:
+    requests = "request" if failing.requests == 1 else plural(failing.requests, "request")
+    text = f"The last {requests} of {keys(failing.keys)} failed, most recently {ago(failing.last_at, now)}."
+    return Note(
+        "bad",
+        f"Requests to the provider are failing with HTTP {failing.status}.",
+        f"{text} {_ADVICE.get(failing.status, '')}".strip(),
+        key=failing.keys[0] if len(failing.keys) == 1 else None,
+    )
+
+
+def _spent_budget(found: SpentBudget) -> Note:
+    budget, is_daily = found.budget, found.budget.scope is Scope.DAY
+    used = f"It has used {amount(budget.used, budget.measure)} of {amount(budget.limit, budget.measure)}."
+    until = "00:00 UTC" if is_daily else "the next month"
+    effect = (
+        f"Requests that do not fit are turned away until {until}."
+        if found.enforced
+        else "It is only observed, so its requests still pass."
+    )
+    heading = f"The {'daily' if is_daily else 'monthly'} budget of key {found.key} has run out."
+    return Note("bad" if found.enforced else "warn", heading, f"{used} {effect}", key=found.key)
+
+
+def keys(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
+    return f"{'key' if len(names) == 1 else 'keys'} {', '.join(names[:MAX_NAMED])}{more}"
+
+
+def shared_by(breaker: OpenBreaker) -> str:
+    return f"session {breaker.session_name or breaker.session}" if breaker.session else "all runs"

@@ -1,0 +1,136 @@
+"""The report, laid out for a terminal."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from loopstop.analysis.judgments import MAX_STREAK, POOLED_STEPS, Chance, Delta
+from loopstop.analysis.reports import sentences
+from loopstop.analysis.reports.judgments import Judgments
+from loopstop.analysis.reports.key_names import KeyStatus
+from loopstop.analysis.reports.keys import KeySpend
+from loopstop.analysis.reports.overview import Overview
+from loopstop.analysis.reports.overview.breakers import OpenBreaker
+from loopstop.analysis.reports.overview.observed import Observed, Tally
+from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.wording import REASONS, amount, count, duration, plural
+from loopstop.cli.operations.terminal import note, paragraph, table
+
+_NUMBERS = {
+    *("Stopped", "Would stop", "Rounds", "Tokens", "Cost", "Step", "Outages"),
+    *("Runs", "Finished anyway", "Decisions", "Finished", "Chance"),
+}
+
+
+def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[str]:
+    yield from (f"{note(each)}\n" for each in sentences.problems(overview.problems, overview.until))
+    yield paragraph(f"{plural(overview.runs, 'run')} since {overview.since} (UTC)", bold=True)
+    if overview.runs:
+        statuses = (f"{runs:,} {status.replace('_', ' ')}" for status, runs in overview.by_status.items() if runs)
+        yield paragraph(", ".join(statuses))
+    yield paragraph(f"Spent: {sentences.spent(overview.spend)}, {plural(overview.spend.rounds, 'round')}")
+    if overview.degraded_stops:
+        yield paragraph(f"Degraded: {plural(overview.degraded_stops, 'stop')} made without embeddings", fg="yellow")
+    for requests, gap in ((overview.unmetered, "unmetered"), (overview.unguarded, "unguarded")):
+        if requests:
+            yield paragraph(f"{plural(requests, 'request')} passed {gap}; the log has the paths", fg="yellow")
+    if overview.observed.keys_total:
+        yield from _observed_tables(overview.observed, days)
+    if overview.runs or overview.keys:
+        yield from _overview_tables(overview)
+        title = "Chance of finishing, by results running that the agent judged useless"
+        yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
+        yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
+
+
+def _observed_tables(observed: Observed, days: int) -> Iterator[str]:
+    ended = "If enforced: runs that would have been ended, and what that would have saved"
+    asked = "If enforced: other runs on which an opinion would have been asked, and what they spent afterwards"
+    for title, total, by_key, option in (
+        (ended, observed.ended, [(each.key, each.ended) for each in observed.keys], "--status would_stop"),
+        (asked, observed.asked, [(each.key, each.asked) for each in observed.keys], "--asked"),
+    ):
+        rows = [_tally_row(key, tally) for key, tally in (("All keys", total), *by_key) if tally.runs]
+        yield _table(title, ("Key", "Runs", "Finished anyway", "Tokens", "Cost"), rows)
+        if rows:
+            yield paragraph(f"To list them: loopstop runs {option} --days {days} [--key NAME] [--finished]", dim=True)
+    if observed.largest:
+        headings = ("Run", "Key", "Tokens", "Cost", "Why")
+        yield _table("If enforced: the runs that spent most afterwards", headings, map(_saving_row, observed.largest))
+
+
+def _overview_tables(overview: Overview) -> Iterator[str]:
+    now = overview.until
+    stops = [(REASONS[each.reason], f"{each.stopped:,}", f"{each.would_stop:,}") for each in overview.stops]
+    yield _table("Stops by reason", ("Reason", "Stopped", "Would stop"), stops)
+    if overview.latest_stops:
+        yield _table("Latest stops", ("Run", "Key", "Step", "Why"), map(_stop_row, overview.latest_stops))
+    more = f" ({len(overview.keys)} of {overview.keys_total:,})" if overview.keys_total > len(overview.keys) else ""
+    yield _table(f"Spend by key{more}", ("Key", "Rounds", "Tokens", "Cost", "Budgets"), map(_key_row, overview.keys))
+    breakers = [_breaker_row(breaker, now) for breaker in overview.open_breakers]
+    yield _table("Open breakers", ("Tool", "Host or program", "Key", "Outages", "Probe", "In"), breakers)
+    stalled = [
+        (run.id, run.key, run.awaited_tool or "", duration((now - run.last_at).total_seconds()))
+        for run in overview.stalled_runs
+    ]
+    yield _table("Stalled runs", ("Run", "Key", "Tool", "Waiting for"), stalled)
+
+
+def _tally_row(key: str, tally: Tally) -> Sequence[str]:
+    return key, f"{tally.runs:,}", f"{tally.finished:,}", count(tally.saving.tokens), sentences.cost(tally.saving)
+
+
+def _saving_row(run: Run) -> Sequence[str]:
+    saving = run.saving or run.spend
+    return run.id, run.key, count(saving.tokens), sentences.cost(saving), sentences.why(run)[0]
+
+
+def _stop_row(run: Run) -> Sequence[str]:
+    resumed = " It was resumed." if run.resumed_at else ""
+    followed = f" The agent went on in run {run.followed_by}." if run.followed_by else ""
+    return (
+        run.id,
+        run.key,
+        str(run.stopped_step),
+        f"{'Would stop: ' * (not run.enforced)}{run.finding}{resumed}{followed}",
+    )
+
+
+def _key_row(key: KeySpend) -> Sequence[str]:
+    name = f"{key.key} ({key.status})" if key.status in (KeyStatus.REVOKED, KeyStatus.REPLACED) else key.key
+    budgets = (f"{each.share:.0%} of {amount(each.limit, each.measure)} a {each.scope}" for each in key.budgets)
+    return name, count(key.period.rounds), count(key.period.tokens), sentences.cost(key.period), "; ".join(budgets)
+
+
+def _breaker_row(breaker: OpenBreaker, now: datetime) -> Sequence[str]:
+    probe = f"in {duration((breaker.open_until - now).total_seconds())}" if breaker.open_until > now else "due"
+    target = f"#{breaker.target}" if breaker.target else "any"
+    return breaker.tool, target, breaker.key, str(breaker.outages), probe, sentences.shared_by(breaker)
+
+
+def _streak_row(chance: Chance) -> Sequence[str]:
+    streak = f"{chance.streak}{'+' if chance.streak == MAX_STREAK else ''}"
+    return streak, f"{chance.decisions:,}", f"{chance.finished:,}", f"{chance.finished / chance.decisions:.1%}"
+
+
+def _delta(delta: Delta | None) -> str:
+    if delta is None:
+        return (
+            f"Δ cannot be measured yet. At one of steps {POOLED_STEPS[0]} to {POOLED_STEPS[-1]} it needs a run "
+            "that had judged every result useless, and one that had found a useful result before a useless one."
+        )
+    if delta.low > 0:
+        meaning = "more often when nothing has helped: they act on their own judgment"
+    elif delta.high < 0:
+        meaning = "less often when nothing has helped: they judge results useless and ask again"
+    else:
+        meaning = "no more often when nothing has helped, as far as these runs can show"
+    return (
+        f"Δ = {delta.value:+.2f} (95% interval {delta.low:+.2f} to {delta.high:+.2f}; {delta.all_useless:,} against "
+        f"{plural(delta.mixed, 'decision')}; arXiv 2610.06191).\nThese agents finish {meaning}."
+    )
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    if listed := list(rows):
+        return f"\n{paragraph(title, bold=True)}\n{table(headings, listed, _NUMBERS)}"
+    return f"\n{paragraph(f'{title}: none', bold=True)}"

@@ -1,0 +1,39 @@
+"""`loopstop resume`."""
+
+import time
+from pathlib import Path
+
+import click
+
+from loopstop.analysis.reports.sessions import Session
+from loopstop.cli.operations.target import Source, find_session, id_argument, with_store
+from loopstop.cli.operations.terminal import json_option, paragraph, write_json
+from loopstop.cli.options import config_option, db_option
+from loopstop.store.controls import resume_session
+
+
+@click.command("resume")
+@id_argument
+@json_option
+@config_option
+@db_option
+def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str | None) -> None:
+    """Lift an operator's stop of a session, and the lock that follows three stops in a row.
+
+    ID is the id or the link of one of its runs, or its own name or id. Session, day and month budgets still hold.
+    """
+
+    async def resume(source: Source) -> tuple[Session, Session]:
+        before = await find_session(source, words)
+        await resume_session(source.store, before.id, time.time())
+        return before, await find_session(source, (before.id,))
+
+    before, session = with_store(config, db, resume)
+    name = f'session "{session.name}" of key {session.key}'
+    if as_json:
+        write_json(session)
+    elif before.held or before.stops:
+        goes_on = "A stopped run starts afresh at its next request. An agent that has exited must be started again."
+        click.echo(paragraph(f"Resumed the {name}. {goes_on}"))
+    else:
+        click.echo(paragraph(f"Nothing was holding the {name}."))

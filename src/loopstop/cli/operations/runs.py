@@ -1,0 +1,97 @@
+"""`loopstop runs`."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from loopstop.analysis.reports import sentences
+from loopstop.analysis.reports.overview import MAX_DAYS
+from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, RunPage, Status, list_runs
+from loopstop.analysis.reports.search import MAX_ID
+from loopstop.analysis.wording import ago
+from loopstop.cli.operations import terminal
+from loopstop.cli.operations.target import Source, with_store
+from loopstop.cli.options import config_option, db_option, key_option
+from loopstop.guard.history.excerpts import clip
+from loopstop.guard.verdicts import Reason
+
+LIMIT = 20
+NAME_LENGTH = 48  # characters of a session's name that are shown
+
+_HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request", "Why")
+
+
+@click.command("runs")
+@click.argument("words", metavar="[SEARCH]", nargs=-1)
+@click.option("--status", type=click.Choice([each.value for each in Status], case_sensitive=False))
+@click.option("--reason", type=click.Choice([each.value for each in Reason if each], case_sensitive=False))
+@key_option
+@click.option("--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="Only those started in the last N, in UTC.")
+@click.option("--asked", is_flag=True, help="Only observed runs on which just an opinion would have been asked.")
+@click.option("--finished", is_flag=True, help="Only those that the agent finished, whatever their status.")
+@click.option("--limit", "-n", type=click.IntRange(1, MAX_PAGE), metavar="N", default=LIMIT, show_default=True)
+@click.option("--before", type=click.IntRange(0, MAX_ID), metavar="ID", help="Only those older than this run.")
+@terminal.json_option
+@config_option
+@db_option
+def command(
+    words: tuple[str, ...],
+    status: str | None,
+    reason: str | None,
+    key: str | None,
+    days: int | None,
+    asked: bool,
+    finished: bool,
+    limit: int,
+    before: int | None,
+    as_json: bool,
+    config: Path | None,
+    db: str | None,
+) -> None:
+    """List runs, the newest first.
+
+    SEARCH is a run's or a session's id, or part of the name of a session, key or model, in any letter case.
+    """
+    wanted = RunFilter(
+        status=Status(status) if status else None,
+        reason=Reason(reason) if reason else None,
+        key=key or "",
+        search=" ".join(words),
+        days=days,
+        asked=asked,
+        finished=finished,
+    )
+
+    async def read(source: Source) -> RunPage:
+        return await list_runs(source.store, time.time(), wanted, before, limit, source.config)
+
+    page = with_store(config, db, read)
+    if as_json:
+        terminal.write_json(page)
+    elif page.runs:
+        now = datetime.now(UTC)
+        click.echo(terminal.table(_HEADINGS, (_row(run, now) for run in page.runs), numbers=("Steps", "Cost")))
+        if page.next_before:
+            click.echo(f"There are older ones: add --before {page.next_before}", err=True)
+    else:
+        click.echo(
+            "There are no runs yet." if wanted == RunFilter() and before is None else "No run matches.", err=True
+        )
+
+
+def _row(run: Run, now: datetime) -> Sequence[str]:
+    why = sentences.why(run)[0] + (f"; went on in {run.followed_by}" if run.followed_by else "")
+    status, cost = sentences.STATUSES[run.status], sentences.cost(run.spend)
+    return (
+        run.id,
+        status,
+        clip(run.session_name, NAME_LENGTH),
+        run.key,
+        f"{run.steps:,}",
+        cost,
+        ago(run.last_at, now),
+        why,
+    )

@@ -1,0 +1,140 @@
+"""`loopstop show`."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from loopstop.analysis.reports import sentences
+from loopstop.analysis.reports.sessions import read_session
+from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
+from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
+from loopstop.analysis.wording import ago, duration, plural, printable
+from loopstop.cli.operations.target import Source, find_run, id_argument, with_store
+from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
+from loopstop.cli.options import config_option, db_option
+from loopstop.guard.history.excerpts import MAX_CALLS
+from loopstop.guard.progress.assessments import Outcome, Progress
+from loopstop.guard.verdicts import Reason
+
+INDENT = 6  # the columns of a step's number
+
+_COLOURS = {
+    Progress.PROGRESS: "green",
+    Progress.STALE: "yellow",
+    "notice": "blue",
+    "opinion": "cyan",
+    "refusal": "magenta",
+    "stop": "red",
+}
+
+
+@click.command("show")
+@id_argument
+@click.option("--step", type=click.IntRange(1), metavar="N", help="A step to include, in a run of over 200.")
+@json_option
+@config_option
+@db_option
+def command(words: tuple[str, ...], step: int | None, as_json: bool, config: Path | None, db: str | None) -> None:
+    """Show a run's steps, what the guard did about them, and why it was stopped.
+
+    ID is a run's id or its link in the dashboard. A session's name or id stands for its latest run.
+    """
+
+    async def read(source: Source) -> Timeline:
+        timeline = await read_timeline(source.store, time.time(), await find_run(source, words), step, source.config)
+        if timeline is None:
+            raise click.ClickException("that run has just been deleted, being older than the retention period")
+        # The proxy's options win over its file, so only the store knows whether it enforces.
+        return replace(timeline, session=await read_session(source.store, timeline.run.session))
+
+    timeline = with_store(config, db, read)
+    if as_json:
+        write_json(timeline)
+    else:
+        now = datetime.now(UTC)
+        click.echo("\n".join([*_heading(timeline, now), "", *_steps(timeline, now), *_outcome(timeline, now)]))
+
+
+def _heading(timeline: Timeline, now: datetime) -> Iterator[str]:
+    run, spend = timeline.run, timeline.run.spend
+    yield paragraph(f"Run {run.id}: {sentences.STATUSES[run.status]}", bold=True)
+    yield paragraph(
+        f"Session {run.session_name or run.session} · key {run.key} · {run.model} · started {ago(run.started_at, now)}"
+    )
+    used = (plural(run.steps, "step"), plural(spend.rounds, "round"), sentences.spent(spend), duration(spend.seconds))
+    yield paragraph(" · ".join(used))
+
+
+def _steps(timeline: Timeline, now: datetime) -> Iterator[str]:
+    run = timeline.run
+    if timeline.first_step > 1 or timeline.last_step < run.steps:
+        yield paragraph(
+            f"Steps {timeline.first_step} to {timeline.last_step} of {run.steps}. --step N shows others.", dim=True
+        )
+    if run.forked_from:
+        yield paragraph(f"It branched off run {run.forked_from}, whose steps, evidence and spend it began with.")
+    elif timeline.task:
+        yield from _text("task", timeline.task)
+    for row in rows_of(timeline):
+        if row.step:
+            yield from _step(row, row.step)
+        for event in row.events:
+            yield from _event(event)
+    if timeline.last_step == run.steps and (last_line := sentences.last_line(run, now)):
+        yield paragraph(last_line, INDENT, dim=True)
+
+
+def _step(row: TimelineRow, step: TimelineStep) -> Iterator[str]:
+    calls = [call.tool if call.outcome is Outcome.OK else f"{call.tool} ({call.outcome})" for call in step.calls]
+    more = [f"and {len(calls) - MAX_CALLS} more"] if len(calls) > MAX_CALLS else []
+    remarks = (
+        step.why,
+        f"repeats step {step.repeats}" if step.repeats else "",
+        f"judged {step.judgment}" if step.judgment != "none" else "",
+    )
+    said = f"{', '.join([*calls[:MAX_CALLS], *more]) or 'no tool'}  {step.progress}: {'; '.join(filter(None, remarks))}"
+    yield paragraph(said, INDENT, label=f"{step.number:>4}", fg=_COLOURS.get(step.progress))
+    if row.excerpt:
+        yield from _text("said", row.excerpt.thought)
+        for label, texts in (("call", row.excerpt.calls), ("result", row.excerpt.results)):
+            for text in texts:
+                yield from _text(label, text)
+
+
+def _event(event: TimelineEvent) -> Iterator[str]:
+    decision = event.decision
+    details = ", ".join(event.details)
+    yield paragraph(
+        f"{event.heading} ({details})" if details else event.heading, INDENT, fg=_COLOURS.get(event.kind), bold=True
+    )
+    if text := event.notice or (decision.finding if event.kind == "stop" else ""):
+        yield paragraph(text, INDENT + 2)
+
+
+def _text(label: str, text: str) -> Iterator[str]:
+    for at, line in enumerate(text.expandtabs(4).splitlines()):
+        yield paragraph(line, INDENT + 8, label="" if at else " " * INDENT + label)
+
+
+def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
+    """It comes last, where a terminal leaves it in view."""
+    run, session = timeline.run, timeline.session
+    if run.stopped_at:
+        yield ""
+        yield paragraph(sentences.verdict(run), fg="red" if run.enforced else "magenta", bold=True)
+        degraded = "This was decided without embeddings." if run.degraded else ""
+        marked = f"It is marked {run.review}." if run.review else ""
+        yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
+        is_waiting = run.enforced and not (run.followed_by or run.resumed_at or (session and session.held))
+        if is_waiting and run.stop_scope in (None, "run") and run.reason is not Reason.OPERATOR:
+            yield paragraph("A new message to the agent goes on, in a new run.")
+    if notes := list(sentences.standing(run, session, now)):
+        yield from ("", *map(note, notes))
+    if timeline.remedy:
+        yield from ("", paragraph("This setting would have let it pass:", bold=True), "")
+        yield from map(printable, timeline.remedy.setting.split("\n"))  # never wrapped, so that it can be pasted
+        yield from ("", paragraph(timeline.remedy.note, dim=True))

@@ -1,0 +1,88 @@
+"""The store that a command works on, and the run or session that its ID stands for."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import click
+from msgspec import Struct
+
+from loopstop.analysis.reports import search
+from loopstop.analysis.reports.sessions import Session, read_session
+from loopstop.analysis.wording import printable
+from loopstop.cli.options import existing_store
+from loopstop.config import Config, Options, load
+from loopstop.guard.history.excerpts import clip
+from loopstop.store.base import Store, T
+from loopstop.store.engines.engine import printable_name
+
+MAX_LISTED = 5  # of the sessions that share a name
+
+# Several words are taken as one ID, as when a name with spaces is pasted without quotes.
+id_argument = click.argument("words", metavar="ID", nargs=-1, required=True)
+
+
+class Source(Struct, frozen=True):
+    store: Store
+    settings: Config
+    config: Config | None  # the same, if a file was given; the defaults say nothing of the proxy's keys
+
+
+def with_store(config: Path | None, db: str | None, use: Callable[[Source], Awaitable[T]]) -> T:
+    async def run() -> T:
+        settings = load(Options(config=config, db=db))
+        async with existing_store(
+            settings.db, "start the proxy first, or give the --db or --config that it has"
+        ) as store:
+            return await use(Source(store, settings, settings if config else None))
+
+    return asyncio.run(run())
+
+
+async def find_run(source: Source, words: tuple[str, ...]) -> int:
+    """For a session, its latest run."""
+    text = " ".join(words).strip()
+    if run := await _run_in(source.store, text):
+        return run[0]
+    session = await _session_in(source, text)
+    ((latest,),) = await source.store.read("SELECT MAX(id) FROM runs WHERE session = ?", session)
+    if latest is None:
+        raise click.ClickException("that session has no run: it made no request of a conversation, or they are too old")
+    return int(latest)
+
+
+async def find_session(source: Source, words: tuple[str, ...]) -> Session:
+    text = " ".join(words).strip()
+    run = await _run_in(source.store, text)
+    session = await read_session(source.store, run[1] if run else await _session_in(source, text))
+    if session is None:
+        raise _not_found(source, text)
+    return session
+
+
+async def _run_in(store: Store, text: str) -> tuple[int, str] | None:
+    rows = await store.read("SELECT id, session FROM runs WHERE id = ?", search.run_id_in(text) or 0)
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
+async def _session_in(source: Source, text: str) -> str:
+    """By its id or its whole name. Each key has sessions of its own, so a name may fit several."""
+    if rows := await source.store.read("SELECT id FROM sessions WHERE id = ?", search.session_id_in(text)):
+        return str(rows[0][0])
+    named, patterns = search.sessions_named(text)
+    sql = f"SELECT id FROM sessions WHERE name <> '' AND ({named}) ORDER BY last_at DESC LIMIT {MAX_LISTED}"
+    rows = await source.store.read(sql, *patterns)
+    if len(rows) > 1:
+        sessions = [await read_session(source.store, session, source.config) for (session,) in rows]
+        choices = "".join(f"\n  {each.id}  key {printable(each.key)}" for each in sessions if each)
+        raise click.ClickException(f"several sessions have that name; give the id of one, the latest first:{choices}")
+    if not rows:
+        raise _not_found(source, text)
+    return str(rows[0][0])
+
+
+def _not_found(source: Source, text: str) -> click.ClickException:
+    return click.ClickException(
+        f'{printable_name(source.settings.db)} has no run or session "{printable(clip(text, 80))}"; '
+        "give the --db or --config that the proxy has, or see `loopstop runs`"
+    )

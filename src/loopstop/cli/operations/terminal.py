@@ -1,0 +1,77 @@
+"""Writing to a terminal or a pipe. Names and excerpts come from agents, so all text is made printable here.
+
+In a pipe no line is wrapped, so that grep finds it whole.
+"""
+
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import click
+import msgspec
+from rich.cells import cell_len
+
+from loopstop.analysis.reports.sentences import Note
+from loopstop.analysis.wording import printable
+
+NARROWEST = 20  # columns of text that a line keeps, however far it is indented
+
+_GAP = "  "
+_COLOURS = {"good": "green", "info": "blue", "warn": "yellow", "bad": "red"}
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Write JSON, shaped as the dashboard's API gives it."
+)
+
+
+def write_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def paragraph(text: str, indent: int = 0, *, label: str = "", **style: Any) -> str:
+    """`label` stands in the indent of its first line, and `style` is as for `click.style`."""
+    text, room = printable(text), max(width() - indent, NARROWEST)
+    lines = textwrap.wrap(text, room, break_on_hyphens=False) if len(text) > room else [text]
+    return label.ljust(indent) + _styled(("\n" + " " * indent).join(lines), **style)
+
+
+def note(found: Note) -> str:
+    text = f"{found.text} {found.run}." if found.run else found.text
+    return paragraph(f"{found.heading} {text}", fg=_COLOURS[found.tone])
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Collection[str] = ()) -> str:
+    """The last column wraps. Where the others do not fit, each row gets lines of its own, and no cell is cut."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
+    last_starts = sum(widths[:-1]) + len(_GAP) * (len(widths) - 1)
+    if last_starts + min(widths[-1], NARROWEST) > width():
+        return "\n".join(_record(headings, row) for row in cells)
+
+    def line(row: Sequence[str]) -> str:
+        padded = [_padded(cell, size, name in numbers) for cell, size, name in zip(row, widths, headings, strict=True)]
+        return _GAP.join([*padded[:-1], paragraph(padded[-1].rstrip(), last_starts)[last_starts:]])
+
+    return "\n".join([_styled(line(headings), dim=True), *(line(row).rstrip() for row in cells)])
+
+
+def _padded(cell: str, size: int, to_the_right: bool) -> str:
+    space = " " * (size - cell_len(cell))
+    return space + cell if to_the_right else cell + space
+
+
+def _record(headings: Sequence[str], row: Sequence[str]) -> str:
+    facts = " · ".join(f"{name.lower()}: {cell}" for name, cell in zip(headings[1:], row[1:], strict=True) if cell)
+    return f"{paragraph(row[0], bold=True)}\n{paragraph(facts, len(_GAP))}"
+
+
+def _styled(text: str, **style: Any) -> str:
+    """`click.echo` takes styles out for a pipe."""
+    return click.style(text, **style) if any(style.values()) and not os.environ.get("NO_COLOR") else text
