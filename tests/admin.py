@@ -27,6 +27,15 @@ async def ask(proxy, path, method="GET", **options):
         return (await client.request(method, f"/api{path}", **options)).raise_for_status().json()
 
 
+async def latest_run(proxy):
+    return (await ask(proxy, "/runs"))["runs"][0]
+
+
+def named(session):
+    """The options of an agent that names its session."""
+    return {"headers": {"x-loopstop-session": session}}
+
+
 class Receiver:
     def __init__(self, statuses):
         self.url = ""

@@ -101,12 +101,14 @@ async def test_the_list_shows_each_key_and_needs_no_providers_key(file, keys):
     await keys("create", "ci")
     await keys("revoke", "ci")
     await keys("create", "ci", "--upstream", "main")
+    await keys("create", "old")
+    await keys("revoke", "old")
 
     rows = [line.split()[:4] for line in (await keys("list")).stdout.splitlines()[1:]]
     assert rows == [
         ["[own]", "configured", "default", "$0.00"],
-        ["ci", "revoked", "default", "$0.00"],
         ["ci", "issued", "main", "$0.00"],
+        ["old", "revoked", "default", "$0.00"],
     ]
 
 

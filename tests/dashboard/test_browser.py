@@ -1,33 +1,12 @@
 """The dashboard in Chromium, as an operator uses it."""
 
-import os
-import shutil
 import time
-
-import pytest
 
 from tests.admin import token
 from tests.past import add_run, insert
 from tests.provider import diligent, stubborn
 
 MARKUP = '<img src=x onerror="document.title=1">' * 5
-
-
-@pytest.fixture
-async def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
-    async with pytest.importorskip("playwright.async_api").async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium)
-        page = await browser.new_page()
-        page.set_default_timeout(20_000)
-        faults = []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        yield page
-        await browser.close()
-    assert not faults
 
 
 async def test_an_operator_finds_a_stop_reads_why_resumes_and_reviews_it(provider, proxy, make_agent, page):

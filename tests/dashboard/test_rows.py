@@ -7,7 +7,7 @@ from tests.provider import Reply, diligent, stubborn
 async def events(operator, proxy, requests):
     run = (await proxy.recorded(requests))[-1].run
     page = (await operator.get(f"/runs/{run}")).text
-    return re.findall(r'<li class="event (\w+)">', page), html.unescape(page)
+    return re.findall(r'class="event (\w+)">', page), html.unescape(page)
 
 
 async def test_the_way_up_the_ladder_is_told_one_event_at_a_time(provider, proxy, make_agent, operator):

@@ -7,12 +7,15 @@ import os
 import shutil
 import socket
 
+import openai
 import pytest
 
+from tests.admin import ask, latest_run, named
+from tests.commands import loopstop
 from tests.guard.healthy import HEALTHY
 from tests.guard.loops import LOOPS
 from tests.processes import Served, until
-from tests.provider import Call, Reply, stubborn
+from tests.provider import Call, Reply, diligent, stubborn
 
 
 async def take_turns(agent, proxies, limit=30):
@@ -41,6 +44,35 @@ async def test_replicas_share_a_runs_budget(provider, start_proxy, make_agent, d
     provider.script = lambda asked: Reply(calls=[Call("read", {"page": asked.step})])
     replicas = [await start_proxy(db=db, policy={"run": {"rounds": 7}}) for _ in range(3)]
     assert await take_turns(make_agent(replicas[0]), replicas) == ["pass"] * 6 + ["stop"]
+
+
+async def test_stop_and_resume_hold_across_two_replicas(provider, serve, make_agent, postgres_db):
+    one, other = await asyncio.gather(*(serve("", "--db", postgres_db) for _ in range(2)))
+    provider.script = diligent(steps=6)
+    agent, bystander = make_agent(one, **named("nightly")), make_agent(one, **named("bystander"))
+    await agent.run(limit=2)
+    first = await latest_run(other)
+
+    await ask(other, f"/sessions/{first['session']}/stop", "POST")
+    assert (await latest_run(one))["status"] == "stopped"
+    assert "An operator stopped" in (await agent.step()).text
+    for replica in (one, other):
+        with pytest.raises(openai.APIStatusError, match="An operator stopped"):
+            await make_agent(replica, **named("nightly")).run("Something else.")
+    assert len(provider.asked) == 2
+    assert (await bystander.run(limit=1)).calls
+
+    await ask(one, f"/sessions/{first['session']}/resume", "POST")
+    agent.client.base_url = f"{other.url}/v1"
+    assert (await agent.run("Go on.", limit=1)).calls
+    second, old = await latest_run(one), (await ask(one, f"/runs/{first['id']}"))["run"]
+    assert (old["reason"], bool(old["resumed_at"]), old["followed_by"]) == ("operator", True, second["id"])
+
+    assert (await loopstop("stop", second["id"], "--db", postgres_db)).status == 0
+    assert "An operator stopped" in (await agent.step()).text
+    assert (await loopstop("resume", "nightly", "--db", postgres_db)).status == 0
+    agent.client.base_url = f"{one.url}/v1"
+    assert (await agent.run("Go on.")).text == "All pages are read."
 
 
 async def play(script, provider, http, proxies):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.analysis.reports.key_names import Key, KeyStatus
-from loopstop.analysis.reports.units import Totals, each_totals, moment, sums, totals_of
+from loopstop.analysis.reports.units import Totals, each_totals, midnight, moment, sums, totals_of
 from loopstop.guard.budgets import NEARLY_SPENT
 from loopstop.guard.policy import Policy, Scope
 from loopstop.guard.spend import DOLLAR
@@ -17,6 +17,7 @@ from loopstop.store.base import Store, among
 
 HISTORY_DAYS = 30
 SPENT = 0.98  # of a budget: requests stop just short of a limit, and not at it
+LAST_REQUESTS = 5  # of the usual size: a run needs room for two more, and its last are twice as large as its mean
 
 
 class Budget(Struct, frozen=True):
@@ -45,7 +46,7 @@ class KeySpend(Struct, frozen=True, kw_only=True):
     today: Totals
     month: Totals
     budgets: list[Budget]  # the fullest first
-    is_spent: bool  # the first of them has run out
+    spent: Budget | None  # one of them that has run out
     days: list[Day] = []  # of the last `HISTORY_DAYS`, those with any spend
 
 
@@ -54,20 +55,20 @@ async def read_keys(store: Store, names: Mapping[str, Key], now: float, since: d
     today = moment(now).date()
     month = today.replace(day=1)
     columns = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month))
-    rows = await store.read(
-        f"SELECT key, MAX(CASE WHEN day = ? THEN exhausted END), {columns} FROM key_days WHERE day >= ? GROUP BY key",
-        *(str(today), str(min(since, month))),
-    )
+    rows = await store.read(f"SELECT key, {columns} FROM key_days WHERE day >= ? GROUP BY key", str(min(since, month)))
     keys: dict[str, Key] = {}
     spent: defaultdict[str, list[Totals]] = defaultdict(lambda: [Totals()] * 3)
-    turned_away = set()
-    for sha256, exhausted, *spend in rows:
+    for sha256, *spend in rows:
         key = names.get(sha256) or Key(sha256)
         keys[key.sha256] = key
         spent[key.sha256] = [one + other for one, other in zip(spent[key.sha256], each_totals(spend), strict=True)]
-        if exhausted:
-            turned_away.add(key.sha256)
-    return sorted((_spend_of(key, spent[sha256], sha256 in turned_away) for sha256, key in keys.items()), key=_urgency)
+    stopped = await store.read(
+        """SELECT key FROM key_days WHERE day = ? AND exhausted = 1 UNION SELECT key FROM runs
+        WHERE stopped_at >= ? AND (stop_scope = 'month' OR (stop_scope = 'day' AND stopped_at >= ?))""",
+        *(str(today), midnight(month), midnight(today)),
+    )
+    met_limit = {names[sha256].sha256 for (sha256,) in stopped if sha256 in names}
+    return sorted((_spend_of(key, spent[sha256], sha256 in met_limit) for sha256, key in keys.items()), key=_urgency)
 
 
 async def with_days(store: Store, names: Mapping[str, Key], keys: list[KeySpend], since: date) -> list[KeySpend]:
@@ -82,10 +83,11 @@ async def with_days(store: Store, names: Mapping[str, Key], keys: list[KeySpend]
     ]
 
 
-def _spend_of(key: Key, spent: list[Totals], was_turned_away: bool) -> KeySpend:
+def _spend_of(key: Key, spent: list[Totals], met_limit: bool) -> KeySpend:
     period, today, month = spent
     budgets = [*_budgets(key.policy, Scope.DAY, today), *_budgets(key.policy, Scope.MONTH, month)]
     budgets = [] if key.status is KeyStatus.REVOKED else sorted(budgets, key=lambda budget: -budget.share)
+    rounds = {Scope.DAY: today.rounds, Scope.MONTH: month.rounds}
     return KeySpend(
         key=key.label,
         sha256=key.sha256,
@@ -96,17 +98,15 @@ def _spend_of(key: Key, spent: list[Totals], was_turned_away: bool) -> KeySpend:
         today=today,
         month=month,
         budgets=budgets,
-        is_spent=bool(budgets)
-        and _is_spent(budgets[0], today if budgets[0].scope is Scope.DAY else month, was_turned_away),
+        spent=next((each for each in budgets if _is_spent(each, rounds[each.scope], met_limit)), None),
     )
 
 
-def _is_spent(budget: Budget, used: Totals, was_turned_away: bool) -> bool:
-    """A key that was turned away may have been given more since, so that alone does not show it."""
-    usual_request = budget.used / max(used.rounds, 1)
-    if budget.share >= SPENT or budget.used + usual_request > budget.limit:
-        return True
-    return was_turned_away and (budget.share >= NEARLY_SPENT or budget.used + 2 * usual_request > budget.limit)
+def _is_spent(budget: Budget, rounds: int, met_limit: bool) -> bool:
+    """A key that met a limit may have been given more since, so little must be left as well."""
+    usual_request = budget.used / max(rounds, 1)
+    is_nearly_spent = budget.share >= NEARLY_SPENT or budget.used + LAST_REQUESTS * usual_request > budget.limit
+    return budget.share >= SPENT or (met_limit and is_nearly_spent)
 
 
 def _budgets(policy: Policy, scope: Scope, used: Totals) -> Iterator[Budget]:

@@ -67,8 +67,8 @@ def spent(spend: Totals) -> str:
     tokens = amount(spend.tokens, "tokens")
     if spend.unpriced_tokens and not spend.dollars:
         return f"{tokens}, unpriced"
-    unpriced = f" without {count(spend.unpriced_tokens)} unpriced tokens" if spend.unpriced_tokens else ""
-    return f"{tokens}, {dollars(spend.dollars)}{unpriced}"
+    unpriced = f" ({count(spend.unpriced_tokens)} unpriced)" if spend.unpriced_tokens else ""
+    return f"{tokens}{unpriced}, {dollars(spend.dollars)}"
 
 
 def why(run: Run) -> tuple[str, str]:
@@ -100,7 +100,7 @@ def sequel(run: Run) -> str:
     at = run.asked_step if run.stopped_step is None else run.stopped_step
     if at is None or run.steps <= at:
         return "The agent finished with its next answer." if at is not None and run.finished else ""
-    saving = f" ({spent(run.saving)})" if run.saving else ""
+    saving = f", spending {spent(run.saving)}" if run.saving else ""
     return f"It went on for {plural(run.steps - at, 'more step')}{saving}{', and then finished' * run.finished}."
 
 
@@ -152,7 +152,7 @@ def _trouble(run: Run, now: datetime) -> Iterator[Note]:
         yield Note("warn", "Stalled.", f"The result of {run.awaited_tool} was due {ago(run.due_at, now)}. {beyond}")
     elif run.status is Status.IDLE and run.due_at and run.due_at < now:
         yield Note("info", "Idle.", f"The result of {run.awaited_tool} never came, so the agent has probably ended.")
-    elif run.state != "healthy":
+    elif run.state != "healthy" and run.enforced and not run.finished:
         yield Note("warn", f"{run.state.capitalize()}.", run.finding)
     if run.failed_status:
         yield Note("bad", "Provider error.", f"{why(run)[1]} {_ADVICE.get(run.failed_status, '')}".strip())
@@ -170,7 +170,7 @@ def problems(found: Problems, now: datetime) -> Iterator[Note]:
 
 def _failing(failing: FailingProvider, now: datetime) -> Note:
     requests = "request" if failing.requests == 1 else plural(failing.requests, "request")
-    text = f"The last {requests} of {keys(failing.keys)} failed, most recently {ago(failing.last_at, now)}."
+    text = f"The last {requests} of {keys(failing.keys)} failed, the latest {ago(failing.last_at, now)}."
     return Note(
         "bad",
         f"Requests to the provider are failing with HTTP {failing.status}.",

@@ -12,6 +12,7 @@ from loopstop.guard.history.steps import Answer, Call, Result, Step
 LENGTH = 400
 MAX_CALLS = 8
 HEAD, TAIL = 400, 800  # characters kept at the two ends of a stored text: an error is usually at its end
+SLACK = 200  # characters that are not worth cutting out
 MAX_ENTRIES = 20  # at each end of a list or an object in JSON
 MAX_DEPTH = 4
 MARKUP = 8  # colours can make a text this many times as long as it reads
@@ -87,11 +88,14 @@ def _lines(value: object, name: str, depth: int) -> Iterator[str]:
 def _ends(text: str) -> str:
     if len(text) <= MARKUP * (HEAD + TAIL):
         head = tail = _plain(text)
-        if len(head) <= HEAD + len(_GAP) + TAIL:
+        if len(head) <= HEAD + TAIL + SLACK:
             return head
     else:
         head, tail = _plain(text[: MARKUP * HEAD]), _plain(text[-MARKUP * TAIL :])
-    return f"{head[:HEAD]}{_GAP}{tail[-TAIL:]}"
+    head, tail = head[:HEAD], tail[-TAIL:]
+    # Whole lines, where that loses little.
+    head_end, tail_start = head.rfind("\n", HEAD // 2), tail.find("\n", 0, TAIL // 4) + 1
+    return f"{head if head_end < 0 else head[:head_end]}{_GAP}{tail[tail_start:]}"
 
 
 def _plain(text: str) -> str:

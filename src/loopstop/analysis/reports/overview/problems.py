@@ -13,7 +13,7 @@ from loopstop.guard.policy import UNLIMITED
 from loopstop.store.accounts import day_of
 from loopstop.store.base import Store
 
-FAILURES = 3  # of one key's requests in a row, unless it has made no others today
+FAILURES = 3  # of one key's requests in a row, unless none has succeeded today
 REMEMBERED = 3600.0  # seconds: agents give up, so the request that would show a recovery may never come
 
 
@@ -56,4 +56,4 @@ async def problems_of(store: Store, names: Mapping[str, Key], keys: Sequence[Key
         own = [row for row in rows if row[2] == status]
         labels = dict.fromkeys(names.get(sha256, Key(sha256)).label for sha256, *_ in own)
         failing.append(FailingProvider(status, list(labels), sum(row[1] for row in own), moment(own[0][3])))
-    return Problems(failing, [SpentBudget(key.key, key.budgets[0], key.enforced) for key in keys if key.is_spent])
+    return Problems(failing, [SpentBudget(key.key, key.spent, key.enforced) for key in keys if key.spent])

@@ -10,10 +10,10 @@ from loopstop.config.tables import quoted
 from loopstop.guard.policy import Policy, split_pattern
 from loopstop.guard.progress.assessments import (
     CallAssessment,
-    Outcome,
     Progress,
     StepAssessment,
     StepKind,
+    Trace,
     decode_assessments,
 )
 from loopstop.guard.signals.loop import WITHOUT_CONTENT
@@ -23,6 +23,7 @@ from loopstop.store.base import Store
 STEPS_BEFORE = 200  # the stop that are read: no leash is longer
 MAX_TURNS = 2_000
 SUSPECT = 3  # stale steps without new content between them, after an observed stop, that might have led to another
+IN_TEXT = 2  # steps without a call, from which they are part of the loop
 MAX_NAME = 200  # characters of a tool's name that are spelled out
 
 _SIGNALS = {Reason.USELESS: "useless", Reason.BABBLE: "babble", Reason.DRIFT: "drift", Reason.TIMEOUT: "timeout"}
@@ -38,15 +39,15 @@ async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
     steps = [step for stretch in stretches for step in stretch]
     settings = _for_tools(steps, run.reason)
     off = {_SIGNALS[run.reason]} if run.reason in _SIGNALS else set()
-    if run.reason is Reason.FAILURES:
-        settings["failures_running",] = '"none"'
+    # An action or an answer in text has no tool to name.
+    in_text = [step for step in steps if step.traces and not step.calls and (step.failed or step.progress in _REPEATED)]
+    if run.reason is Reason.FAILURES or (in_text and policy.failures_running):
+        settings[("failures_running",)] = '"none"'
     if any(step.kind is StepKind.DROPPED for step in steps):
-        off.add("resent")
+        off |= {"resent", "unmoved"}
     if any(sum(step.progress is Progress.PROGRESS for step in each) >= WITHOUT_CONTENT // 2 for each in stretches):
         off.add("unmoved")
-    # An action written as text has no tool to name.
-    in_text = sum(step.progress is Progress.STALE and bool(step.traces) and not step.calls for step in steps)
-    if in_text >= SUSPECT or not (settings or off):
+    if len(in_text) >= IN_TEXT or not (settings or off):
         off.add("loop")
     if off:
         settings["signals_off",] = f"[{', '.join(map(quoted, sorted(off | policy.signals_off)))}]"
@@ -66,36 +67,33 @@ def _suspect_stretches(assessments: Sequence[StepAssessment], stop: int) -> Iter
 
 
 def _for_tools(steps: Sequence[StepAssessment], reason: Reason) -> Settings:
-    """`polling` is preferred to `exempt`, since what such a tool brings still counts as progress."""
-    settings: Settings = {}
-    named = set()
-    for step in steps:
-        for call, trace in zip(step.calls, step.traces, strict=False):
-            entry = ("tools", _entry(call))
-            if trace.kind is StepKind.REWORDED and trace.failure:  # which polling does not excuse
-                settings[*entry, "exempt"] = "true"
-            elif trace.kind is StepKind.RETRY or trace.kind >= StepKind.ALTERED:
-                settings[*entry, "polling"] = "true"
-            elif not (trace.failure or trace.late) or reason not in (Reason.ATTEMPTS, Reason.BREAKER):
-                continue
-            named.add(call.tool)
-            if reason is Reason.ATTEMPTS:
-                settings[*entry, "polling"] = "true"
-            if call.outcome is Outcome.OUTAGE and (trace.late or reason is Reason.BREAKER):
-                settings[*entry, "breaker", "outages"] = "0"
+    """`polling` is preferred to `exempt`, under which nothing is progress, but excuses no reworded call that fails."""
+    made = [pair for step in steps for pair in zip(step.calls, step.traces, strict=False)]
+    suspect = [(call, trace) for call, trace in made if _is_suspect(trace, reason)]
+    exempt = {entry_for(call) for call, trace in suspect if trace.kind is StepKind.REWORDED and trace.failure}
+    entries = {entry_for(call) for call, _ in suspect}
     # A refusal does not record the entry that its call falls under.
     refused = (call for step in steps if step.progress is Progress.REFUSED for call in step.calls)
-    for call in (call for call in refused if call.tool not in named):
-        settings["tools", _entry(call), "polling"] = "true"
-        if reason is Reason.BREAKER:
-            settings["tools", _entry(call), "breaker", "outages"] = "0"
-    return {
-        path: value for path, value in settings.items() if path[2] == "exempt" or (*path[:2], "exempt") not in settings
-    }
+    named = {call.tool for call, _ in suspect}
+    entries |= {entry_for(call) for call in refused if call.tool not in named}
+    late = {entry_for(call) for call, trace in suspect if trace.late}
+    settings: Settings = {}
+    for entry in entries - {""}:
+        settings["tools", entry, "exempt" if entry in exempt else "polling"] = "true"
+        if entry not in exempt and (reason is Reason.BREAKER or entry in late):
+            settings["tools", entry, "breaker", "outages"] = "0"
+    return settings
 
 
-def _entry(call: CallAssessment) -> str:
+def _is_suspect(trace: Trace, reason: Reason) -> bool:
+    """Whether the call repeated, or is of the kind that was stopped before it came to repeat."""
+    if trace.kind is StepKind.RETRY or trace.kind >= StepKind.ALTERED or reason is Reason.USELESS:
+        return True
+    return bool(trace.failure or trace.late) and reason in (Reason.ATTEMPTS, Reason.BREAKER, Reason.FAILURES)
+
+
+def entry_for(call: CallAssessment) -> str:
     """The entry under `tools` that the call has by an argument, or else a pattern for its tool's name alone."""
     if split_pattern(call.rule)[1] is not None:
         return call.rule
-    return re.sub(r"[()]", "?", glob.escape(call.tool[:MAX_NAME])) + ("" if 0 < len(call.tool) <= MAX_NAME else "*")
+    return re.sub(r"[()]", "?", glob.escape(call.tool[:MAX_NAME])) + "*" * (len(call.tool) > MAX_NAME)
