@@ -3,7 +3,8 @@
     python bench/exchanges.py EXCHANGES.jsonl.gz
 
 Each line has `id`, `protocol` (chat, responses or messages), `request` (an object, or null), `status`,
-`content_type` and `body`. Exits 1 if any exchange differs, apart from the usage that the proxy asks for.
+`content_type` and `body`. Exits 1 if any exchange differs, apart from the usage that the proxy asks for,
+or if the overview's tokens and dollars, to the cent, are not those that the exchanges report themselves.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
 from itertools import pairwise
 
 import aiohttp
@@ -22,11 +25,14 @@ import structlog
 from aiohttp import web
 
 from loopstop.config import Options
+from loopstop.dashboard.token import admin_token
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
 from loopstop.proxy.server.serving import running
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+KEY = "sk-recorded"
+PRICE = 100  # dollars for a million tokens of any kind, where the provider reports no cost; high, so that errors show
 
 
 def load(path):
@@ -65,6 +71,37 @@ def without_usage_chunks(body):
     return b"".join(event for event in re.split(rb"(?<=\n\n)|(?<=\n\r\n)", body) if not is_usage(event))
 
 
+def objects_in(exchange):
+    texts = re.findall(r"^data: ?(.*)", exchange["body"], re.MULTILINE) if is_stream(exchange) else [exchange["body"]]
+    for text in texts:
+        with suppress(ValueError):
+            if isinstance(found := json.loads(text, parse_float=Decimal), dict):
+                yield found
+
+
+def own_usage(exchange):
+    """The tokens and dollars that an answer reports, read without the product's code. None if it reports no tokens."""
+    usage = {}
+    for each in objects_in(exchange):
+        for holder in (each, each.get("message"), each.get("response"), each.get("x_groq")):
+            if isinstance(holder, dict) and isinstance(holder.get("usage"), dict):
+                usage |= {name: value for name, value in holder["usage"].items() if value is not None}
+    if exchange["protocol"] == "messages":
+        names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+        tokens = sum(part.get(name) or 0 for part in usage.get("iterations") or [usage] for name in names)
+    else:
+        parts = usage.get("prompt_tokens", usage.get("input_tokens", 0)) + usage.get(
+            "completion_tokens", usage.get("output_tokens", 0)
+        )
+        tokens = max(parts, usage.get("total_tokens", 0))
+    cost = usage.get("cost", Decimal(tokens * PRICE) / 10**6)
+    cost = Decimal(usage["cost_in_usd_ticks"]) / 10**10 if "cost_in_usd_ticks" in usage else cost
+    cost = cost["total_cost"] if isinstance(cost, dict) else cost
+    if usage.get("is_byok"):
+        cost += usage.get("cost_details", {}).get("upstream_inference_cost") or 0
+    return (tokens, cost) if tokens and exchange["status"] == 200 else None
+
+
 class Playback:
     """The provider's side: answers with the current exchange, in random pieces."""
 
@@ -84,11 +121,11 @@ class Playback:
         return response
 
 
-async def faults_of(exchange, http, origin, playback):
+async def faults_of(exchange, http, origin, playback, key):
     request, body = request_of(exchange), exchange["body"].encode()
     sent = json.dumps(request).encode()
     playback.exchange, playback.got = exchange, []
-    headers = {"authorization": f"Bearer sk-{exchange['id']}", "content-type": "application/json"}
+    headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
     async with http.post(origin + PATHS[exchange["protocol"]], data=sent, headers=headers) as response:
         status, received = response.status, await response.read()
 
@@ -103,33 +140,68 @@ async def faults_of(exchange, http, origin, playback):
     return faults
 
 
-async def main(args):
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    chance, passed, total = random.Random(args.seed), Counter(), Counter()
-    playback, app = Playback(chance), web.Application(client_max_size=2**28)
+@asynccontextmanager
+async def proxy_before(playback, **settings):
+    app = web.Application(client_max_size=2**28)
     app.router.add_post("/{path:.*}", playback.answer)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    with tempfile.TemporaryDirectory() as folder:
-        overrides = {"embedder": {"backend": "off"}, "dashboard": {"token_file": f"{folder}/token"}}
-        upstream = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-        options = Options(upstream=upstream, port=0, db=f"{folder}/store.db", overrides=overrides)
-        async with running(options) as proxy, aiohttp.ClientSession() as http:
-            for exchange in load(args.exchanges):
-                faults = await faults_of(exchange, http, proxy.url, playback)
-                body = exchange["body"].encode()
-                whole = assessment(exchange, [body])
-                if any(assessment(exchange, split(body, chance)) != whole for _ in range(args.splits)):
-                    faults.append("the reading depends on the splits")
-                if faults:
-                    print(f"{exchange['id']}: {'; '.join(faults)}")
-                total[exchange["protocol"]] += 1
-                passed[exchange["protocol"]] += not faults
-    await runner.cleanup()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            overrides = {"embedder": {"backend": "off"}, "dashboard": {"token_file": f"{folder}/token"}} | settings
+            upstream = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+            async with running(
+                Options(upstream=upstream, port=0, db=f"{folder}/store.db", overrides=overrides)
+            ) as proxy:
+                yield proxy
+    finally:
+        await runner.cleanup()
+
+
+async def check_relaying(exchanges, chance, splits):
+    playback, passed, total = Playback(chance), Counter(), Counter()
+    async with proxy_before(playback) as proxy, aiohttp.ClientSession() as http:
+        for exchange in exchanges:
+            faults = await faults_of(exchange, http, proxy.url, playback, f"sk-{exchange['id']}")
+            body = exchange["body"].encode()
+            whole = assessment(exchange, [body])
+            if any(assessment(exchange, split(body, chance)) != whole for _ in range(splits)):
+                faults.append("the reading depends on the splits")
+            if faults:
+                print(f"{exchange['id']}: {'; '.join(faults)}")
+            total[exchange["protocol"]] += 1
+            passed[exchange["protocol"]] += not faults
     for protocol in total:
         print(f"{protocol}: {passed[protocol]} of {total[protocol]} passed")
-    return int(passed != total)
+    return passed == total
+
+
+async def spend_in_overview(exchanges, chance):
+    playback, prices = Playback(chance), {"*": {"input": PRICE, "output": PRICE}}
+    async with proxy_before(playback, prices=prices) as proxy, aiohttp.ClientSession() as http:
+        for exchange in exchanges:
+            await faults_of(exchange, http, proxy.url, playback, KEY)
+        headers = {"authorization": f"Bearer {admin_token(proxy.config)}"}
+        async with http.get(f"{proxy.url}/loopstop/api/overview", headers=headers) as response:
+            return (await response.json())["spend"]
+
+
+async def check_spend(exchanges, chance):
+    """An answer that reports no usage is charged by an estimate, and so is left out."""
+    reporting = list(filter(own_usage, exchanges))
+    usages = list(map(own_usage, reporting))
+    own = f"{sum(tokens for tokens, _ in usages):,} tokens and ${sum(cost for _, cost in usages):.2f}"
+    spend = await spend_in_overview(reporting, chance)
+    shown = f"{spend['tokens']:,} tokens and ${spend['dollars']:.2f}"
+    print(f"{len(reporting)} exchanges report {own}; the overview has {shown}")
+    return own == shown
+
+
+async def main(args):
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    chance, exchanges = random.Random(args.seed), load(args.exchanges)
+    return int(not all([await check_relaying(exchanges, chance, args.splits), await check_spend(exchanges, chance)]))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
 import time
 
+import openai
 import pytest
 
 from loopstop.analysis.judgments import Chance
 from loopstop.analysis.reports.judgments import read_judgments
 from loopstop.analysis.reports.keys import Budget
 from loopstop.analysis.reports.overview import Stops, read_overview
+from loopstop.analysis.reports.overview.problems import FAILURES, REMEMBERED
 from loopstop.analysis.reports.review import SAMPLE, read_review
-from loopstop.analysis.reports.runs import RunFilter, Status, list_runs
+from loopstop.analysis.reports.runs import PAGE, RunFilter, Status, list_runs
 from loopstop.analysis.reports.timeline import WINDOW, read_timeline
 from loopstop.config import Options, load
 from loopstop.guard.verdicts import Reason
 from loopstop.store.controls import Mark, mark_stop
 from tests.past import DAY, NOTICE, TOKENS, add_run, insert, sha256
+from tests.provider import Reply
 
 
 async def overview(store, days=7, **settings):
@@ -153,3 +156,47 @@ async def test_only_a_stop_can_be_marked(store):
 async def test_a_finish_that_the_guard_forced_is_not_the_agents_choice(store, enforced, last):
     await add_run(store, "ppp", judgments="xxx", stop="useless", finished=1, enforced=enforced)
     assert (await read_judgments(store, time.time(), 7)).by_streak[-1] == last
+
+
+async def test_every_marked_stop_can_be_reached(store):
+    runs = [await add_run(store, "p", stop="loop", review="right", ago=100 + number) for number in range(PAGE + 2)]
+    first = await read_review(store, time.time())
+    second = await read_review(store, time.time(), before=int(first.next_before))
+
+    assert [int(run.id) for run in first.marked + second.marked] == runs
+    assert second.next_before is None
+    assert (await read_review(store, time.time(), mark=Mark.WRONG)).marked == []
+
+
+async def test_a_name_beyond_ascii_is_found_in_any_letter_case(start_proxy, http, db, store):
+    proxy, body = await start_proxy(db=db), {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi."}]}
+    names = {"Отчёт-Москва": "ЁТ-МОСК", "Straße": "STRASSE", "ΟΔΟΣ": "οδος", "Cafe\u0301 noir": "CAFÉ N"}  # noqa: RUF001
+    for name in names:
+        await http.post(f"{proxy.url}/s/{name}/v1/chat/completions", json=body)
+
+    for record, text in zip(await proxy.recorded(len(names)), names.values(), strict=True):
+        assert await found(store, search=text) == [record.run]
+
+
+async def test_a_key_whose_name_has_gone_to_another_is_marked_and_not_held_to_its_budget(store):
+    await add_run(store, key="ci", ago=0)
+    keys = {"ci": {"sha256": sha256("rotated"), "policy": {"day": {"tokens": 1}}}}
+
+    report = await overview(store, keys=keys)
+
+    assert [(key.key, key.status, key.budgets) for key in report.keys] == [("ci", "replaced", [])]
+    assert report.problems.spent == []
+
+
+async def test_one_failure_among_answers_is_no_failing_provider(provider, start_proxy, make_agent, db, store):
+    proxy = await start_proxy(db=db)
+    provider.script = [Reply("Hello."), Reply("Overloaded.", status=529)]
+    await make_agent(proxy).run()
+    seen = []
+    for _ in range(FAILURES):
+        with pytest.raises(openai.APIStatusError):
+            await make_agent(proxy).run()
+        seen.append([each.status for each in (await overview(store)).problems.failing])
+
+    assert seen == [[]] * (FAILURES - 1) + [[529]]
+    assert (await read_overview(store, load(Options()), time.time() + REMEMBERED)).problems.failing == []

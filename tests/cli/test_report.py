@@ -5,7 +5,7 @@ import time
 from click.testing import CliRunner
 
 from loopstop.cli import main
-from tests.past import add_run
+from tests.past import DAY, add_run
 
 
 async def report(*arguments):
@@ -40,3 +40,28 @@ async def test_a_mistyped_path_is_named_and_no_store_is_made_there(tmp_path):
     assert status == 1
     assert "tpyo.db" in text
     assert not list(tmp_path.iterdir())
+
+
+async def test_the_report_totals_what_enforcing_would_have_saved(store, db):
+    endless = await add_run(store, "p" * 10, stop="loop", enforced=0, stopped_step=4)
+    await add_run(store, "p" * 10, stop="rounds", enforced=0, stopped_step=8, finished=1, key="research")
+    await add_run(store, "p" * 10, enforced=0, asked_step=7, finished=1, key="research")
+    await add_run(store, "p" * 10, stop="loop", enforced=0, stopped_step=1, ago=9 * DAY)
+    await add_run(store, "p" * 10, stop="loop")
+
+    _, text = await report("--db", db)
+    observed = json.loads((await report("--db", db, "--json"))[1])["observed"]
+
+    ended, asked = ([row.split() for row in part.splitlines()[2:-1]] for part in text.split("\n\n")[1:3])
+    assert ended == [
+        ["All", "keys", "2", "1", "8,000", "$0.08"],
+        ["ci", "1", "0", "6,000", "$0.06"],
+        ["research", "1", "1", "2,000", "$0.02"],
+    ]
+    assert asked == [["All", "keys", "1", "1", "3,000", "$0.03"], ["research", "1", "1", "3,000", "$0.03"]]
+    assert "loopstop runs --asked --days 7" in text
+    assert observed["largest"][0]["id"] == str(endless)
+    assert [(key["key"], key["ended"]["runs"], key["asked"]["runs"]) for key in observed["keys"]] == [
+        ("ci", 1, 0),
+        ("research", 1, 1),
+    ]

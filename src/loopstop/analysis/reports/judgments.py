@@ -1,6 +1,7 @@
 """Whether the recorded agents acted on their own judgment."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -20,16 +21,18 @@ class Judgments(Struct, frozen=True):
 async def read_judgments(store: Store, now: float, days: int) -> Judgments:
     """Forks are left out, since their first steps are their parents'."""
     rows = await store.read(
-        """SELECT judgments, finished, CASE enforced WHEN 1 THEN stopped_step END FROM runs
-        WHERE id >= ? AND judgments <> '' AND forked_from IS NULL""",
+        """SELECT judgments, finished, CASE enforced WHEN 1 THEN stopped_step END, COUNT(*) FROM runs
+        WHERE id >= ? AND judgments <> '' AND forked_from IS NULL GROUP BY 1, 2, 3""",
         first_id_at(midnight(first_day(now, days))),
     )
     return await asyncio.to_thread(_judgments_of, rows)
 
 
 def _judgments_of(rows: Sequence[Row]) -> Judgments:
-    histories = [_own_choices(*row) for row in rows]
-    return Judgments(len(histories), finishing_by_streak(histories), delta(histories))
+    histories: Counter[History] = Counter()
+    for judgments, finished, stopped_step, runs in rows:
+        histories[_own_choices(judgments, finished, stopped_step)] += runs
+    return Judgments(histories.total(), finishing_by_streak(histories), delta(histories))
 
 
 def _own_choices(judgments: str, finished: int, stopped_step: int | None) -> History:

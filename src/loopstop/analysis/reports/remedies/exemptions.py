@@ -23,7 +23,6 @@ from loopstop.store.base import Store
 STEPS_BEFORE = 200  # the stop that are read: no leash is longer
 MAX_TURNS = 2_000
 SUSPECT = 3  # stale steps without new content between them, after an observed stop, that might have led to another
-IN_TEXT = 2  # steps without a call, from which they are part of the loop
 MAX_NAME = 200  # characters of a tool's name that are spelled out
 
 _SIGNALS = {Reason.USELESS: "useless", Reason.BABBLE: "babble", Reason.DRIFT: "drift", Reason.TIMEOUT: "timeout"}
@@ -47,7 +46,7 @@ async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
         off |= {"resent", "unmoved"}
     if any(sum(step.progress is Progress.PROGRESS for step in each) >= WITHOUT_CONTENT // 2 for each in stretches):
         off.add("unmoved")
-    if len(in_text) >= IN_TEXT or not (settings or off):
+    if in_text or not (settings or off):
         off.add("loop")
     if off:
         settings["signals_off",] = f"[{', '.join(map(quoted, sorted(off | policy.signals_off)))}]"
