@@ -94,7 +94,7 @@ def own_usage(exchange):
             "completion_tokens", usage.get("output_tokens", 0)
         )
         tokens = max(parts, usage.get("total_tokens", 0))
-    cost = usage.get("cost", Decimal(tokens * PRICE) / 10**6)
+    cost = usage.get("cost", Decimal(tokens * PRICE if request_of(exchange).get("model") else 0) / 10**6)
     cost = Decimal(usage["cost_in_usd_ticks"]) / 10**10 if "cost_in_usd_ticks" in usage else cost
     cost = cost["total_cost"] if isinstance(cost, dict) else cost
     if usage.get("is_byok"):

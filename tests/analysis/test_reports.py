@@ -188,8 +188,10 @@ async def test_a_key_whose_name_has_gone_to_another_is_marked_and_not_held_to_it
     assert report.problems.spent == []
 
 
-async def test_one_failure_among_answers_is_no_failing_provider(provider, start_proxy, make_agent, db, store):
+async def test_one_failure_among_answers_is_no_failing_provider(provider, start_proxy, make_agent, http, db, store):
     proxy = await start_proxy(db=db)
+    assert (await http.post(f"{proxy.url}/api/show", json={})).status_code == 404
+    assert (await overview(store)).problems.failing == []
     provider.script = [Reply("Hello."), Reply("Overloaded.", status=529)]
     await make_agent(proxy).run()
     seen = []

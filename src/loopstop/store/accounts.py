@@ -81,7 +81,9 @@ def totals(record: Record) -> tuple[int, int, int, int, float, int]:
 
 def failed_status(record: Record) -> int | None:
     """The status of a request that the provider refused, or could not be reached for."""
-    return record.status if record.failure in (Failure.UPSTREAM_STATUS, Failure.UPSTREAM_UNREACHABLE) else None
+    is_probe = not record.run and record.status in (404, 405)  # clients try out paths that a provider may not have
+    has_failed = record.failure in (Failure.UPSTREAM_STATUS, Failure.UPSTREAM_UNREACHABLE)
+    return record.status if has_failed and not is_probe else None
 
 
 def folded(name: str) -> str:

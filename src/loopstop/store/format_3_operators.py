@@ -80,7 +80,7 @@ _SESSIONS = (
     """UPDATE runs SET followed_by = next.run FROM (
         SELECT parent.run AS after, MIN(later.id) AS run FROM runs later JOIN turns own ON own.id = later.id
         JOIN turns parent ON parent.id = own.parent WHERE later.forked_from IS NULL AND own.state < 4 GROUP BY 1) next
-    WHERE next.after = runs.id AND stopped_at IS NOT NULL""",
+    WHERE next.after = runs.id AND stopped_at IS NOT NULL AND enforced = 1""",
     """UPDATE runs SET resumed_at = sessions.resumed_at FROM sessions
     WHERE sessions.id = runs.session AND stopped_at IS NOT NULL AND runs.enforced = 1
     AND runs.last_at < sessions.resumed_at

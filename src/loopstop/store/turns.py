@@ -84,7 +84,7 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
         await tx.fetch(sql, record.step, run.id)
     if _may_follow_a_stop(row):
         sql = """UPDATE runs SET followed_by = ? WHERE id = (SELECT run FROM turns WHERE id = ?)
-            AND stopped_at IS NOT NULL AND followed_by IS NULL"""
+            AND stopped_at IS NOT NULL AND enforced = 1 AND followed_by IS NULL"""
         await tx.fetch(sql, run.id, row.parent)
 
 

@@ -1,6 +1,7 @@
 // Keeps a page up to date and sends its forms, changing only what differs: focus, selection and place stay.
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");
+const PATIENCE = 15_000; // milliseconds
 let latest = Promise.resolve();
 
 // The node from `from` on that `next` is the new version of. Nodes are never moved, which would take their focus.
@@ -15,14 +16,21 @@ function counterpart(from, next) {
 
 function update(node, next) {
   if (node.isEqualNode(next)) return;
-  if (node.nodeType !== Node.ELEMENT_NODE) return void (node.nodeValue = next.nodeValue);
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    node.nodeValue = next.nodeValue;
+    return;
+  }
   for (const { name } of [...node.attributes]) if (!next.hasAttribute(name)) node.removeAttribute(name);
   for (const { name, value } of next.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   const kept = new Set([...next.children].map((child) => child.id));
   for (const child of [...node.children]) if (child.id && !kept.has(child.id)) child.remove();
   let at = node.firstChild;
   const removeUpTo = (end) => {
-    while (at !== end) [at] = [at.nextSibling, at.remove()];
+    while (at !== end) {
+      const gone = at;
+      at = at.nextSibling;
+      gone.remove();
+    }
   };
   for (const child of [...next.childNodes]) {
     const old = counterpart(at, child);
@@ -41,8 +49,8 @@ function firstRowInView() {
   return [...main.querySelectorAll("li[id], tr[id], article[id]")].find((row) => row.getBoundingClientRect().top >= 0);
 }
 
-async function show(request, row) {
-  const response = await request;
+async function show(url, options, row) {
+  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(PATIENCE) });
   if (response.status === 401) return location.reload();
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -54,8 +62,8 @@ async function show(request, row) {
 }
 
 // One request at a time, so that an older page never replaces a newer one.
-function inTurn(send, failure, row) {
-  latest = latest.then(() => show(send(), row)).then(() => "", () => failure).then((message) => {
+function inTurn(work, failure) {
+  latest = latest.then(work).then(() => "", () => failure).then((message) => {
     trouble.textContent = message;
     trouble.hidden = !message;
   });
@@ -64,7 +72,7 @@ function inTurn(send, failure, row) {
 
 async function refresh() {
   if (document.hidden || !Number(main.dataset.refresh)) return;
-  await inTurn(() => fetch(main.dataset.source), "This page has stopped updating. Is the proxy running?");
+  await inTurn(() => show(main.dataset.source), "This page has stopped updating. Is the proxy running?");
 }
 
 async function tick() {
@@ -82,5 +90,6 @@ main.addEventListener("submit", (event) => {
   event.preventDefault();
   const action = submitter.hasAttribute("formaction") ? submitter.formAction : form.action;
   const body = new URLSearchParams(new FormData(form, submitter));
-  inTurn(() => fetch(action, { method: "POST", body }), "That did not go through. Is the proxy running?", form.closest("article"));
+  const row = form.closest("article");
+  inTurn(() => show(action, { method: "POST", body }, row), "That did not go through. Is the proxy running?");
 });

@@ -15,7 +15,7 @@ from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.units import Totals, decode_turn_state, moment, totals_of
 from loopstop.config import Config
-from loopstop.guard.history.excerpts import Excerpt
+from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.progress.assessments import Opinion, Outcome, Progress, StepAssessment, decode_assessments
 from loopstop.guard.records import Action, Failure
@@ -124,7 +124,7 @@ async def read_timeline(
     return Timeline(
         run=run,
         session=await read_session(store, run.session, config),
-        task=excerpts[0].thought if 0 in excerpts else None,
+        task=readable(excerpts[0].thought) if 0 in excerpts else None,
         first_step=first,
         last_step=last,
         steps=[
