@@ -123,6 +123,22 @@ async def test_a_run_whose_key_is_no_longer_enforced_is_not_said_to_be_stopped(
     assert await page.locator("h1 .pill").inner_text() == "Would stop"
 
 
+async def test_a_run_that_was_ended_stays_so_when_it_goes_on_observed(provider, start_proxy, make_agent, visit):
+    budget = {"policy": {"run": {"rounds": 3}}}
+    enforcing, observing = await start_proxy(**ENFORCED, **budget), await start_proxy(**OBSERVED, **budget)
+    provider.script = diligent(steps=20)
+    agent = make_agent(enforcing)
+    await agent.run()
+
+    agent.client.base_url = f"{observing.url}/v1"
+    await agent.run("No tool calls found.", limit=3)
+
+    text = await visit(observing, f"/runs/{enforcing.records[0].run}")
+    assert "Stopped after step 2: round budget" in text
+    assert "It went on for 2 more steps" in text
+    assert "This key is only observed now" in text
+
+
 async def test_the_answer_that_ended_a_run_is_no_further_step(provider, proxy, make_agent, page, visit):
     provider.script = stubborn()
     agent = make_agent(proxy)

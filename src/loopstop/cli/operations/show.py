@@ -9,7 +9,8 @@ import click
 from msgspec.structs import replace
 
 from loopstop.analysis.reports import sentences
-from loopstop.analysis.reports.sessions import read_session
+from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
 from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
 from loopstop.analysis.wording import ago, duration, plural, printable
@@ -17,8 +18,9 @@ from loopstop.cli.operations.target import Source, find_run, id_argument, with_s
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.guard.history.excerpts import MAX_CALLS
+from loopstop.guard.lineage.position import MAX_STOPS
+from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Outcome, Progress
-from loopstop.guard.verdicts import Reason
 
 INDENT = 6  # the columns of a step's number
 
@@ -129,8 +131,7 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
         degraded = "This was decided without embeddings." if run.degraded else ""
         marked = f"It is marked {run.review}." if run.review else ""
         yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
-        is_waiting = run.enforced and not (run.followed_by or run.resumed_at or (session and session.held))
-        if is_waiting and run.stop_scope in (None, "run") and run.reason is not Reason.OPERATOR:
+        if _goes_on_with_a_message(run, session):
             yield paragraph("A new message to the agent goes on, in a new run.")
     if notes := list(sentences.standing(run, session, now)):
         yield from ("", *map(note, notes))
@@ -138,3 +139,10 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
         yield from ("", paragraph("This setting would have let it pass:", bold=True), "")
         yield from map(printable, timeline.remedy.setting.split("\n"))  # never wrapped, so that it can be pasted
         yield from ("", paragraph(timeline.remedy.note, dim=True))
+
+
+def _goes_on_with_a_message(run: Run, session: Session | None) -> bool:
+    """No command to resume is named here, since the stopped agent may be the one that reads it."""
+    is_held = session is not None and (session.held or session.stops >= MAX_STOPS)
+    has_gone_on = run.followed_by or run.resumed_at or run.steps != run.stopped_step
+    return run.enforced and run.stop_scope in (None, Scope.RUN) and not (is_held or has_gone_on)
