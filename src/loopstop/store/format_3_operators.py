@@ -73,9 +73,10 @@ _STOPS = (
     WHERE stopped_at IS NOT NULL""",
 )
 
+# `id + 0` keeps PostgreSQL from walking a whole table in the order of its ids.
 _SESSIONS = (
     """UPDATE sessions SET enforced = 0
-    WHERE (SELECT enforced FROM runs WHERE session = sessions.id ORDER BY id DESC LIMIT 1) = 0""",
+    WHERE (SELECT enforced FROM runs WHERE session = sessions.id ORDER BY id + 0 DESC LIMIT 1) = 0""",
     # A run has the id of its first turn.
     """UPDATE runs SET followed_by = next.run FROM (
         SELECT parent.run AS after, MIN(later.id) AS run FROM runs later JOIN turns own ON own.id = later.id
@@ -88,10 +89,11 @@ _SESSIONS = (
     """UPDATE runs SET stopped_at = last_at, stopped_step = steps, stop_pending = 1, reason = 'operator',
         finding = 'An operator stopped this session.'
     WHERE stopped_at IS NULL AND finished = 0 AND id IN (
-        SELECT (SELECT MAX(id) FROM runs WHERE session = sessions.id) FROM sessions WHERE held = 1 AND enforced = 1)""",
+        SELECT (SELECT MAX(id + 0) FROM runs WHERE session = sessions.id)
+        FROM sessions WHERE held = 1 AND enforced = 1)""",
     """UPDATE runs SET failed_status = (
         SELECT CASE WHEN failure IN ('upstream_status', 'upstream_unreachable') THEN status END
-        FROM turns WHERE run = runs.id ORDER BY id DESC LIMIT 1)
+        FROM turns WHERE run = runs.id ORDER BY id + 0 DESC LIMIT 1)
     WHERE finished = 0 AND stopped_at IS NULL""",
 )
 

@@ -11,6 +11,9 @@ from loopstop.guard.spend import DOLLAR
 from loopstop.store.accounts import MEASURES
 from loopstop.store.base import Row
 
+# For a run's turns. With a plain `id`, PostgreSQL may walk the whole table in that order to find them.
+IN_ORDER = "ORDER BY id + 0"
+
 decode_turn_state = msgspec.msgpack.Decoder(TurnState).decode
 
 

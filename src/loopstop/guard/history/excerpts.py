@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -71,18 +72,25 @@ def made_readable(stored: Excerpt) -> Excerpt:
 
 def _lines(value: object, name: str, depth: int) -> Iterator[str]:
     """Each value of JSON on lines of its own, after its name."""
-    has_text = isinstance(value, list) and any(isinstance(each, str | dict | list) for each in value[:MAX_ENTRIES])
-    if isinstance(value, dict | list) and (has_text or isinstance(value, dict)) and value and depth < MAX_DEPTH:
-        entries = list(value.items()) if isinstance(value, dict) else [(name, each) for each in value]
-        if len(entries) > 2 * MAX_ENTRIES:
-            entries = [*entries[:MAX_ENTRIES], ("", "…"), *entries[-MAX_ENTRIES:]]
-        for inner, each in entries:
-            yield from _lines(
-                each, f"{name}.{inner}" if name and inner and isinstance(value, dict) else inner, depth + 1
-            )
+    if depth < MAX_DEPTH and (entries := _entries(value, name)):
+        for inner_name, inner in entries:
+            yield from _lines(inner, inner_name, depth + 1)
         return
     text = _ends(value if isinstance(value, str) else msgspec.json.encode(value).decode())
     yield f"{name}:\n{text}" if name and "\n" in text else f"{name}: {text}" if name else text
+
+
+def _entries(value: object, name: str) -> list[tuple[str, object]]:
+    """The first and the last values inside this one, with their names. A list of numbers is left whole."""
+    if isinstance(value, dict):
+        return [(clip(f"{name}.{key}" if name else key), value.get(key, "…")) for key in _both_ends(list(value))]
+    if isinstance(value, list) and any(isinstance(each, str | dict | list) for each in value[:MAX_ENTRIES]):
+        return [(name, each) for each in _both_ends(value)]
+    return []
+
+
+def _both_ends(values: list[Any]) -> list[Any]:
+    return values if len(values) <= 2 * MAX_ENTRIES else [*values[:MAX_ENTRIES], "…", *values[-MAX_ENTRIES:]]
 
 
 def _ends(text: str) -> str:

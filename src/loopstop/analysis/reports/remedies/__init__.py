@@ -40,9 +40,8 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
     notes = [_CUT_SHORT] if run.reason in BUDGET_REASONS and not run.finished else []
     if run.stop_scope is Scope.COMMAND:
         options = (f"--{name.replace('_', '-')} {value}" for (_, name), value in settings.items())
-        return Remedy(
-            f"loopstop run {' '.join(options)}".replace('"', ""), " ".join(["The limit was the command's.", *notes])
-        )
+        command = " ".join(["loopstop run", *options]).replace('"', "")
+        return Remedy(command, " ".join(["The limit was the command's.", *notes]))
     notes += [_NARROWER] if any(path[0] == "tools" for path in settings) else []
     return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
 
@@ -51,9 +50,8 @@ async def _behind_lock(store: Store, config: Config | None, now: float, run: Run
     """A run that the lock turned away did nothing itself, so the stop before it is the one to prevent."""
     if run.spend.rounds or run.steps or run.stop_scope:
         return run
-    before = (
-        "WHERE session = ? AND id < ? AND reason = ? AND stopped_at IS NOT NULL AND rounds > 0 ORDER BY id DESC LIMIT 1"
-    )
+    before = """WHERE session = ? AND id < ? AND reason = ? AND stopped_at IS NOT NULL AND rounds > 0
+        ORDER BY id DESC LIMIT 1"""
     return next(iter(await select_runs(store, config, now, before, run.session, int(run.id), run.reason.value)), run)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from loopstop.analysis.reports.remedies.limits import Settings
 from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.reports.units import IN_ORDER
 from loopstop.config.tables import quoted
 from loopstop.guard.policy import Policy, split_pattern
 from loopstop.guard.progress.assessments import (
@@ -32,7 +33,7 @@ _REPEATED = (Progress.STALE, Progress.REFUSED)
 async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
     """One signal is often only the first to speak, so every tool that repeated is allowed to."""
     stop = run.stopped_step or 0
-    sql = f"SELECT readings FROM turns WHERE run = ? AND step > ? ORDER BY id LIMIT {MAX_TURNS}"
+    sql = f"SELECT readings FROM turns WHERE run = ? AND step > ? {IN_ORDER} LIMIT {MAX_TURNS}"
     rows = await store.read(sql, int(run.id), stop - STEPS_BEFORE)
     stretches = list(_suspect_stretches([each for (blob,) in rows for each in decode_assessments(blob)], stop))
     steps = [step for stretch in stretches for step in stretch]

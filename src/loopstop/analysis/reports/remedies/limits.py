@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from loopstop.analysis.reports.key_names import Key
 from loopstop.analysis.reports.runs import Run
-from loopstop.analysis.reports.units import decode_turn_state
+from loopstop.analysis.reports.units import IN_ORDER, decode_turn_state
 from loopstop.config.tables import SettingPath
 from loopstop.guard.budgets import CostEstimate, to_go_on
 from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
@@ -57,8 +57,8 @@ def _had_default_dollars(key: Key, run: Run) -> bool:
 async def _needs(store: Store, run: Run) -> Spend:
     """What it spent, and what the guard would want to be left for one more step like its largest."""
     ((tokens, price, seconds, trail),) = await store.read(
-        """SELECT MAX(tokens), MAX(money / NULLIF(tokens, 0)), MAX(seconds),
-            (SELECT trail FROM turns WHERE run = ? ORDER BY id DESC LIMIT 1) FROM turns WHERE run = ?""",
+        f"""SELECT MAX(tokens), MAX(money / NULLIF(tokens, 0)), MAX(seconds),
+            (SELECT trail FROM turns WHERE run = ? {IN_ORDER} DESC LIMIT 1) FROM turns WHERE run = ?""",
         *[int(run.id)] * 2,
     )
     # A request that was turned away spent nothing, but the size of its prompt is known.

@@ -13,7 +13,7 @@ from msgspec import Struct
 from loopstop.analysis.reports.remedies import Remedy, read_remedy
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.analysis.reports.sessions import Session, read_session
-from loopstop.analysis.reports.units import Totals, decode_turn_state, moment, totals_of
+from loopstop.analysis.reports.units import IN_ORDER, Totals, decode_turn_state, moment, totals_of
 from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
@@ -110,10 +110,10 @@ async def read_timeline(
         last = min(run.steps, last or run.steps, first + MAX_STEPS - 1)
         first = max(1, min(first, last))
     turns = await store.read(
-        f"{_TURNS} AND step BETWEEN ? AND ? ORDER BY id LIMIT ?", run_id, first - 1, last, MAX_TURNS
+        f"{_TURNS} AND step BETWEEN ? AND ? {IN_ORDER} LIMIT ?", run_id, first - 1, last, MAX_TURNS
     )
     # A history that the proxy first met later on has all its steps in that one turn.
-    following = await store.read(f"{_TURNS} AND step > ? ORDER BY id LIMIT 1", run_id, last)
+    following = await store.read(f"{_TURNS} AND step > ? {IN_ORDER} LIMIT 1", run_id, last)
     ((judgments,),) = await store.read("SELECT MAX(judgments) FROM runs WHERE id = ?", run_id)
 
     assessments: dict[int, StepAssessment] = {}
