@@ -181,7 +181,8 @@ def _failing(failing: FailingProvider, now: datetime) -> Note:
 
 def _spent_budget(found: SpentBudget) -> Note:
     budget, is_daily = found.budget, found.budget.scope is Scope.DAY
-    used = f"It has used {amount(budget.used, budget.measure)} of {amount(budget.limit, budget.measure)}."
+    used = f"It has used {amount(budget.used, budget.measure)} of {amount(budget.limit, budget.measure)}"
+    used += ", which leaves too little to go on." if budget.used < budget.limit else "."
     until = "00:00 UTC" if is_daily else "the next month"
     effect = (
         f"Requests that do not fit are turned away until {until}."

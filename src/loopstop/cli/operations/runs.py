@@ -11,7 +11,7 @@ from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.overview import MAX_DAYS
 from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, RunPage, Status, list_runs
 from loopstop.analysis.reports.search import MAX_ID
-from loopstop.analysis.wording import ago
+from loopstop.analysis.wording import ago, plural
 from loopstop.cli.operations import terminal
 from loopstop.cli.operations.target import Source, with_store
 from loopstop.cli.options import config_option, db_option, key_option
@@ -26,13 +26,30 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
 
 @click.command("runs")
 @click.argument("words", metavar="[SEARCH]", nargs=-1)
-@click.option("--status", type=click.Choice([each.value for each in Status], case_sensitive=False))
-@click.option("--reason", type=click.Choice([each.value for each in Reason if each], case_sensitive=False))
+@click.option(
+    "--status",
+    type=click.Choice([each.value for each in Status], case_sensitive=False),
+    help="Only those that have it now.",
+)
+@click.option(
+    "--reason",
+    type=click.Choice([each.value for each in Reason if each], case_sensitive=False),
+    metavar="REASON",
+    help="Such as loop, useless or dollars.",
+)
 @key_option
 @click.option("--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="Only those started in the last N, in UTC.")
 @click.option("--asked", is_flag=True, help="Only observed runs on which just an opinion would have been asked.")
 @click.option("--finished", is_flag=True, help="Only those that the agent finished, whatever their status.")
-@click.option("--limit", "-n", type=click.IntRange(1, MAX_PAGE), metavar="N", default=LIMIT, show_default=True)
+@click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1, MAX_PAGE),
+    metavar="N",
+    default=LIMIT,
+    show_default=True,
+    help="The most to list.",
+)
 @click.option("--before", type=click.IntRange(0, MAX_ID), metavar="ID", help="Only those older than this run.")
 @terminal.json_option
 @config_option
@@ -73,7 +90,8 @@ def command(
         terminal.write_json(page)
     elif page.runs:
         now = datetime.now(UTC)
-        click.echo(terminal.table(_HEADINGS, (_row(run, now) for run in page.runs), numbers=("Steps", "Cost")))
+        rows, narrow = (_row(run, now) for run in page.runs), (_two_lines(run, now) for run in page.runs)
+        click.echo(terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow))
         if page.next_before:
             click.echo(f"There are older ones: add --before {page.next_before}", err=True)
     else:
@@ -83,15 +101,24 @@ def command(
 
 
 def _row(run: Run, now: datetime) -> Sequence[str]:
-    why = sentences.why(run)[0] + (f"; went on in {run.followed_by}" if run.followed_by else "")
-    status, cost = sentences.STATUSES[run.status], sentences.cost(run.spend)
+    name, cost = clip(run.session_name, NAME_LENGTH), sentences.cost(run.spend)
     return (
         run.id,
-        status,
-        clip(run.session_name, NAME_LENGTH),
+        sentences.STATUSES[run.status],
+        name,
         run.key,
         f"{run.steps:,}",
         cost,
         ago(run.last_at, now),
-        why,
+        _why(run),
     )
+
+
+def _two_lines(run: Run, now: datetime) -> str:
+    facts = (_why(run), plural(run.steps, "step"), sentences.cost(run.spend), f"key {run.key}", ago(run.last_at, now))
+    heading = terminal.paragraph(f"{run.id}  {sentences.STATUSES[run.status]}  {run.session_name}", bold=True)
+    return f"{heading}\n{terminal.paragraph(' · '.join(filter(None, facts)), 2)}"
+
+
+def _why(run: Run) -> str:
+    return sentences.why(run)[0] + (f"; went on in {run.followed_by}" if run.followed_by else "")

@@ -47,13 +47,18 @@ def note(found: Note) -> str:
     return paragraph(f"{found.heading} {text}", fg=_COLOURS[found.tone])
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Collection[str] = ()) -> str:
-    """The last column wraps. Where the others do not fit, each row gets lines of its own, and no cell is cut."""
+def table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    numbers: Collection[str] = (),
+    narrow: Iterable[str] | None = None,
+) -> str:
+    """The last column wraps. Where the others do not fit, each row gets lines of its own: those of `narrow`."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     last_starts = sum(widths[:-1]) + len(_GAP) * (len(widths) - 1)
     if last_starts + min(widths[-1], NARROWEST) > width():
-        return "\n".join(_record(headings, row) for row in cells)
+        return "\n".join(narrow or (_record(headings, row) for row in cells))
 
     def line(row: Sequence[str]) -> str:
         padded = [_padded(cell, size, name in numbers) for cell, size, name in zip(row, widths, headings, strict=True)]
