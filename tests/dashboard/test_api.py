@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import openai
@@ -65,12 +66,35 @@ async def test_a_mark_can_be_made_and_taken_back(proxy, past):
         assert (await ask(proxy, f"/runs/{run}"))["run"]["review"] == mark
 
 
+async def test_without_javascript_a_mark_leads_back_to_its_row(past, operator):
+    run = await add_run(past, stop="loop")
+    [action] = re.findall(r'action="/loopstop(/runs/[^"]+)"', (await operator.get("/review")).text)
+
+    back = await operator.post(action, data={"mark": "right"}, follow_redirects=True)
+
+    assert back.url.fragment == f"sample-{run}"
+    assert f'id="sample-{run}"' in back.text
+    assert (await operator.get("/review?since=nan")).status_code == 400
+
+
+async def test_a_range_of_steps_is_bounded_by_the_run(proxy, past):
+    run = await add_run(past, "p" * 1_100)
+
+    for query, expected in (("first=5&last=7", (5, 7)), ("first=5", (5, 1_004)), ("first=5000", (1_100, 1_100))):
+        shown = await ask(proxy, f"/runs/{run}?{query}")
+        assert (shown["steps"][0]["number"], shown["steps"][-1]["number"]) == expected
+
+
 @pytest.mark.parametrize(
     ("request_line", "status", "names"),
     [
         ("GET /runs?status=broken", 400, "status"),
         ("GET /runs?limit=100000", 400, "limit"),
         ("GET /runs?search=%00", 400, "search"),
+        ("GET /runs?days=0", 400, "days"),
+        (f"GET /runs/1?first={2**40}", 400, "first"),
+        ("GET /review?mark=maybe", 400, "mark"),
+        ("POST /sessions/nobody/stop", 404, "no such session"),
         ("GET /overview?days=0", 400, "days"),
         (f"GET /runs/{2**63}", 400, "run"),
         ("GET /runs/1", 404, "no such run"),

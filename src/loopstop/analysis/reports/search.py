@@ -12,7 +12,7 @@ from loopstop.store.base import Store, among
 Condition = tuple[str, tuple[object, ...]]
 
 MAX_ID = 2**63 - 1
-MAX_KEYS = 10_000  # that one search stands for; a statement takes only so many arguments
+MAX_HASHES = 10_000  # of keys that one search stands for; a statement takes only so many arguments
 MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some stranger's hash
 
 # A day keeps only the last name that a key had on it, so the runs are asked.
@@ -66,7 +66,7 @@ async def _of_keys(store: Store, config: Config | None, start: str, is_meant: Ca
     meant = {sha256 for sha256, name in names if is_meant(name) or (is_hash and sha256.startswith(start.lower()))}
     latest = {keys[sha256].sha256 for sha256 in meant & keys.keys()}
     hashes = (*meant, *(sha256 for sha256, key in keys.items() if key.sha256 in latest and sha256 not in meant))
-    return (f"key {among(hashes[:MAX_KEYS])}", hashes[:MAX_KEYS]) if hashes else ("1 = 0", ())
+    return (f"key {among(hashes[:MAX_HASHES])}", hashes[:MAX_HASHES]) if hashes else ("1 = 0", ())
 
 
 def _literal(text: str) -> str:

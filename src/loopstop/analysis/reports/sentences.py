@@ -108,7 +108,7 @@ def last_line(run: Run, now: datetime) -> str:
     """For the end of a timeline. Empty where the stop of a request says it all."""
     if run.finished:
         return "The agent finished by its own choice."
-    if run.status is Status.STOPPED and run.stopped_at and run.stopped_at >= run.last_at:
+    if run.reason is Reason.OPERATOR and run.stopped_at and run.stopped_at >= run.last_at:
         return f"An operator stopped this session {ago(run.stopped_at, now)}."
     if run.status is Status.STOPPED and run.stopped_step == run.steps:
         return ""

@@ -1,6 +1,8 @@
 """The store that a command works on, and the run or session that its ID stands for."""
 
 import asyncio
+import atexit
+import gc
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -36,6 +38,7 @@ def with_store(config: Path | None, db: str | None, use: Callable[[Source], Awai
         ) as store:
             return await use(Source(store, settings, settings if config else None))
 
+    atexit.register(gc.freeze)  # the collection at exit would take a tenth of the command's time
     return asyncio.run(run())
 
 
