@@ -83,8 +83,16 @@ async def test_a_name_that_two_keys_use_stops_nothing(store, command):
     result = await command("stop", "nightly")
 
     assert result.exit_code == 1
-    assert "of-ci  key ci" in result.stderr
+    assert "of-ci  nightly  key ci" in result.stderr
     assert not await store.read("SELECT 1 FROM sessions WHERE held = 1")
+
+
+async def test_of_names_that_differ_in_letter_case_the_one_as_typed_is_meant(store, command):
+    runs = {name: await add_run(store, name=name) for name in ("Nightly", "nightly")}
+
+    for name, run in runs.items():
+        assert (await command("show", name)).stdout.startswith(f"Run {run}:")
+    assert "several sessions" in (await command("show", "NIGHTLY")).stderr
 
 
 async def test_stop_and_resume_reach_a_running_proxy(provider, start_proxy, make_agent, db, command):

@@ -201,7 +201,7 @@ async def test_a_run_is_found_by_what_its_stop_says_or_by_its_link(provider, pro
 
 async def test_a_name_in_utf_8_is_one_session_shown_and_found_as_sent(start_proxy, http, db, page, visit):
     proxy, body = await start_proxy(db=db), {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi."}]}
-    await http.post(f"{proxy.url}/v1/chat/completions", json=body, headers={"x-loopstop-session": "Café".encode()})
+    await http.post(f"{proxy.url}/v1/chat/completions", json=body, headers={"x-loopstop-session": "café".encode()})
     for name in ("café", "CAFÉ", "cafe"):
         await http.post(f"{proxy.url}/s/{name}/v1/chat/completions", json=body)
     runs = [record.run for record in await proxy.recorded(4)]
@@ -209,5 +209,5 @@ async def test_a_name_in_utf_8_is_one_session_shown_and_found_as_sent(start_prox
     await visit(proxy, "/runs")
     for text in ("café", "CAFÉ", "fÉ"):
         assert await search(page, text) == runs[2::-1]
-    assert await page.locator(".who a").all_inner_texts() == ["Café"] * 3
-    assert "3 runs in this session" in await visit(proxy, f"/runs/{runs[0]}")
+    assert await page.locator(".who a").all_inner_texts() == ["CAFÉ", "café", "café"]
+    assert "2 runs in this session" in await visit(proxy, f"/runs/{runs[0]}")

@@ -69,15 +69,17 @@ async def _run_in(store: Store, text: str) -> tuple[int, str] | None:
 
 
 async def _session_in(source: Source, text: str) -> str:
-    """By its id or its whole name. Each key has sessions of its own, so a name may fit several."""
+    """By its id or its whole name. A name may fit several: of other keys, or in another letter case."""
     if rows := await source.store.read("SELECT id FROM sessions WHERE id = ?", search.session_id_in(text)):
         return str(rows[0][0])
     named, patterns = search.sessions_named(text)
-    sql = f"SELECT id FROM sessions WHERE name <> '' AND ({named}) ORDER BY last_at DESC LIMIT {MAX_LISTED}"
-    rows = await source.store.read(sql, *patterns)
+    sql = f"""SELECT id, name FROM sessions WHERE name <> '' AND ({named})
+        ORDER BY name = ? DESC, last_at DESC LIMIT {MAX_LISTED}"""
+    rows = await source.store.read(sql, *patterns, text)
+    rows = [row for row in rows if row[1] == text] or rows
     if len(rows) > 1:
-        sessions = [await read_session(source.store, session, source.config) for (session,) in rows]
-        choices = "".join(f"\n  {each.id}  key {printable(each.key)}" for each in sessions if each)
+        sessions = [await read_session(source.store, session, source.config) for session, _ in rows]
+        choices = "".join("\n  " + printable(f"{each.id}  {each.name}  key {each.key}") for each in sessions if each)
         raise click.ClickException(f"several sessions have that name; give the id of one, the latest first:{choices}")
     if not rows:
         raise _not_found(source, text)
