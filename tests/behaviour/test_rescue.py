@@ -1,13 +1,16 @@
 """A confirmed loop goes to a stronger model for a few steps. Both models are scripted."""
 
 import json
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from loopstop.guard.records import Action
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spend import DOLLAR
+from tests.commands import loopstop
 from tests.provider import Call, Reply, diligent, own_reasoning_only, require, stubborn
 from tests.provider.agent import TOOLS, read
 
@@ -223,3 +226,27 @@ async def test_a_provider_that_turns_strict_between_two_rescues_causes_no_error(
     provider.rule = lambda asked: own_reasoning_only(asked) if asked.model == STRONG and asked.step > 4 else None
     assert "I found nothing." in (await make_agent(proxy, "messages").run()).text
     provider.rejections.clear()
+
+
+async def test_the_timeline_and_the_report_show_a_rescue(provider, rescuing, make_agent, db, start_proxy):
+    proxy = await start_proxy(db=db, prices=PRICES, policy={"rescue": {"model": STRONG}})
+    await make_agent(proxy).run()
+    provider.script = stubborn(**USAGE)
+    await make_agent(proxy).run()
+    await make_agent(proxy, "messages", state="thread").run()
+
+    shown = " ".join((await loopstop("show", str(proxy.records[0].run), "--db", db)).out.split())
+    assert "Rescue: 1 answer from strong for $0.12" in shown
+    assert "Progress, so back to the run's own model" in shown
+    report = " ".join((await loopstop("report", "--db", db)).out.split())
+    assert "2 rescues in 2 runs used 4 answers, 4,400 tokens, $0.48." in report
+    assert "1 went on to finish, and 1 had to be stopped. 1 run went on without" in report
+
+
+async def test_the_summary_of_a_command_shows_a_rescue(provider, tmp_path):
+    provider.script = lambda asked: Reply("Found.", **USAGE) if asked.model == "gpt-4o" else stubborn()(asked)
+    (tmp_path / "rescue.toml").write_text('policy.rescue.model = "gpt-4o"')
+    agent = (sys.executable, Path(__file__).parents[1] / "cli/small_agent.py", "sk-a")
+    ran = await loopstop("run", "--config", tmp_path / "rescue.toml", "--", *agent, OPENAI_BASE_URL=provider.url)
+    assert ran.status == 0
+    assert "1 rescue in 1 run cost $0.0035; 1 went on to finish." in ran.err

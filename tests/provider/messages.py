@@ -27,7 +27,7 @@ class Messages:
                 require(block["type"] != "text" or block["text"].strip(), f"messages.{index}: blank text block")
                 if block["type"] == "thinking":
                     require(block.get("signature"), f"messages.{index}: thinking without a signature")
-                    model, _, signature = block["signature"].partition(" ")
+                    model, _, signature = block["signature"].rpartition(" ")
                     is_bound = signature == _signature(body, index, block["thinking"])
                     require(is_bound, f"messages.{index}: the prefix of thinking has changed")
                     asked.reasoners.add(model)

@@ -24,7 +24,7 @@ class Responses:
             if kind in ("additional_tools", "configuration_update", "compaction_trigger"):
                 continue
             if kind == "reasoning":
-                asked.reasoners.add(item["encrypted_content"])
+                asked.reasoners.add(item.get("encrypted_content"))
             if kind == "compaction":
                 asked.history.append(Said("system", item["encrypted_content"]))
             elif kind == "agent_message":

@@ -10,10 +10,10 @@ from msgspec import to_builtins
 
 from loopstop.analysis.reports.overview import read_overview
 from loopstop.analysis.reports.runs import RunFilter, list_runs
-from loopstop.analysis.reports.units import decode_turn_state
 from loopstop.config import Options, load
 from loopstop.store import opened_store, schema
 from loopstop.store.engines.migrate import statements_from
+from loopstop.store.links import decode_turn_state
 from tests.admin import ask, latest_run, named
 from tests.past import DAY, TOKENS, insert, write_run
 from tests.provider import Reply, diligent, stubborn

@@ -21,7 +21,8 @@ LEASE = 30.0  # seconds that a reservation outlives the last sign of life from i
 OWED_FOR = 31 * 86_400.0  # the same for a background response: by then its month is over
 
 COLUMNS = SPEND.format("")  # what a budget can limit
-MEASURES = (*Spend.__struct_fields__, "unpriced")  # what is added up for a run, a session and a key's day
+# What is added up for a run, a session and a key's day. The last two are parts of `tokens` and of `money`.
+MEASURES = (*Spend.__struct_fields__, "unpriced", "notional")
 TOTALS = ", ".join(MEASURES)
 _SUMS = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
 
@@ -32,12 +33,12 @@ def adding(table: str) -> str:
 
 
 _CHARGE_KEY = f"""INSERT INTO key_days (key, day, key_name, failures, failed_status, failed_at, {TOTALS})
-    VALUES ({", ".join("?" * 12)}) ON CONFLICT (key, day) DO UPDATE SET key_name = excluded.key_name,
+    VALUES ({", ".join("?" * (6 + len(MEASURES)))}) ON CONFLICT (key, day) DO UPDATE SET key_name = excluded.key_name,
     failures = CASE WHEN excluded.tokens > 0 THEN 0 ELSE key_days.failures END + excluded.failures,
     failed_status = COALESCE(excluded.failed_status, key_days.failed_status),
     failed_at = COALESCE(excluded.failed_at, key_days.failed_at), {adding("key_days")}"""
 _CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enforced, {TOTALS})
-    VALUES ({", ".join("?" * 12)}) ON CONFLICT (id) DO UPDATE SET folded = excluded.folded,
+    VALUES ({", ".join("?" * (6 + len(MEASURES)))}) ON CONFLICT (id) DO UPDATE SET folded = excluded.folded,
     last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
 
 
@@ -75,8 +76,8 @@ def columns(spend: Spend) -> tuple[int, int, int, int, float]:
     return spend.rounds, spend.tool_calls, spend.tokens, spend.money, spend.seconds
 
 
-def totals(record: Record) -> tuple[int, int, int, int, float, int]:
-    return *columns(record.spend), record.unpriced_tokens
+def totals(record: Record) -> tuple[int, int, int, int, float, int, int]:
+    return *columns(record.spend), record.unpriced_tokens, record.spend.money * record.notional
 
 
 def failed_status(record: Record) -> int | None:

@@ -5,6 +5,20 @@ _WITH_SPEND = ("runs", "sessions", "key_days")
 _COLUMNS = (
     # Of `tokens`, those for which no price was known.
     *(f"ALTER TABLE {table} ADD COLUMN unpriced BIGINT NOT NULL DEFAULT 0" for table in _WITH_SPEND),
+    # Of `money`, what a subscription's tokens would have cost.
+    *(f"ALTER TABLE {table} ADD COLUMN notional BIGINT NOT NULL DEFAULT 0" for table in _WITH_SPEND),
+    # A row for each turn that had to do with a rescue; see `records.RescueRecord`.
+    """CREATE TABLE rescues (
+    turn {id},
+    run BIGINT NOT NULL,
+    model TEXT NOT NULL,
+    enforced INTEGER NOT NULL,
+    began INTEGER NOT NULL,
+    ended TEXT NOT NULL,
+    steps INTEGER NOT NULL,
+    tokens BIGINT NOT NULL,
+    money BIGINT NOT NULL)""",
+    "CREATE INDEX rescues_by_run ON rescues (run)",
     # From here on, `enforced`, `reason` and `finding` are those of a run's stop, once it has one.
     "ALTER TABLE runs ADD COLUMN stop_scope TEXT",  # of the budget that stopped it
     "ALTER TABLE runs ADD COLUMN stop_pending INTEGER NOT NULL DEFAULT 0",  # an operator's, which no request has met
@@ -17,6 +31,7 @@ _COLUMNS = (
     *(f"ALTER TABLE runs ADD COLUMN prior_{name} BIGINT" for name in ("rounds", "tool_calls", "tokens", "money")),
     "ALTER TABLE runs ADD COLUMN prior_seconds DOUBLE PRECISION",
     "ALTER TABLE runs ADD COLUMN prior_unpriced BIGINT",
+    "ALTER TABLE runs ADD COLUMN prior_notional BIGINT NOT NULL DEFAULT 0",
     "CREATE INDEX runs_asked ON runs (id) WHERE asked_step IS NOT NULL",
     "ALTER TABLE sessions ADD COLUMN enforced INTEGER NOT NULL DEFAULT 1",  # at its latest request
     "ALTER TABLE sessions ADD COLUMN folded TEXT",  # a name that is not ASCII, as `accounts.folded` gives it

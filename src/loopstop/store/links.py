@@ -51,7 +51,7 @@ class Ancestor(Struct, frozen=True):
 
 encode_turn_state = msgspec.msgpack.Encoder().encode
 decode_notices = msgspec.json.Decoder(list[Notice]).decode
-_decode_turn_state = msgspec.msgpack.Decoder(TurnState).decode
+decode_turn_state = msgspec.msgpack.Decoder(TurnState).decode
 
 SPEND = "{0}rounds, {0}tool_calls, {0}tokens, {0}money, {0}seconds"
 _SESSION = f"""s.id, s.name, s.last_at, s.stops, s.held, s.resumed_at,
@@ -81,7 +81,7 @@ def _session(row: Row) -> StoredSession:
 
 def _link(row: Row) -> Link:
     run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]), None, bool(row[20]))
-    return Link(*row[:9], _decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
+    return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
 
 
 @cache
@@ -178,7 +178,7 @@ async def ancestry(store: Store, turn: int, known: int) -> Sequence[Ancestor]:
         Ancestor(
             turn_id,
             parent,
-            _decode_turn_state(turn_state),
+            decode_turn_state(turn_state),
             assessments,
             tuple(notice.text for notice in decode_notices(notices or "[]")),
         )

@@ -38,12 +38,18 @@ class TurnRow(Struct, frozen=True, kw_only=True):
 _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, opening, preceding, position, trail, readings,
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
     VALUES ({", ".join("?" * 28)})"""
-_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at, last_at,
-    finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS}) VALUES ({", ".join("?" * 22)})
-    ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, finished = excluded.finished, steps = excluded.steps,
+_INSERT_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at, last_at,
+    finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS})
+    VALUES ({", ".join("?" * (16 + len(MEASURES)))})
+    ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, {adding("runs")}"""
+# A side request may be about an earlier step, and says nothing of whether the run has finished.
+_RUN_FOR_SIDE = f"{_INSERT_RUN}, steps = CASE WHEN excluded.steps > runs.steps THEN excluded.steps ELSE runs.steps END"
+_RUN = f"""{_INSERT_RUN}, finished = excluded.finished, steps = excluded.steps,
     judgments = excluded.judgments, awaited_tool = excluded.awaited_tool, due_at = excluded.due_at,
     failed_status = excluded.failed_status, stall_reported = 0,
-    enforced = CASE WHEN runs.stopped_at IS NULL THEN excluded.enforced ELSE runs.enforced END, {adding("runs")}"""
+    enforced = CASE WHEN runs.stopped_at IS NULL THEN excluded.enforced ELSE runs.enforced END"""
+_RESCUE = """INSERT INTO rescues (turn, run, model, enforced, began, ended, steps, tokens, money)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 _PLAN = """INSERT INTO plan_trace (run, semantic_hash, step, status, tool, result_similarity) VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (run, semantic_hash) DO UPDATE SET status = excluded.status,
     result_similarity = excluded.result_similarity, times = plan_trace.times + 1"""
@@ -72,13 +78,17 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
         record.refusals, record.failure.value, record.status, int(record.estimated), *columns(record.spend),
     )
     await tx.fetch(
-        _RUN, run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
+        _RUN_FOR_SIDE if record.side else _RUN,
+        run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, row.judgments,
-        *(row.awaited or (None, None)), failed_status(record), *columns(spend), unpriced,
+        *(row.awaited or (None, None)), failed_status(record), *columns(spend), unpriced, spend.money * record.notional,
     )
     # fmt: on
     for handle in row.handles:
         await give_handle(tx, handle, record.turn, owed=row.owed)
+    if (rescue := record.rescue) and record.status:
+        flags, spent = (int(record.enforced), int(rescue.has_begun)), (rescue.steps, rescue.tokens, rescue.money)
+        await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
     if record.opinion is Opinion.NOT_ASKED and not record.enforced:
         sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
         await tx.fetch(sql, record.step, run.id)
@@ -158,4 +168,5 @@ async def complete(tx: Transaction, link: Link, record: Record) -> None:
     added = ", ".join(f"{column} = {column} + ?" for column in COLUMNS.split(", "))
     sql = f"UPDATE turns SET mark = ?, trail = ?, {added} WHERE id = ?"
     await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *columns(record.spend), link.turn)
-    await tx.fetch(f"UPDATE runs SET {added}, unpriced = unpriced + ? WHERE id = ?", *totals(record), link.run.id)
+    sql = f"UPDATE runs SET {added}, unpriced = unpriced + ?, notional = notional + ? WHERE id = ?"
+    await tx.fetch(sql, *totals(record), link.run.id)

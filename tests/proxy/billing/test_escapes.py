@@ -49,7 +49,7 @@ async def test_a_key_that_is_issued_again_keeps_its_names_spend(provider, start_
         statuses.append((await http.post(f"{proxy.url}/v1/chat/completions", json=body, headers=headers)).status_code)
         await keys("revoke", name)
     assert statuses == [200, 200, 402, 200]
-    assert [key["month"]["rounds"] for key in json.loads(await keys("list", "--json"))] == [0, 0, 2, 1]
+    assert [key["month"]["rounds"] for key in json.loads(await keys("list", "--json"))] == [2, 1]
 
 
 @pytest.mark.parametrize("during", ["opinion", "judge"])

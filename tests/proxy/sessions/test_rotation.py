@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.commands import loopstop
 from tests.provider import Call, Reply, diligent, stubborn
 
 SESSION = "0b7c6f52-4a1e-4c1d-9a53-5f0e8e1d7c20"
@@ -89,3 +90,11 @@ async def test_only_dollars_that_were_set_end_its_run(provider, start_proxy, sig
     last = await signed_in(proxy, 0).run(limit=9)
     assert ("[loopstop]" in last.text) is ends
     assert all(record.notional for record in proxy.records)
+
+
+async def test_its_dollars_are_shown_as_notional(provider, proxy, signed_in, make_agent):
+    provider.script = [Reply("Hello.", input_tokens=10**7, output_tokens=1)]
+    await signed_in(proxy, 0).run()
+    assert "$1.50 notional" in (await loopstop("show", str(proxy.records[0].run), "--db", proxy.db)).out
+    await make_agent(proxy).run()
+    assert "$3.00 ($1.50 notional)" in (await loopstop("report", "--db", proxy.db)).out

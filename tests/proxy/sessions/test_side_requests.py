@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from tests.admin import ask
 from tests.provider import Call, Reply, diligent, stubborn
 from tests.provider.agent import read
 
@@ -116,3 +117,11 @@ async def test_an_ending_says_how_to_look_it_up_and_go_on(provider, start_proxy,
             text = error.message
         assert f"loopstop show {proxy.records[-1].run}" in text
         assert "A new message goes on" in text and "resume" not in text.lower()
+
+
+async def test_a_side_request_leaves_its_runs_status_alone(provider, proxy, make_agent):
+    provider.script, agent = diligent(3), make_agent(proxy, "responses")
+    await agent.run()
+    await compact(agent)
+    [run] = (await ask(proxy, "/runs"))["runs"]
+    assert (run["status"], run["steps"], run["spend"]["rounds"]) == ("finished", 3, 5)

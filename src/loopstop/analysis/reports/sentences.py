@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from math import isclose
 
 from msgspec import Struct
 
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.problems import FailingProvider, Problems, SpentBudget
+from loopstop.analysis.reports.rescues import Rescues
 from loopstop.analysis.reports.runs import Run, Status
 from loopstop.analysis.reports.sessions import Session
 from loopstop.analysis.reports.units import Totals
 from loopstop.analysis.wording import REASONS, ago, amount, count, dollars, plural
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
+from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import Reason
 
 MAX_NAMED = 3  # keys in one sentence, and spent budgets
@@ -24,6 +27,13 @@ STATUSES = {
     Status.FINISHED: "Finished",
     Status.STOPPED: "Stopped",
     Status.WOULD_STOP: "Would stop",
+}
+RESCUE_ENDS = {
+    RescueEnd.NO_PROGRESS: "it brought no progress",
+    RescueEnd.BUDGET: "the budget could not pay for it",
+    RescueEnd.NO_PRICE: "it has no price",
+    RescueEnd.STORED: "the provider would have stored its answer",
+    RescueEnd.PROVIDER: "the provider rejected the request, or gave no answer",
 }
 _ADVICE = {
     401: "Check the key that is sent to it.",
@@ -56,10 +66,29 @@ def enforcement(config: Config) -> str:
     return mode(policy.profile, policy.enforce) + exception
 
 
+def money(spend: Totals) -> str:
+    """A subscription is not billed by the token, so its part is marked."""
+    if not spend.notional_dollars:
+        return dollars(spend.dollars)
+    is_all = isclose(spend.notional_dollars, spend.dollars)
+    return f"{dollars(spend.dollars)} " + ("notional" if is_all else f"({dollars(spend.notional_dollars)} notional)")
+
+
+def rescues(found: Rescues) -> Iterator[str]:
+    if found.rescues:
+        used = f"{plural(found.steps, 'answer')}, {amount(found.tokens, 'tokens')}, {dollars(found.dollars)}"
+        yield f"{plural(found.rescues, 'rescue')} in {plural(found.runs, 'run')} used {used}."
+        yield f"Of those runs, {found.finished:,} went on to finish, and {found.stopped:,} had to be stopped."
+    if found.would_begin:
+        yield f"Under observe, {plural(found.would_begin, 'rescue')} would have begun."
+    for end, runs in found.given_up.items():
+        yield f"{plural(runs, 'run')} went on without the stronger model: {RESCUE_ENDS[end]}."
+
+
 def cost(spend: Totals) -> str:
     if not spend.unpriced_tokens:
-        return dollars(spend.dollars)
-    return f"{dollars(spend.dollars)} + {count(spend.unpriced_tokens)} unpriced tokens" if spend.dollars else "unpriced"
+        return money(spend)
+    return f"{money(spend)} + {count(spend.unpriced_tokens)} unpriced tokens" if spend.dollars else "unpriced"
 
 
 def spent(spend: Totals) -> str:
@@ -68,7 +97,7 @@ def spent(spend: Totals) -> str:
     if spend.unpriced_tokens and not spend.dollars:
         return f"{tokens}, unpriced"
     unpriced = f" ({count(spend.unpriced_tokens)} unpriced)" if spend.unpriced_tokens else ""
-    return f"{tokens}{unpriced}, {dollars(spend.dollars)}"
+    return f"{tokens}{unpriced}, {money(spend)}"
 
 
 def why(run: Run) -> tuple[str, str]:

@@ -2,19 +2,15 @@
 
 from datetime import UTC, date, datetime, timedelta
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.guard.lineage.stored import TurnState
 from loopstop.guard.spend import DOLLAR
 from loopstop.store.accounts import MEASURES
 from loopstop.store.base import Row
 
 # For a run's turns. With a plain `id`, PostgreSQL may walk the whole table in that order to find them.
 IN_ORDER = "ORDER BY id + 0"
-
-decode_turn_state = msgspec.msgpack.Decoder(TurnState).decode
 
 
 class Totals(Struct, frozen=True):
@@ -24,6 +20,7 @@ class Totals(Struct, frozen=True):
     dollars: float = 0.0
     seconds: float = 0.0
     unpriced_tokens: int = 0  # of `tokens`, those that `dollars` leaves out since their price is not known
+    notional_dollars: float = 0.0  # of `dollars`, those that a subscription covers
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(own + added for own, added in zip(astuple(self), astuple(other), strict=True)))
@@ -36,8 +33,9 @@ def sums(condition: str = "1 = 1") -> str:
 
 def totals_of(row: Row) -> Totals:
     """From the columns of spend or their sums, which are null over no rows and decimals on PostgreSQL."""
-    rounds, tool_calls, tokens, money, seconds, unpriced = (value or 0 for value in row)
-    return Totals(int(rounds), int(tool_calls), int(tokens), int(money) / DOLLAR, float(seconds), int(unpriced))
+    rounds, tool_calls, tokens, money, seconds, unpriced, notional = (value or 0 for value in row)
+    counts = int(rounds), int(tool_calls), int(tokens)
+    return Totals(*counts, int(money) / DOLLAR, float(seconds), int(unpriced), int(notional) / DOLLAR)
 
 
 def each_totals(row: Row) -> list[Totals]:

@@ -33,6 +33,8 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
     for requests, gap in ((overview.unmetered, "unmetered"), (overview.unguarded, "unguarded")):
         if requests:
             yield paragraph(f"{plural(requests, 'request')} passed {gap}; the log has the paths", fg="yellow")
+    if rescues := " ".join(sentences.rescues(overview.rescues)):
+        yield from ("", paragraph("Rescues", bold=True), paragraph(rescues))
     if overview.observed.keys_total:
         yield from _observed_tables(overview.observed, days)
     if overview.runs or overview.keys:

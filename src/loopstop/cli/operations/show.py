@@ -30,6 +30,7 @@ _COLOURS = {
     "notice": "blue",
     "opinion": "cyan",
     "refusal": "magenta",
+    "rescue": "green",
     "stop": "red",
 }
 

@@ -9,6 +9,7 @@ from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend, read_keys, wi
 from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_breakers
 from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
+from loopstop.analysis.reports.rescues import Rescues, read_rescues
 from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
@@ -41,6 +42,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     stops: list[Stops]  # the commonest reason first
     degraded_stops: int  # made without embeddings
     latest_stops: list[Run]
+    rescues: Rescues
     observed: Observed
     keys: list[KeySpend]
     keys_total: int
@@ -80,6 +82,7 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         stops=[Stops(Reason(reason), stopped, would_stop) for reason, stopped, would_stop, _ in stops],
         degraded_stops=sum(degraded for *_, degraded in stops),
         latest_stops=await select_runs(store, config, now, latest_stops, start, LATEST),
+        rescues=await read_rescues(store, first_run=first_id_at(start)),
         observed=await read_observed(store, config, names, now, first_id_at(start), keys),
         keys=await with_days(store, names, every_key[:keys], first_day(now, HISTORY_DAYS)),
         keys_total=len(every_key),

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from loopstop.analysis.reports.key_names import Key
 from loopstop.analysis.reports.runs import Run
-from loopstop.analysis.reports.units import IN_ORDER, decode_turn_state
+from loopstop.analysis.reports.units import IN_ORDER
 from loopstop.config.tables import SettingPath
 from loopstop.guard.budgets import CostEstimate, to_go_on
 from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
@@ -15,6 +15,7 @@ from loopstop.guard.spend import DOLLAR, Spend, dollars_of
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store import accounts
 from loopstop.store.base import Store
+from loopstop.store.links import decode_turn_state
 
 Settings = dict[SettingPath, str]  # values as TOML spells them, by their place in a policy
 

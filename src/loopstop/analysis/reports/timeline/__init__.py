@@ -4,16 +4,17 @@ A turn's row holds the steps whose results came with its request, and the decisi
 step's cost is in the turn before the one that holds its assessment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import msgspec
 from msgspec import Struct
 
 from loopstop.analysis.reports.remedies import Remedy, read_remedy
+from loopstop.analysis.reports.rescues import Rescues, RescueTurn, read_rescue_turns, read_rescues
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.analysis.reports.sessions import Session, read_session
-from loopstop.analysis.reports.units import IN_ORDER, Totals, decode_turn_state, moment, totals_of
+from loopstop.analysis.reports.units import IN_ORDER, Totals, moment, totals_of
 from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
@@ -22,7 +23,7 @@ from loopstop.guard.records import Action, Failure
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
 from loopstop.store.base import Row, Store
-from loopstop.store.links import decode_notices
+from loopstop.store.links import decode_notices, decode_turn_state
 
 WINDOW = 200  # steps on a page
 MAX_STEPS = 1_000  # where the first is given, as by a page that grows while it is read
@@ -31,7 +32,7 @@ MAX_TURNS = 2_000  # on a page: some frameworks ask again for ever
 
 _decode_excerpts = msgspec.json.Decoder(dict[int, Excerpt]).decode
 _TURNS = f"""SELECT at, readings, excerpts, step, state, action, reason, finding, notices, refusals, failure, status,
-    estimated, trail, {accounts.COLUMNS}, 0 FROM turns WHERE run = ?"""
+    estimated, trail, id, {accounts.COLUMNS}, 0, 0 FROM turns WHERE run = ?"""
 
 
 class ToolCall(Struct, frozen=True):
@@ -65,6 +66,7 @@ class Decision(Struct, kw_only=True):
     refusals: int
     refused_tools: list[str]
     opinion: Opinion  # what came of a suspicion
+    rescue: RescueTurn | None
     failure: Failure
     status: int
     times: int = 1
@@ -81,6 +83,7 @@ class Timeline(Struct, frozen=True, kw_only=True):
     last_step: int
     steps: list[TimelineStep]
     decisions: list[Decision]
+    rescues: Rescues
     spend_after_stop: Totals | None  # under observe: what stopping would have saved
     remedy: Remedy | None  # for a stop that is marked wrong
 
@@ -132,7 +135,8 @@ async def read_timeline(
             for number in range(first, last + 1)
             if number in assessments
         ],
-        decisions=_decisions_of(turns),
+        decisions=_decisions_of(turns, await read_rescue_turns(store, run_id)),
+        rescues=await read_rescues(store, first_run=run_id, last_run=run_id),
         spend_after_stop=run.saving if run.stopped_at else None,
         remedy=await read_remedy(store, config, now, run),
     )
@@ -150,9 +154,9 @@ def _step_of(assessment: StepAssessment, judgments: str, excerpt: Excerpt | None
     )
 
 
-def _decisions_of(turns: Sequence[Row]) -> list[Decision]:
+def _decisions_of(turns: Sequence[Row], rescues: Mapping[int, RescueTurn]) -> list[Decision]:
     decisions: list[Decision] = []
-    for decision in map(_decision_of, turns):
+    for decision in (_decision_of(turn, rescues) for turn in turns):
         if decisions and _gist(decisions[-1]) == _gist(decision):
             decisions[-1].times += 1
             decisions[-1].tokens += decision.tokens
@@ -172,14 +176,15 @@ def _gist(each: Decision) -> tuple[object, ...]:
         each.notices,
         each.refusals,
         each.opinion,
+        each.rescue,
         each.failure,
         each.status,
     )
 
 
-def _decision_of(turn: Row) -> Decision:
+def _decision_of(turn: Row, rescues: Mapping[int, RescueTurn]) -> Decision:
     at, blob, _, step, state, action, reason, finding, notices, refusals, failure, status, estimated = turn[:13]
-    trail, *spend = turn[13:]
+    trail, turn_id, *spend = turn[13:]
     assessments = decode_assessments(blob)
     refused = [each for each in assessments if each.progress is Progress.REFUSED]
     totals, told = totals_of(spend), decode_notices(notices or "[]")
@@ -196,6 +201,7 @@ def _decision_of(turn: Row) -> Decision:
         refusals=refusals,
         refused_tools=list(dict.fromkeys(call.tool for assessment in refused for call in assessment.calls)),
         opinion=next((each.opinion for each in reversed(assessments) if each.opinion), Opinion.NONE),
+        rescue=rescues.get(turn_id),
         failure=Failure(failure),
         status=status,
         tokens=totals.tokens,

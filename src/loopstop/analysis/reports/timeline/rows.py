@@ -1,13 +1,18 @@
 """A timeline in reading order: each step, followed by what the proxy did about it, where that is worth a line."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from msgspec import Struct
 
+from loopstop.analysis.reports.rescues import NOT_BEGUN, RescueTurn
+from loopstop.analysis.reports.sentences import RESCUE_ENDS
 from loopstop.analysis.reports.timeline import Decision, Timeline, TimelineStep
+from loopstop.analysis.wording import dollars, plural
 from loopstop.guard.history.excerpts import Excerpt, made_readable
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action, Failure
+from loopstop.guard.rescue import RescueEnd
 
 FAILURES = {  # a tool's own failure is shown on its step
     Failure.UPSTREAM_STATUS: "The provider answered with an error",
@@ -35,7 +40,7 @@ _HEADINGS = {
 
 
 class TimelineEvent(Struct, frozen=True):
-    kind: str  # notice, opinion, refusal, stop, failure, again or mode
+    kind: str  # notice, opinion, refusal, rescue, stop, failure, again or mode
     heading: str
     notice: str
     decision: Decision
@@ -87,6 +92,19 @@ def _events_after(before: Decision | None, decision: Decision) -> list[TimelineE
     return _events_of(decision)
 
 
+def _rescue_headings(rescue: RescueTurn, *, enforced: bool) -> Iterator[str]:
+    if not enforced:
+        yield from [f"Would have begun a rescue by {rescue.model}"] * rescue.began
+    elif rescue.steps:
+        what = "Rescue" if rescue.began else "Rescue goes on"
+        price = f" for {dollars(rescue.dollars)}" if rescue.dollars else ""
+        yield f"{what}: {plural(rescue.steps, 'answer')} from {rescue.model}{price}"
+    if rescue.end is RescueEnd.PROGRESS and enforced:
+        yield "Progress, so back to the run's own model"
+    elif rescue.end and (enforced or rescue.end in NOT_BEGUN):
+        yield f"Going on without {rescue.model}: {RESCUE_ENDS[rescue.end]}"
+
+
 def _events_of(decision: Decision) -> list[TimelineEvent]:
     """One request can take a run all the way from a notice, through refusals, to its end."""
 
@@ -103,6 +121,9 @@ def _events_of(decision: Decision) -> list[TimelineEvent]:
         is_preview = decision.opinion is Opinion.NOT_ASKED and not decision.enforced
         heading = "Would have sought a second opinion" if is_preview else _OPINIONS[decision.opinion]
         events.insert(at, TimelineEvent("opinion", heading, "", decision))
+    if decision.rescue:
+        headings = _rescue_headings(decision.rescue, enforced=decision.enforced)
+        events += [TimelineEvent("rescue", heading, "", decision) for heading in headings]
     if decision.failure in FAILURES:
         events.append(TimelineEvent("failure", FAILURES[decision.failure], "", decision))
     if ends:
