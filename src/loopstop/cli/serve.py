@@ -4,6 +4,7 @@ import signal
 import sys
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import click
 import uvloop
@@ -11,6 +12,7 @@ import uvloop
 from loopstop.cli.options import config_option, db_option, profile_option, upstream_option
 from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.dashboard.token import admin_link
+from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
 from loopstop.proxy.server.workers import Workers
 from loopstop.telemetry.log import configure_logging
@@ -40,14 +42,16 @@ async def _serve(options: Options, workers: int) -> None:
     with await serving.claim(source.current) as listener:
         announce = partial(_announce, source.current, serving.origin_of(listener))
         if workers == 1:
-            await serving.serve_alone(listener, source, announce)
+            await serving.serve_alone(listener, source, Endpoint, announce)
         else:
-            await Workers(options, listener).serve(workers, announce)
+            await Workers(options, listener, Endpoint).serve(workers, announce)
 
 
 def _announce(config: Config, origin: str) -> None:
     click.echo(f"Loopstop is listening on {origin}, with the {config.policy.profile} profile. For your agent:\n")
     click.secho(f"  export OPENAI_BASE_URL={origin}/v1\n  export ANTHROPIC_BASE_URL={origin}\n", bold=True)
+    for name in config.mcp:
+        click.echo(f"MCP server: {origin}/mcp/{quote(name, safe='')}")
     click.echo(f"Dashboard: {dashboard_address(config, origin)}")
 
 

@@ -68,6 +68,11 @@ def with_probe(breaker: Breaker, run: int, policy: ToolPolicy, now: float) -> Br
     )
 
 
+def without_probe(breaker: Breaker, run: int, now: float) -> Breaker:
+    """The breaker once this run's call has ended with no result. If that was the probe, another may go at once."""
+    return replace(breaker, probing=0, open_until=now) if breaker.probing == run else breaker
+
+
 def count_results(
     breakers: Mapping[int, Breaker], calls: Iterable[CallAssessment], run: int, policy: Policy, now: float
 ) -> dict[int, Breaker]:

@@ -37,6 +37,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await pruner.delete("breakers", "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
     await pruner.delete("key_days", "key, day", "day < ?", [first_kept_day])
+    await pruner.delete("tool_days", "day, server, tool, event, enforced", "day < ?", [day_of(cutoff)])
     runs, after = 0, ""
     while sessions := await store.read(
         f"""SELECT id, key, (SELECT MAX(name) FROM issued_keys WHERE sha256 = sessions.key)

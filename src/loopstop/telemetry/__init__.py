@@ -1,7 +1,8 @@
 """Where records and alerts go: the `log`, the `metrics` and the `webhook`, whose messages `slack` writes.
 
 None of them is given a key or the text of a conversation, and none can fail a request.
-`health` says what is degraded, `stalls` finds stalled runs, and `urls` has the address of the dashboard.
+`health` says what is degraded, `stalls` finds stalled runs, `urls` has the address of the dashboard, and `sites`
+says which names and origins are the proxy's own.
 """
 
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from loopstop.config import ConfigSource
 from loopstop.guard.records import Alert, Record
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.log import log_alert, log_decision
-from loopstop.telemetry.metrics import Metrics
-from loopstop.telemetry.webhook import Webhook
 
 
 class Telemetry:
     def __init__(self, source: ConfigSource, health: Callable[[], Health]) -> None:
+        # `loopstop mcp` needs only the log, and would take twice as long to start with these two.
+        from loopstop.telemetry.metrics import Metrics
+        from loopstop.telemetry.webhook import Webhook
+
         self.metrics = Metrics(health)
         self._webhook = Webhook(source, self.metrics.count_delivery)
 

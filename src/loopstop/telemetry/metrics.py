@@ -1,21 +1,24 @@
 """Prometheus metrics. Anyone who reaches the port can read them, so every label is one of our own enums.
 
 Under `--workers`, PROMETHEUS_MULTIPROC_DIR names a folder where each process keeps its counts, and
-whichever is scraped adds them up.
+whichever is scraped adds them up. The MCP relay's counts come from the store, where `loopstop mcp` puts its own too.
 """
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
 from loopstop.guard.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
+from loopstop.store.tool_events import ToolEvent, Totals
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.webhook import DeliveryOutcome
 
@@ -25,6 +28,20 @@ _LOOP_STEPS = (1, 2, 3, 5, 8, 13, 21)
 _RUN_SECONDS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600)
 _ADDED_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 _ENDS_REMEMBERED = 256  # a stopped run may go on asking, and its time is to be counted once
+
+
+class ToolEvents(Collector):
+    def __init__(self) -> None:
+        self.totals: Totals | None = None  # until the store has been read; zeros would look like a counter's reset
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "Calls through the MCP relays that share the store, and what became of them."
+        family = CounterMetricFamily("loopstop_mcp_events", meaning, labels=["event", "enforced"])
+        if (totals := self.totals) is not None:
+            for event in ToolEvent:
+                for enforced in (True, False):
+                    family.add_metric([event.value, _flag(enforced)], totals.get((event, enforced), 0))
+        yield family
 
 
 class Metrics:
@@ -58,6 +75,7 @@ class Metrics:
             registry=registry,
             multiprocess_mode="livemax",
         )
+        self.tool_events = ToolEvents()
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:
@@ -108,7 +126,7 @@ class Metrics:
     def exposition(self) -> bytes:
         self.note_health()
         folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
-        return generate_latest(_all_workers(folder) if folder else self._registry)
+        return generate_latest(_all_workers(folder) if folder else self._registry) + generate_latest(self.tool_events)
 
 
 def _flag(value: bool) -> str:

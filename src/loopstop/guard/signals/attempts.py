@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loopstop.guard.backoff import backoff_delay
 from loopstop.guard.confirmation import FAILURE_LEASH
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Call
@@ -16,7 +17,6 @@ from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
 MAX_CALLS = 64  # failing calls that are remembered
 WAITING = 0.25  # the repetition of a try that says that it waits
-MAX_DELAY = 60.0  # seconds; clients give up on a request that takes much longer
 
 _ADVICE = "Do not retry it: try another way, or ask for help."
 
@@ -73,5 +73,5 @@ class Attempts(Signal):
             if (failing := self._failing.get(fingerprint(call))) and not failing.cause:
                 settings = policy.tool(failing.call.policy_name)
                 if failing.times < settings.attempts + EXTRA_ATTEMPTS:
-                    delay = max(delay, settings.backoff * 2.0 ** min(failing.times - 1, 30))
-        return min(delay, MAX_DELAY)
+                    delay = max(delay, backoff_delay(settings, failing.times))
+        return delay

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Protocol
 
 from litestar.types import HTTPScope, Receive, Send
 
@@ -18,18 +19,33 @@ from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing.ownership import Ownership
 from loopstop.proxy.server.housekeeping import run_housekeeping
 from loopstop.proxy.sessions.cache import LineageCache
-from loopstop.store import opened_store
+from loopstop.store import Store, StoreError, opened_store, tool_events
 from loopstop.telemetry import Telemetry
 from loopstop.telemetry.health import Health, OpinionHealth
 
 _OPERATOR_PATHS = frozenset({"/", "/healthz", "/metrics", "/favicon.ico", "/loopstop"})
+SCRAPE_READ_SECONDS = 1.0  # for which a scrape waits for the store
 
 App = Callable[[HTTPScope, Receive, Send], Awaitable[None]]
 
 
+class Handler(Protocol):
+    async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None: ...
+
+    async def drain(self) -> None:
+        """Wait for the open requests, and then end those that are left."""
+
+
+# Makes the handler of /mcp/NAME. The MCP relay is built on the proxy, so whoever starts the proxy passes it in.
+McpFactory = Callable[[ConfigSource, Store, UpstreamClient], Handler]
+
+
 @asynccontextmanager
 async def running_app(
-    source: ConfigSource, on_record: Callable[[Record], None] | None = None, command_budget: CommandBudget | None = None
+    source: ConfigSource,
+    on_record: Callable[[Record], None] | None = None,
+    command_budget: CommandBudget | None = None,
+    mcp: McpFactory | None = None,
 ) -> AsyncIterator[App]:
     """Everything is closed in the reverse of this order, so requests drain first and the store goes last."""
     config = source.current
@@ -62,13 +78,30 @@ async def running_app(
         cache = LineageCache(config.cache_bytes)
         services = Services(ledger, Ownership(ledger), cache, upstream, embedder, publish, command_budget)
         gateway = Gateway(source, services)
-        stack.push_async_callback(gateway.drain)
+        tools = mcp(source, store, upstream) if mcp else gateway
+        stack.push_async_callback(_drain, {gateway, tools})
 
         async def app(scope: HTTPScope, receive: Receive, send: Send) -> None:
-            for_operator = scope["path"] in _OPERATOR_PATHS or scope["path"].startswith("/loopstop/")
-            await (pages if for_operator else gateway)(scope, receive, send)
+            path = scope["path"]
+            if path in _OPERATOR_PATHS or path.startswith("/loopstop/"):
+                if path == "/metrics":
+                    await _read_tool_events(store, telemetry)
+                await pages(scope, receive, send)
+            else:
+                await (tools if path.startswith("/mcp/") else gateway)(scope, receive, send)
 
         yield app
+
+
+async def _drain(handlers: set[Handler]) -> None:
+    await asyncio.gather(*(handler.drain() for handler in handlers))
+
+
+async def _read_tool_events(store: Store, telemetry: Telemetry) -> None:
+    """While the store is down, a scrape gets the counts that were last read."""
+    with suppress(StoreError, TimeoutError):
+        async with asyncio.timeout(SCRAPE_READ_SECONDS):
+            telemetry.metrics.tool_events.totals = await tool_events.totals(store)
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

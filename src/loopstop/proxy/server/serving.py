@@ -18,7 +18,7 @@ from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.guard.records import Record
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.http.protocol import NoUpgradeProtocol
-from loopstop.proxy.server.app import App, running_app
+from loopstop.proxy.server.app import App, McpFactory, running_app
 from loopstop.store import open_store
 
 BACKLOG = 4096
@@ -67,22 +67,25 @@ def origin_of(listener: socket.socket) -> str:
 
 @contextlib.asynccontextmanager
 async def running(
-    options: Options, on_record: Callable[[Record], None] | None = None, command_budget: CommandBudget | None = None
+    options: Options,
+    on_record: Callable[[Record], None] | None = None,
+    command_budget: CommandBudget | None = None,
+    mcp: McpFactory | None = None,
 ) -> AsyncIterator[Serving]:
     """Serve in this event loop until the block ends, and then drain. Port 0 is a free one."""
     source = ConfigSource(options)
     with await claim(source.current) as listener:
         serving = Serving(origin_of(listener), source.current)
-        async with _accepting(listener, source, running_app(source, on_record, command_budget)):
+        async with _accepting(listener, source, running_app(source, on_record, command_budget, mcp)):
             yield serving
 
 
 async def serve(
-    listener: socket.socket, source: ConfigSource, on_ready: Callable[[], None], stop: asyncio.Event
+    listener: socket.socket, source: ConfigSource, mcp: McpFactory, on_ready: Callable[[], None], stop: asyncio.Event
 ) -> None:
     """Serve until SIGTERM or `stop`, as this process's one job."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with _accepting(listener, source, running_app(source)):
+    async with _accepting(listener, source, running_app(source, mcp=mcp)):
         # Imported objects are never freed, and scanning them in each full collection would pause every stream.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
@@ -90,7 +93,9 @@ async def serve(
         await stop.wait()
 
 
-async def serve_alone(listener: socket.socket, source: ConfigSource, on_ready: Callable[[], None]) -> None:
+async def serve_alone(
+    listener: socket.socket, source: ConfigSource, mcp: McpFactory, on_ready: Callable[[], None]
+) -> None:
     """Serve without workers. The first Ctrl-C drains, and the second does not wait."""
     stop = asyncio.Event()
 
@@ -100,7 +105,7 @@ async def serve_alone(listener: socket.socket, source: ConfigSource, on_ready: C
         stop.set()
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt)
-    await serve(listener, source, on_ready, stop)
+    await serve(listener, source, mcp, on_ready, stop)
 
 
 class _Server(uvicorn.Server):

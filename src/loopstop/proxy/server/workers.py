@@ -15,6 +15,7 @@ import uvloop
 
 from loopstop.config import ConfigError, ConfigSource, Options
 from loopstop.proxy.server import serving
+from loopstop.proxy.server.app import McpFactory
 from loopstop.telemetry.log import configure_logging
 
 log = structlog.get_logger()
@@ -28,9 +29,10 @@ _spawning = multiprocessing.get_context("spawn")
 class Workers:
     """Replaces a worker that dies, and passes on SIGTERM, Ctrl-C and SIGHUP."""
 
-    def __init__(self, options: Options, listener: socket.socket) -> None:
+    def __init__(self, options: Options, listener: socket.socket, mcp: McpFactory) -> None:
         self._options = options
         self._listener = listener
+        self._mcp = mcp
         self._alive: set[BaseProcess] = set()
         self._stopping = False
 
@@ -55,7 +57,7 @@ class Workers:
     async def _start(self) -> tuple[BaseProcess, bool]:
         """A new worker, and whether it started serving."""
         ours, theirs = _spawning.Pipe(duplex=False)
-        worker = _spawning.Process(target=_work, args=(self._options, self._listener, theirs))
+        worker = _spawning.Process(target=_work, args=(self._options, self._listener, self._mcp, theirs))
         with ours:
             with theirs:
                 worker.start()
@@ -103,7 +105,7 @@ async def _readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-def _work(options: Options, listener: socket.socket, parent: Connection) -> None:
+def _work(options: Options, listener: socket.socket, mcp: McpFactory, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the parent too, which decides
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the configuration is watched
     configure_logging()
@@ -113,6 +115,6 @@ def _work(options: Options, listener: socket.socket, parent: Connection) -> None
         assert supervisor is not None
         orphaned = asyncio.create_task(_readable(supervisor.sentinel))
         orphaned.add_done_callback(lambda _: stop.set())
-        await serving.serve(listener, ConfigSource(options), lambda: parent.send(True), stop)
+        await serving.serve(listener, ConfigSource(options), mcp, lambda: parent.send(True), stop)
 
     uvloop.run(serve())

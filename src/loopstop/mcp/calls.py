@@ -1,0 +1,70 @@
+"""A call in flight, and the link by which the relay reaches its two ends."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from functools import cached_property
+from itertools import count
+from math import inf
+
+from loopstop.guard.history.fingerprints import circuit_of, strings_in
+from loopstop.guard.policy import Policy
+from loopstop.mcp.clock import Clock
+from loopstop.mcp.messages import Id, Message, arguments_of, id_of, object_of
+
+_numbers = count(1)
+
+
+class Link(ABC):
+    """What a transport offers: the pipes of a process, or one HTTP request with its response. No method may wait."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.calls: set[Call] = set()  # those whose client is waiting on this link
+        self.can_send = True
+
+    @abstractmethod
+    def answer(self, response: Message) -> None:
+        """Send the client a response that does not come straight from the server."""
+
+    @abstractmethod
+    def send(self, request: Message) -> None:
+        """Send the server a request of the relay's own."""
+
+    @abstractmethod
+    def cancel(self, request: Message, reason: str) -> None:
+        """Tell the server to give up a request."""
+
+    @abstractmethod
+    def drop(self, id: Id | None) -> None:
+        """Wait no longer for the answer to this request."""
+
+    @abstractmethod
+    def call_ended(self) -> None:
+        """`calls` has lost one."""
+
+
+class Call:
+    def __init__(self, request: Message, id: Id, link: Link) -> None:
+        self.request = request  # as the client sent it
+        self.id = id
+        self.link = link
+        self.number = next(_numbers)
+        self.tool: str = request.params.name
+        self.token = id_of(object_of(request.params.meta).get("progressToken"))
+        self.enforced = link.policy.enforce
+        rule = link.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
+        self.settings = link.policy.tool(rule or self.tool)
+        self.tries = 0
+        self.sent = request  # the latest try, which may have another id
+        self.clock: Clock | None = None  # while a try is out
+        self.progress: float = -inf  # the highest that the client has been told
+        self.retry: asyncio.Task[None] | None = None  # between two tries
+        self.failure: Message | None = None  # the response that the client gets if no other try follows
+
+    def for_client(self, response: Message) -> Message:
+        """The response to the latest try, under the client's id."""
+        return response if self.sent is self.request else response.with_id(self.id)
+
+    @cached_property
+    def circuit(self) -> int:
+        return circuit_of(self.tool, arguments_of(self.request))

@@ -1,0 +1,126 @@
+"""Takes each request to /mcp/NAME: checks it, and gives it an exchange with the configured server."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from math import inf
+
+from litestar.types import HTTPScope, Receive, Send
+
+from loopstop.config import Config, ConfigSource
+from loopstop.mcp import wording
+from loopstop.mcp.http import access
+from loopstop.mcp.http.exchange import Exchange
+from loopstop.mcp.http.session import Sessions
+from loopstop.mcp.http.upstream import Upstream
+from loopstop.mcp.messages import INTERNAL_ERROR, INVALID_REQUEST, error_response
+from loopstop.mcp.recorder import Recorder
+from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
+from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError
+from loopstop.proxy.http.response import JSON, ClientResponse
+from loopstop.proxy.http.upstream import UpstreamClient
+from loopstop.proxy.routing.keys import DeniedError
+from loopstop.store import Store
+
+PREFIX = "/mcp/"
+LAST_WORDS_SECONDS = 1.0  # what interrupted requests get at shutdown to end their responses
+_SHUTTING_DOWN = "Loopstop is shutting down, and did not wait for the answer."
+
+
+class Endpoint:
+    def __init__(self, source: ConfigSource, store: Store, client: UpstreamClient) -> None:
+        async def opened() -> Store:
+            return store
+
+        self._source = source
+        self._store = store
+        self._client = client
+        self._recorder = Recorder(opened)
+        self._sessions = Sessions(self._recorder)
+        self._scopes = CancelScopes()
+        self._held = HeldBytes()
+        self._exchanges: set[Exchange] = set()
+        self._notifying: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
+        # Silence is no fault here: a stream of notifications is mostly that, and each call has its own clock.
+        response, cancel_scope = ClientResponse(send, b""), CancelScope(inf)
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        body = RequestBody(receive, cancel_scope, self._held)
+        self._scopes.add(cancel_scope)
+        try:
+            try:
+                exchange = await self._exchange_for(scope, headers)
+                sent, plain = await body.read(headers)
+                exchange.start(scope["method"], sent, plain, headers.get("last-event-id", "").encode("latin-1"))
+                rest = await self._respond(exchange, response, cancel_scope)
+            except DeniedError as error:
+                code = INVALID_REQUEST if error.status < 500 else INTERNAL_ERROR
+                response.status, response.headers = error.status, JSON
+                rest = error_response(None, error.message, code).data
+            with cancel_scope:
+                await response.end(rest)
+        except (ClientLeftError, InterruptError):
+            pass
+        finally:
+            self._scopes.open.discard(cancel_scope)
+            body.close()
+            cancel_scope.close()
+
+    async def drain(self) -> None:
+        """Wait for the calls in flight. A stream of notifications would never end, so nothing waits for those."""
+        await _until(lambda: not any(exchange.calls for exchange in self._exchanges), self._source.current.drain)
+        for cancel_scope in self._scopes.open:
+            cancel_scope.interrupt(Cause.SHUTDOWN)
+        await _until(lambda: not (self._scopes.open or self._notifying), LAST_WORDS_SECONDS)
+        await self._recorder.close()
+
+    async def _exchange_for(self, scope: HTTPScope, headers: Mapping[str, str]) -> Exchange:
+        """Raises `DeniedError`."""
+        config, raw_headers = self._source.current, list(scope["headers"])
+        access.check_site(config, headers)
+        if "via" in headers and self._client.has_relayed(raw_headers):
+            raise DeniedError(508, "server_is_loopstop", "The URL of this MCP server is Loopstop's own.")
+        policy = await access.policy_for(config, headers, self._store)
+        name, url = _server_at(config, scope)
+        session = self._sessions.find(name, url, access.credential_of(raw_headers), headers.get("mcp-session-id", ""))
+        upstream = Upstream(self._client, url, access.headers_for_server(config, raw_headers))
+        return Exchange(policy, session, upstream, self._in_background)
+
+    async def _respond(self, exchange: Exchange, response: ClientResponse, cancel_scope: CancelScope) -> bytes:
+        self._exchanges.add(exchange)
+        try:
+            with cancel_scope:
+                return await exchange.respond(response)
+        except InterruptError as error:
+            if error.cause is not Cause.SHUTDOWN:
+                raise
+            cancel_scope.afresh()
+            if not (exchange.has_had_calls or response.begun):
+                raise DeniedError(503, "shutting_down", _SHUTTING_DOWN) from None
+            exchange.session.relay.end_calls(exchange, f"{_SHUTTING_DOWN} {wording.MAY_HAVE_RUN}", None)
+            return exchange.rest(response)
+        finally:
+            self._exchanges.remove(exchange)
+            exchange.leave()
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._notifying.add(task)
+        task.add_done_callback(self._notifying.discard)
+
+
+def _server_at(config: Config, scope: HTTPScope) -> tuple[str, str]:
+    """Its name and URL. Nothing of the request's own path or query reaches it. Raises `DeniedError`."""
+    name = scope["path"].removeprefix(PREFIX).removesuffix("/")
+    if name not in config.mcp:
+        raise DeniedError(404, "unknown_server", "No MCP server has this name. Give it a url under [mcp.NAME].")
+    if scope["query_string"]:  # it may ask for less, as in `?read_only=true`, so it cannot just be left out
+        raise DeniedError(400, "query", "This path takes no query. Put it in the server's url under [mcp.NAME].")
+    return name, config.mcp[name]
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

@@ -1,0 +1,174 @@
+"""One request of a client, and its response.
+
+The response is the server's own for as long as nothing goes wrong. It begins as late as it can, so that a timeout or a
+retry can still decide what it is. Once it is a stream, all that follows is sent as events.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+
+from loopstop.guard.policy import Policy
+from loopstop.mcp.calls import Link
+from loopstop.mcp.http.events import event_of
+from loopstop.mcp.http.fetch import Fetch, Whole
+from loopstop.mcp.http.session import Session
+from loopstop.mcp.http.upstream import Upstream
+from loopstop.mcp.messages import CALL, Id, Message, cancellation, joined, parse
+from loopstop.proxy.http.replies import Headers
+from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
+
+RESUME_WITHIN = 60.0  # seconds for which a call is kept for a client that has lost its stream
+MAX_EVENT_IDS = 100  # of one stream, from which a client can resume with its call still followed
+
+
+class Exchange(Link):
+    def __init__(
+        self,
+        policy: Policy,
+        session: Session,
+        upstream: Upstream,
+        in_background: Callable[[Coroutine[None, None, None]], None],
+    ) -> None:
+        super().__init__(policy)
+        self.session = session
+        self.upstream = upstream
+        self.has_had_calls = False
+        self.refusal: Whole | None = None  # a reply without a result, to pass on if the response has not begun
+        self._in_background = in_background
+        self._fetches: set[Fetch] = set()
+        self._stream_headers: Headers | None = None
+        self._response_headers: Headers = JSON
+        self._events: list[bytes] = []  # this and the next: not yet written
+        self._responses: list[bytes] = []
+        self._event_ids: list[bytes] = []
+        self._changed = asyncio.Event()
+        self._written = asyncio.Event()
+
+    def start(self, method: str, sent: bytes, plain: bytes, last_event_id: bytes) -> None:
+        """`sent` is the request's body, and `plain` the same without its compression."""
+        if method == "GET" and (interrupted := self.session.resumable.get(last_event_id)):
+            self._take_over(interrupted)
+            return
+        parsed = parse(plain)
+        self.has_had_calls = any(message.is_call for message in parsed)
+        passed = self.session.relay.from_client(parsed, self)
+        ids = [message.id for message in passed if message.method and message.id is not None]
+        if (body := joined(plain, parsed, passed)) is plain:
+            self._fetches.add(Fetch(self, partial(self.upstream.pass_on, method, sent), ids))
+        elif body:
+            self._fetches.add(Fetch(self, partial(self.upstream.post, body, ""), ids))
+
+    async def respond(self, response: ClientResponse) -> bytes:
+        """Write until no call and no reply of the server is left. Returns the end of the body."""
+        while self.calls or self._fetches:
+            self._changed.clear()
+            if self._events or self._responses or (self._stream_headers is not None and not response.begun):
+                await response.write(self._take_stream(response))
+            else:
+                self._written.set()
+                await self._changed.wait()
+        return self.rest(response)
+
+    def rest(self, response: ClientResponse) -> bytes:
+        if response.begun or self._stream_headers is not None or (len(self._responses) > 1 and not self.refusal):
+            return self._take_stream(response)
+        if self._responses and not self.refusal:
+            whole = Whole(200, self._response_headers, self._responses.pop())
+        else:
+            whole = self.refusal or Whole(202, (), b"")  # the client has cancelled its call
+        response.status, response.headers = whole.status, whole.headers
+        return whole.body
+
+    def leave(self) -> None:
+        """The response is over. Before 2026-07-28, a client that lost it may come back for the rest."""
+        self._close_fetches()
+        if self.calls and self._event_ids:
+            asyncio.get_running_loop().call_later(RESUME_WITHIN, self._forget)
+        else:
+            self._forget()
+
+    def answer(self, response: Message) -> None:
+        self._responses.append(response.data)
+        self._changed.set()
+
+    def send(self, request: Message) -> None:
+        assert request.id is not None
+        if request.method == CALL:
+            self.refusal = None
+        self._fetches.add(Fetch(self, partial(self.upstream.post, request.data, request.method), [request.id]))
+
+    def cancel(self, request: Message, reason: str) -> None:
+        self.drop(request.id)
+        if not request.is_stateless:  # before 2026-07-28, a closed connection cancels nothing
+            self._in_background(self.upstream.notify(cancellation(request.id, reason)))
+
+    def drop(self, id: Id | None) -> None:
+        for fetch in [fetch for fetch in self._fetches if id in fetch.waiting]:
+            fetch.waiting.discard(id)
+            if not fetch.waiting:
+                fetch.close()
+
+    def call_ended(self) -> None:
+        self._changed.set()
+
+    def fetch_ended(self, fetch: Fetch) -> None:
+        self._fetches.discard(fetch)
+        self._changed.set()
+
+    def begin_stream(self, headers: Headers) -> None:
+        if self._stream_headers is None:
+            self._stream_headers = headers
+            self._changed.set()
+
+    def add_event(self, event: bytes, id: bytes = b"") -> None:
+        self._events.append(event)
+        self._written.clear()
+        self._changed.set()
+        if id and self.calls:
+            self._event_ids.append(id)
+            self.session.resumable[id] = self
+            if len(self._event_ids) > MAX_EVENT_IDS:
+                self.session.resumable.pop(self._event_ids.pop(0), None)
+
+    def add_response(self, data: bytes, headers: Headers) -> None:
+        self._responses.append(data)
+        self._response_headers = headers
+        self._changed.set()
+
+    async def written(self) -> None:
+        """Back-pressure: wait until the client has taken the events so far."""
+        if self._events:
+            await self._written.wait()
+
+    def _take_stream(self, response: ClientResponse) -> bytes:
+        self.begin_stream(EVENT_STREAM)
+        response.headers = self._stream_headers or ()
+        data = b"".join([*self._events, *map(event_of, self._responses)])
+        self._events, self._responses = [], []
+        return data
+
+    def _take_over(self, interrupted: "Exchange") -> None:
+        """The client resumes a call's stream. What the server has sent since, it sends again; what we answered, not."""
+        self.has_had_calls = True
+        self.calls, interrupted.calls = interrupted.calls, set()
+        self._responses, interrupted._responses = interrupted._responses, []
+        self._event_ids, interrupted._event_ids = interrupted._event_ids, []
+        self.session.resumable.update(dict.fromkeys(self._event_ids, self))
+        interrupted._close_fetches()
+        self.begin_stream(EVENT_STREAM)
+        for call in self.calls:
+            call.link = self
+        if ids := [call.sent.id for call in self.calls if call.clock and call.sent.id is not None]:
+            self._fetches.add(Fetch(self, partial(self.upstream.pass_on, "GET", b""), ids))
+        self.upstream = interrupted.upstream  # a retry needs the headers of the call
+
+    def _close_fetches(self) -> None:
+        for fetch in [*self._fetches]:
+            fetch.close()
+
+    def _forget(self) -> None:
+        self.session.relay.forget_calls(self)
+        self._close_fetches()
+        while self._event_ids:
+            self.session.resumable.pop(self._event_ids.pop(), None)

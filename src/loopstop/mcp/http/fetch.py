@@ -1,0 +1,193 @@
+"""One HTTP request to the server, and the reading of its reply: a whole body, or a stream of events."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING
+
+import structlog
+from msgspec import Struct
+
+from loopstop.dialects import sse
+from loopstop.guard.progress.assessments import Outcome
+from loopstop.mcp import wording
+from loopstop.mcp.http.events import field_of, with_data
+from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, parse
+from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
+from loopstop.proxy.http.response import JSON
+
+if TYPE_CHECKING:
+    from loopstop.mcp.http.exchange import Exchange
+
+log = structlog.get_logger()
+
+RESUME_AFTER = 1.0  # seconds, if the server names no time; the SDKs wait as long
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+class Whole(Struct, frozen=True):
+    """A response that is no stream."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class _UnusableError(Exception):
+    """The reply cannot be passed on, and another try would bring the same. The message is for the client."""
+
+
+class Fetch:
+    def __init__(self, exchange: "Exchange", send: Callable[[], Awaitable[Reply]], ids: Sequence[Id]) -> None:
+        """`ids` are those of the requests whose answers it is to bring."""
+        self.waiting = set(ids)
+        self._exchange = exchange
+        self._relay = exchange.session.relay
+        self._last_event_id = b""
+        self._resume_after = RESUME_AFTER
+        self._task = asyncio.create_task(self._run(send))
+
+    def close(self) -> None:
+        """Before the end, this closes the connection, which since 2026-07-28 cancels the request."""
+        self._task.cancel()
+        self._exchange.fetch_ended(self)
+
+    async def _run(self, send: Callable[[], Awaitable[Reply]]) -> None:
+        try:
+            await self._read(await send())
+            while self._can_resume():
+                await self._resume()
+            if self._has_calls():
+                raise UpstreamError("The MCP server closed the stream before it answered")
+        except UpstreamError as error:
+            self._fail(f"{error}.", Outcome.OUTAGE)
+        except _UnusableError as error:
+            self._fail(str(error), Outcome.FAILURE)
+        except Exception:
+            log.exception("the MCP relay failed on a reply")
+            self._fail("Loopstop failed on the MCP server's reply.", None)
+        finally:
+            self._exchange.fetch_ended(self)
+
+    async def _read(self, reply: Reply) -> None:
+        try:
+            if reply.status in _REDIRECTS:  # a client that followed it would leave the relay, and take its key along
+                raise _UnusableError(_redirected(reply))
+            if reply.status == 200 and reply.is_stream(asked=False):
+                await self._read_stream(reply)
+            else:
+                self._take_whole(Whole(reply.status, reply.headers, await _body_of(reply)))
+        finally:
+            reply.close()
+
+    async def _resume(self) -> None:
+        """A server may close a call's stream at any time, to be polled. Doing that here keeps the call's timeout."""
+        await asyncio.sleep(self._resume_after)
+        reply = await self._exchange.upstream.resume(self._last_event_id)
+        if reply.status != 200 or not reply.is_stream(asked=False):
+            reply.close()
+            raise UpstreamError(f"The MCP server broke off, and its stream could not be resumed: HTTP {reply.status}")
+        await self._read(reply)
+
+    async def _read_stream(self, reply: Reply) -> None:
+        splitter, unsplit = sse.Splitter(), 0
+        if self._is_for_client():
+            self._exchange.begin_stream(reply.headers)
+        try:
+            while data := await reply.read():
+                events = splitter.feed(data)
+                unsplit += len(data) - sum(map(len, events))
+                if unsplit > MAX_MESSAGE or (events and len(events[0]) > MAX_MESSAGE):
+                    raise _UnusableError(wording.ANSWER_TOO_LARGE)
+                for event in events:
+                    self._take_event(event)
+                await self._exchange.written()
+        except UpstreamError:
+            if not self._can_resume():
+                raise
+        if not self._exchange.has_had_calls:
+            self._exchange.add_event(splitter.rest())
+
+    def _take_event(self, event: bytes) -> None:
+        is_for_client = self._is_for_client()
+        if event_id := field_of(event, b"id"):
+            self._last_event_id = event_id
+        if (retry := field_of(event, b"retry")).isdigit() and len(retry) < 10:
+            self._resume_after = int(retry) / 1000
+        data = sse.data_of(event)
+        parsed = parse(data)
+        if (passed := self._passed(data, parsed)) is data:
+            if is_for_client or parsed[0].method:
+                self._exchange.add_event(event, event_id)
+        elif passed:
+            self._exchange.add_event(with_data(event, passed), event_id)
+
+    def _take_whole(self, whole: Whole) -> None:
+        parsed, is_for_client = parse(whole.body), self._is_for_client()
+        if whole.status == 200 and any(message.id in self.waiting for message in parsed):
+            if passed := self._passed(whole.body, parsed):
+                self._exchange.add_response(passed, whole.headers)
+            whole = Whole(whole.status, whole.headers, passed)
+            if not self.waiting:
+                return
+        elif call := self._relay.call_sent_as(parsed[0].id):
+            whole = Whole(whole.status, whole.headers, call.for_client(parsed[0]).data)
+        # The client acts on a status such as 401 or 404, so it gets this very reply, unless its response has begun.
+        if is_for_client:
+            self._exchange.refusal = whole
+        is_outage = whole.status in (408, 429) or whole.status >= 500
+        text = f"The MCP server answered with HTTP {whole.status}, and no result."
+        self._end_requests(text, Outcome.OUTAGE if is_outage else Outcome.FAILURE, _retry_after(whole.headers))
+
+    def _passed(self, data: bytes, parsed: list[Message]) -> bytes:
+        self.waiting.difference_update(message.id for message in parsed if not message.method)
+        return joined(data, parsed, self._relay.from_server(parsed, self._exchange))
+
+    def _fail(self, text: str, outcome: Outcome | None) -> None:
+        if not self._exchange.has_had_calls:
+            id = next(iter(self.waiting), None)
+            self._exchange.refusal = Whole(502, JSON, error_response(id, text).data)
+        self._end_requests(text, outcome)
+
+    def _end_requests(self, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> None:
+        for id in self.waiting:
+            is_followed = self._relay.fail(id, f"{text} {wording.MAY_HAVE_RUN}", outcome, retry_after)
+            # Any other request's stream is the client's to resume, if it can be.
+            if not is_followed and not self._last_event_id:
+                self._exchange.answer(error_response(id, text))
+
+    def _is_for_client(self) -> bool:
+        """False for the relay's own request for the list of tools, of which the client is to see nothing."""
+        return not any(map(self._relay.is_own_list, self.waiting))
+
+    def _has_calls(self) -> bool:
+        return any(map(self._relay.call_sent_as, self.waiting))
+
+    def _can_resume(self) -> bool:
+        calls = filter(None, map(self._relay.call_sent_as, self.waiting))
+        return bool(self._last_event_id) and any(not call.request.is_stateless for call in calls)
+
+
+async def _body_of(reply: Reply) -> bytes:
+    parts, size = [], 0
+    while part := await reply.read():
+        parts.append(part)
+        if (size := size + len(part)) > MAX_MESSAGE:
+            raise _UnusableError(wording.ANSWER_TOO_LARGE)
+    return b"".join(parts)
+
+
+def _redirected(reply: Reply) -> str:
+    location = dict(reply.headers).get(b"location", b"").partition(b"?")[0].decode(errors="replace")
+    return f"The MCP server redirects to {location}. Loopstop follows no redirect: put that URL in its configuration."
+
+
+def _retry_after(headers: Headers) -> float:
+    """Seconds. The header has a number of them, or a date."""
+    if not (value := dict(headers).get(b"retry-after", b"").decode("latin-1").strip()):
+        return 0.0
+    with suppress(ValueError, OverflowError):
+        return float(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    return 0.0

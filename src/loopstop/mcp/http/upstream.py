@@ -1,0 +1,56 @@
+"""The configured server, as one client reaches it."""
+
+import asyncio
+from contextlib import suppress
+from functools import lru_cache
+
+from msgspec import Struct
+from yarl import URL
+
+from loopstop.mcp.messages import Message
+from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
+from loopstop.proxy.http.upstream import UpstreamClient
+from loopstop.proxy.routing.routes import Destination
+
+NOTIFY_SECONDS = 5.0
+
+
+class Upstream(Struct, frozen=True):
+    """Each method but `notify` raises `UpstreamError`."""
+
+    client: UpstreamClient
+    url: str
+    headers: Headers  # of the client's request
+
+    async def pass_on(self, method: str, body: bytes) -> Reply:
+        return await self._send(method, self.headers, body)
+
+    async def post(self, body: bytes, method: str) -> Reply:
+        """A body that the relay wrote, with the headers of the client's call. `method` is the one in that body."""
+        headers = self._without(b"content-encoding")
+        if method and (named := dict(headers).get(b"mcp-method")) and named != method.encode():
+            headers = [*self._without(b"content-encoding", b"mcp-method", b"mcp-name", b"mcp-param-")]
+            headers.append((b"mcp-method", method.encode()))
+        return await self._send("POST", headers, body)
+
+    async def resume(self, event_id: bytes) -> Reply:
+        """The rest of a stream, after this event."""
+        headers = self._without(b"content-", b"accept", b"last-event-id")
+        return await self._send("GET", [*headers, (b"accept", b"text/event-stream"), (b"last-event-id", event_id)], b"")
+
+    async def notify(self, notification: Message) -> None:
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(NOTIFY_SECONDS):
+                (await self.post(notification.data, notification.method)).close()
+
+    def _without(self, *prefixes: bytes) -> list[tuple[bytes, bytes]]:
+        return [(name, value) for name, value in self.headers if not name.startswith(prefixes)]
+
+    async def _send(self, method: str, headers: Headers, body: bytes) -> Reply:
+        return await self.client.send(method, _destination(self.url), headers, body, readable=True)
+
+
+@lru_cache(maxsize=256)
+def _destination(url: str) -> Destination:
+    parsed = URL(url)
+    return Destination(str(parsed), parsed.host_port_subcomponent or "", None, "")

@@ -1,0 +1,187 @@
+"""JSON-RPC messages as MCP uses them. Only the fields that the relay needs are decoded, and the bytes are kept."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct, field
+from msgspec.json import Decoder, encode
+
+from loopstop.guard.history.steps import Result as StepResult
+from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.failures import outcome_of
+
+T = TypeVar("T")
+Id = int | float | str  # of a request, or a progress token
+
+MAX_MESSAGE = 64 * 2**20  # bytes
+
+CALL = "tools/call"
+LIST = "tools/list"
+LIST_CHANGED = "notifications/tools/list_changed"
+CANCELLED = "notifications/cancelled"
+PROGRESS = "notifications/progress"
+RESERVED = "io.modelcontextprotocol/"  # the prefix of the protocol's own keys in `_meta`
+
+INVALID_REQUEST = -32600
+INTERNAL_ERROR = -32603
+_CLIENT_FAULTS = (INVALID_REQUEST, -32601, -32602)  # also an unknown method, and invalid parameters
+
+_NULL = Raw(b"null")
+_UNREADABLE = (ValueError, RecursionError)
+_Other = list[Any] | str | int | float | bool | None  # any value but an object
+
+
+class Params(Struct, rename="camel"):
+    name: Any = None
+    arguments: Raw = _NULL
+    meta: Any = field(default=None, name="_meta")
+    task: Any = None
+    request_id: Any = None
+    progress_token: Any = None
+    progress: Any = None
+    elicitation_id: Any = None
+
+
+class Result(Struct, rename="camel"):
+    is_error: Any = None
+    result_type: Any = None
+    content: Raw = _NULL
+    tools: Raw = _NULL
+    next_cursor: Any = None
+    action: Any = None
+    server_info: Any = None
+    meta: Any = field(default=None, name="_meta")
+
+
+class _Envelope(Struct):
+    id: Any = None
+    method: Any = None
+    params: Params | _Other = None
+    result: Result | _Other = None
+    error: Any = None
+
+
+_NO_PARAMS, _NO_RESULT, _EMPTY = Params(), Result(), _Envelope()
+_ENVELOPE = Decoder(_Envelope)
+_ELEMENTS = Decoder(list[Raw])
+_FIELDS = Decoder(dict[str, Raw])
+_ANY: Decoder[Any] = Decoder()
+_BATCH = re.compile(rb"\s*\[")
+
+
+class Message:
+    """A request has an id and a method, a notification only a method, and a response only an id."""
+
+    __slots__ = ("data", "error", "id", "method", "params", "result")
+
+    def __init__(self, data: bytes) -> None:
+        envelope = _read(_ENVELOPE, data) or _EMPTY
+        self.data = data
+        self.id = id_of(envelope.id)
+        self.method: str = envelope.method if type(envelope.method) is str else ""
+        self.params = envelope.params if type(envelope.params) is Params else _NO_PARAMS
+        self.result = envelope.result if type(envelope.result) is Result else _NO_RESULT
+        self.error = object_of(envelope.error)
+
+    @property
+    def is_call(self) -> bool:
+        return self.method == CALL and self.id is not None and type(self.params.name) is str
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether this request is of 2026-07-28 or later, where each one names its version."""
+        return f"{RESERVED}protocolVersion" in object_of(self.params.meta)
+
+    def with_id(self, id: Id) -> "Message":
+        return Message(_with_field(self.data, "id", id))
+
+
+def parse(data: bytes) -> list[Message]:
+    """The message, or those of a batch, as 2025-03-26 has them. What is no JSON-RPC has neither id nor method."""
+    if _BATCH.match(data) and (elements := _read(_ELEMENTS, data)):
+        return [Message(bytes(element)) for element in elements]
+    return [Message(data)]
+
+
+def joined(data: bytes, parsed: Sequence[Message], passed: Sequence[Message]) -> bytes:
+    """What to send in place of `data`, of whose messages these have passed. It is `data` itself if all did."""
+    if passed == parsed:
+        return data
+    joint = b",".join(message.data for message in passed)
+    return b"[%b]" % joint if passed and _BATCH.match(data) else joint
+
+
+def id_of(value: Any) -> Id | None:
+    return value if type(value) in (int, str, float) else None
+
+
+def object_of(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else {}
+
+
+def objects_in(array: Raw) -> list[dict[str, Any]]:
+    values = _read(_ANY, bytes(array))
+    return [*map(object_of, values)] if type(values) is list else []
+
+
+def arguments_of(call: Message) -> dict[str, object]:
+    return object_of(_read(_ANY, bytes(call.params.arguments)))
+
+
+def outcome_of_response(response: Message) -> Outcome | None:
+    """None if the call has no outcome yet: the client is to send it again, with the input that the server wants."""
+    if response.result.is_error is True:
+        text = "\n".join(str(block["text"]) for block in objects_in(response.result.content) if "text" in block)
+    elif not response.error:
+        return None if response.result.result_type == "input_required" else Outcome.OK
+    elif response.error.get("code") in _CLIENT_FAULTS:
+        return Outcome.FAILURE
+    else:
+        text = str(response.error.get("message"))
+    return outcome_of(StepResult("", text, flagged=True))
+
+
+def message_of(**fields: object) -> Message:
+    return Message(encode({"jsonrpc": "2.0", **fields}))
+
+
+def error_response(id: Id | None, text: str, code: int = INTERNAL_ERROR) -> Message:
+    error = {"code": code, "message": text}
+    return message_of(error=error) if id is None else message_of(id=id, error=error)
+
+
+def error_result(call: Message, text: str) -> Message:
+    """A failure that the model gets to read."""
+    if call.params.task is not None:  # its client accepts only a task, or an error
+        return error_response(call.id, text)
+    result = {"content": [{"type": "text", "text": text}], "isError": True}
+    return message_of(id=call.id, result={"resultType": "complete", **result} if call.is_stateless else result)
+
+
+def cancellation(id: Id | None, reason: str) -> Message:
+    return message_of(method=CANCELLED, params={"requestId": id, "reason": reason})
+
+
+def _read(decoder: Decoder[T], data: bytes) -> T | None:
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError:
+        return None
+    except _UNREADABLE:
+        # Peers accept what a strict parser does not: NaN, half an emoji, invalid UTF-8. Such an answer ends its call.
+        with suppress(*_UNREADABLE):
+            value = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=str)
+            return decoder.decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return None
+
+
+def _with_field(data: bytes, name: str, value: object) -> bytes:
+    """The other fields stay as they were written, if the message is strict JSON."""
+    try:
+        return encode({**_FIELDS.decode(data), name: value})
+    except ValueError:
+        return json.dumps(json.loads(data.decode("utf-8-sig", "replace")) | {name: value}).encode()

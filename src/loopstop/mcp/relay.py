@@ -1,0 +1,273 @@
+"""Follows the messages between one client and its server, and decides what becomes of each call.
+
+A message passes as it is, unless it belongs to a call that has timed out, is refused or is retried. A retry has a
+fresh id, since a session may not use one twice, and its answer gets the client's id back.
+"""
+
+import asyncio
+import random
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from math import inf
+
+from loopstop.guard.backoff import MAX_DELAY, backoff_delay
+from loopstop.guard.progress.assessments import Outcome
+from loopstop.mcp import messages, wording
+from loopstop.mcp.calls import Call, Link
+from loopstop.mcp.clock import Clock
+from loopstop.mcp.input_waits import InputWaits
+from loopstop.mcp.messages import Id, Message, error_result, id_of, object_of
+from loopstop.mcp.recent import Recent
+from loopstop.mcp.server import Server, ToolList
+from loopstop.store.tool_events import ToolEvent
+
+DEFAULT_SILENCE = 300.0  # seconds without progress that end a call whose tool has no timeout
+JITTER = 1.5  # a retry waits between its backoff and this many times as long
+LIST_SECONDS = 2.0  # that a failed call waits for the list of tools
+MAX_REMEMBERED = 10_000  # ids that may never be answered
+
+_OWN_ID = f"loopstop-{secrets.token_hex(4)}-"
+_own_ids = (f"{_OWN_ID}{number}" for number in count(1))
+
+
+class Relay:
+    def __init__(self, server: Server, tools: ToolList) -> None:
+        self._server = server
+        self._tools = tools
+        self._waits = InputWaits()
+        self._calls: dict[Id, Call] = {}  # by the client's id
+        self._tries: dict[Id | None, Call] = {}  # by the id that the server has
+        self._tokens: dict[Id | None, Call] = {}
+        self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
+        self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)
+        self._lists: Recent[Id, asyncio.Future[Message] | None] = Recent(MAX_REMEMBERED)  # a future if it is our own
+
+    def from_client(self, parsed: Iterable[Message], link: Link) -> list[Message]:
+        """Returns what goes on to the server."""
+        return [passed for message in parsed if (passed := self._from_client(message, link))]
+
+    def from_server(self, parsed: Iterable[Message], link: Link) -> list[Message]:
+        """Returns what goes on to the client."""
+        return [passed for message in parsed if (passed := self._from_server(message, link))]
+
+    def call_sent_as(self, id: Id | None) -> Call | None:
+        return self._tries.get(id)
+
+    def is_own_list(self, id: Id) -> bool:
+        return self._lists.get(id) is not None
+
+    def fail(self, id: Id, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
+        """The transport knows that this request will get no answer. Returns False if the relay does not follow it."""
+        if call := self._tries.get(id):
+            if self._ends_with(call, failure := error_result(call.request, text), outcome, retry_after):
+                call.link.answer(failure)
+            return True
+        return self._response(id, messages.error_response(id, text)) is None
+
+    def end_calls(self, link: Link, text: str, outcome: Outcome | None) -> None:
+        """Answer each call of a link that is closing."""
+        self.stop_retrying(link)
+        for call in sorted(link.calls, key=lambda call: call.number):
+            self._end(call, outcome)
+            link.answer(error_result(call.request, text))
+
+    def stop_retrying(self, link: Link) -> None:
+        """Nothing more can be sent on this link, so a call between two tries gets the failure of its last."""
+        link.can_send = False
+        for call in [call for call in link.calls if call.retry]:
+            self._give_up(call)
+
+    def forget_calls(self, link: Link) -> None:
+        """The client of this link has gone."""
+        for call in [*link.calls]:
+            self._end(call, None)
+
+    def _from_client(self, message: Message, link: Link) -> Message | None:
+        if message.id is None:
+            return self._cancelled(message) if message.method == messages.CANCELLED else message
+        if not message.method:
+            self._waits.from_client(message.id, message)
+            return message
+        if self._timed_out_tokens:
+            self._timed_out_tokens.pop(id_of(object_of(message.params.meta).get("progressToken")), None)
+        if message.is_call:
+            return self._begin(Call(message, message.id, link))
+        self._timed_out.pop(message.id, None)
+        if message.method == messages.LIST:
+            self._lists.put(message.id, None)
+        return message
+
+    def _from_server(self, message: Message, link: Link) -> Message | None:
+        if not message.method:
+            return message if message.id is None else self._response(message.id, message)
+        if message.method == messages.PROGRESS:
+            return self._progress(message)
+        if message.method == messages.LIST_CHANGED:
+            self._tools.clear()
+        # On the stream of one call a server asks about that call. Anywhere else it may be about any.
+        self._waits.from_server(message, link.calls or self._calls.values())
+        return message
+
+    def _begin(self, call: Call) -> Message | None:
+        self._server.record(call, ToolEvent.CALL)
+        if breaker := self._server.admit(call):
+            self._server.record(call, ToolEvent.REFUSAL)
+            if call.enforced:
+                wait = (breaker.open_until or 0) - time.monotonic()
+                call.link.answer(error_result(call.request, wording.breaker_open(call.tool, breaker.outages, wait)))
+                return None
+        # A client may use an id again once it has had an answer, but the server may still be at work on the first.
+        is_taken = call.id in self._timed_out or call.id in self._tries
+        if is_taken and not call.enforced:
+            return call.request
+        self._calls[call.id] = call
+        if call.token is not None:
+            self._tokens[call.token] = call
+        call.link.calls.add(call)
+        return self._try(call, fresh_id=is_taken)
+
+    def _try(self, call: Call, *, fresh_id: bool) -> Message:
+        call.tries += 1
+        call.sent = call.request.with_id(next(_own_ids)) if fresh_id else call.request
+        if call.settings.timeout is None:  # progress buys time, but no more than a whole run has
+            total, silence = call.link.policy.run.seconds or inf, DEFAULT_SILENCE
+        else:
+            total, silence = call.settings.timeout, inf
+        call.clock = Clock(total, silence, partial(self._expire, call))
+        self._tries[call.sent.id] = call
+        return call.sent
+
+    def _response(self, id: Id, response: Message) -> Message | None:
+        if call := self._tries.get(id):
+            response = call.for_client(response)
+            return response if self._ends_with(call, response, messages.outcome_of_response(response)) else None
+        if id in self._lists:
+            self._tools.add(response.result)
+            if (asked := self._lists.pop(id)) and not asked.done():
+                asked.set_result(response)
+        if id in self._timed_out:
+            del self._timed_out[id]
+            return None
+        return None if type(id) is str and id.startswith(_OWN_ID) else response
+
+    def _progress(self, notification: Message) -> Message | None:
+        token, progress = id_of(notification.params.progress_token), notification.params.progress
+        if (call := self._tokens.get(token)) is None:
+            return None if token in self._timed_out_tokens else notification
+        if call.clock:
+            call.clock.progress()
+        if type(progress) in (int, float):
+            if call.tries > 1 and progress <= call.progress:  # a retry counts from the start, and progress must rise
+                return None
+            call.progress = progress
+        return notification
+
+    def _cancelled(self, notification: Message) -> Message:
+        id = id_of(notification.params.request_id)
+        if id is None or (call := self._calls.get(id)) is None:
+            return notification
+        self._end(call, None)
+        call.link.drop(call.sent.id)
+        if call.sent is call.request:
+            return notification
+        return messages.cancellation(call.sent.id, "The client cancelled the call.")
+
+    def _expire(self, call: Call, seconds: float, is_silence: bool) -> None:
+        self._server.record(call, ToolEvent.TIMEOUT)
+        self._server.count(call, Outcome.OUTAGE)
+        self._end(call, None)
+        if not call.enforced:
+            return
+        if call.sent is call.request:
+            self._timed_out.put(call.id, None)
+        if call.token is not None:
+            self._timed_out_tokens.put(call.token, None)
+        call.link.cancel(call.sent, "The call timed out.")
+        call.link.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
+
+    def _ends_with(self, call: Call, response: Message, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
+        """A try has ended. Returns whether the call has too; if not, its response is held for a retry."""
+        if outcome is Outcome.OUTAGE and retry_after <= MAX_DELAY and self._has_tries_left(call):
+            if call.enforced and (self._is_safe(call) or not self._tools.knows(call.tool)):
+                self._end_try(call)
+                call.failure, call.retry = response, asyncio.create_task(self._retry(call, retry_after))
+                return False
+            if self._is_safe(call):
+                self._server.record(call, ToolEvent.RETRY)
+        self._end(call, outcome)
+        return True
+
+    def _has_tries_left(self, call: Call) -> bool:
+        """A probe has none, since its breaker is open."""
+        return call.tries < call.settings.attempts and call.link.can_send and not self._server.open_breaker(call)
+
+    def _is_safe(self, call: Call) -> bool:
+        return call.settings.idempotent or self._tools.is_safe(call.tool)
+
+    async def _retry(self, call: Call, retry_after: float) -> None:
+        await self._learn_about(call)
+        if self._is_safe(call):
+            await asyncio.sleep(max(backoff_delay(call.settings, call.tries), retry_after) * random.uniform(1, JITTER))
+            await self._learn_about(call)  # the list may have changed meanwhile
+        call.retry = None
+        if self._is_safe(call) and self._has_tries_left(call):
+            self._server.record(call, ToolEvent.RETRY)
+            call.link.send(self._try(call, fresh_id=True))
+        else:
+            self._give_up(call)
+
+    async def _learn_about(self, call: Call) -> None:
+        """Ask for the list of tools if need be. The client may have it from a cache, or through another worker."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LIST_SECONDS):
+                if not (call.settings.idempotent or self._tools.knows(call.tool)):
+                    async with self._tools.asking:
+                        await self._read_list(call)
+
+    async def _read_list(self, call: Call) -> None:
+        meta = object_of(call.request.params.meta) if call.request.is_stateless else {}
+        own_meta = {name: value for name, value in meta.items() if name.startswith(messages.RESERVED)}
+        params: dict[str, object] = {"_meta": own_meta} if own_meta else {}
+        while not self._tools.knows(call.tool):
+            id, asked = next(_own_ids), asyncio.Future[Message]()
+            self._lists.put(id, asked)
+            call.link.send(messages.message_of(id=id, method=messages.LIST, params=params))
+            try:
+                page = await asked
+            finally:
+                call.link.drop(id)
+            if page.error:
+                return
+            params["cursor"] = page.result.next_cursor
+            if page.result.next_cursor is None and not self._tools.knows(call.tool):
+                self._tools.put(call.tool, is_safe=False)
+
+    def _give_up(self, call: Call) -> None:
+        assert call.failure is not None
+        self._end(call, Outcome.OUTAGE)
+        call.link.answer(call.failure)
+
+    def _end_try(self, call: Call) -> None:
+        if call.clock:
+            del self._tries[call.sent.id]
+            call.clock.stop()
+            self._waits.try_ended(call.clock)
+            call.clock = None
+
+    def _end(self, call: Call, outcome: Outcome | None) -> None:
+        self._end_try(call)
+        if call.retry:
+            call.retry.cancel()
+        if self._calls.get(call.id) is call:
+            del self._calls[call.id]
+        if self._tokens.get(call.token) is call:
+            del self._tokens[call.token]
+        if outcome is Outcome.OUTAGE:
+            self._server.record(call, ToolEvent.OUTAGE)
+        self._server.count(call, outcome)
+        call.link.calls.remove(call)
+        call.link.call_ended()

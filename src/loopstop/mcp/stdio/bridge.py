@@ -1,0 +1,188 @@
+"""Joins this process's standard streams to a server's, through the relay, for as long as the server lives."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from loopstop.config import Config
+from loopstop.guard.policy import Policy
+from loopstop.guard.progress.assessments import Outcome
+from loopstop.mcp import messages, wording
+from loopstop.mcp.calls import Link
+from loopstop.mcp.clock import Clock
+from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, object_of, parse
+from loopstop.mcp.recorder import Recorder
+from loopstop.mcp.relay import Relay
+from loopstop.mcp.server import Server, ToolList
+from loopstop.mcp.stdio.child import Child
+from loopstop.mcp.stdio.lines import Oversized
+from loopstop.mcp.stdio.pipes import Reader, Writer
+from loopstop.store import Store, open_store
+
+log = structlog.get_logger()
+
+STDIN, STDOUT = 0, 1
+MAX_UNREAD = 2**20  # bytes that the client has not read, beyond which the server is not read either
+MAX_IN_PIPE = 2**20  # bytes that a pipe can hold at most
+EXIT_SECONDS = 3.0  # that a server has to exit by itself, once its input has ended and no call is left
+CLOSED_EXIT_SECONDS = 0.5  # the same, once it has closed its output
+FLUSH_SECONDS = 10.0  # for which a client may read nothing of what a dead server left
+CHECK_EVERY = 0.1  # seconds, while closing
+
+
+async def relay_stdio(child: Child, name: str, config: Config) -> int:
+    """Returns the server's exit status, as a shell gives it. `name` stands for the server until it gives its own."""
+    store: Store | None = None
+
+    async def opened() -> Store:
+        nonlocal store
+        store = store or await open_store(config.db)
+        return store
+
+    recorder = Recorder(opened)
+    status = await Bridge(child, Server(name, recorder), config.policy).run()
+    await recorder.close()
+    if store:
+        await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSED_EXIT_SECONDS)
+    return 128 - status if status < 0 else status
+
+
+class Bridge(Link):
+    def __init__(self, child: Child, server: Server, policy: Policy) -> None:
+        super().__init__(policy)
+        self._child = child
+        self._server = server
+        self._relay = Relay(server, ToolList())
+        self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
+        self._paused: set[Clock] = set()
+        self._to_client = Writer(STDOUT, self._regulate)
+        self._to_server = Writer(child.stdin.fileno(), self._regulate)
+        self._from_client = Reader(STDIN, self._client_line, self._client_ended)
+        self._from_server = Reader(child.stdout.fileno(), self._server_line, self._closing.set)
+        child.exited.add_done_callback(lambda _: self._closing.set())
+
+    async def run(self) -> int:
+        await self._closing.wait()
+        await self._let_server_exit()
+        self.can_send = False
+        ending = asyncio.create_task(self._child.end())
+        status = await self._child.exited
+        self._from_server.finish(MAX_IN_PIPE)
+        self._from_client.finish(MAX_IN_PIPE)
+        self._relay.end_calls(self, f"{wording.server_exited(status)} {wording.MAY_HAVE_RUN}", Outcome.OUTAGE)
+        await asyncio.gather(ending, self._flush())
+        return status
+
+    def answer(self, response: Message) -> None:
+        self._to_client.write_line(response.data)
+
+    def send(self, request: Message) -> None:
+        self._to_server.write_line(request.data)
+
+    def cancel(self, request: Message, reason: str) -> None:
+        self.send(messages.cancellation(request.id, reason))
+
+    def drop(self, id: Id | None) -> None:
+        """All answers come through the same pipe, so there is nothing to close."""
+
+    def call_ended(self) -> None:
+        """Only `_let_server_exit` waits for that, and it looks for itself."""
+
+    def _client_line(self, line: bytes | Oversized) -> None:
+        if isinstance(line, Oversized):
+            self._refuse_from_client(line.envelope)
+        else:
+            parsed = parse(line)
+            _pass_on(line, joined(line, parsed, self._relay.from_client(parsed, self)), self._to_server)
+
+    def _server_line(self, line: bytes | Oversized) -> None:
+        if isinstance(line, Oversized):
+            self._refuse_from_server(line.envelope)
+        else:
+            parsed = parse(line)
+            _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
+            self._learn_name(parsed[0].result)
+
+    def _refuse_from_client(self, envelope: Message) -> None:
+        """Whoever waits for the message, or for its answer, gets an error."""
+        log.warning(f"dropped a message from the client that is {wording.OVER_LIMIT}")
+        if envelope.id is not None and not envelope.method:
+            self._client_line(error_response(envelope.id, wording.ANSWER_TOO_LARGE).data + b"\n")
+        elif envelope.id is not None or not envelope.method:
+            self.answer(error_response(envelope.id, wording.REQUEST_TOO_LARGE, messages.INVALID_REQUEST))
+
+    def _refuse_from_server(self, envelope: Message) -> None:
+        log.warning(f"dropped a message from the server that is {wording.OVER_LIMIT}")
+        if envelope.id is None:
+            return
+        if envelope.method:
+            self.send(error_response(envelope.id, wording.REQUEST_TOO_LARGE, messages.INVALID_REQUEST))
+        elif not self._relay.fail(envelope.id, f"{wording.ANSWER_TOO_LARGE} {wording.MAY_HAVE_RUN}", Outcome.FAILURE):
+            self.answer(error_response(envelope.id, wording.ANSWER_TOO_LARGE))
+
+    def _learn_name(self, result: messages.Result) -> None:
+        """The command line is no name for the store: it may hold a secret, and `npx` starts half of all servers."""
+        info = result.server_info or object_of(result.meta).get(f"{messages.RESERVED}serverInfo")
+        if type(name := object_of(info).get("name")) is str and name:
+            self._server.name = name
+
+    def _client_ended(self) -> None:
+        self._relay.stop_retrying(self)
+        self._closing.set()
+        self._regulate()
+
+    def _regulate(self) -> None:
+        """Back-pressure. A server that reads nothing has hung, so its client is read for longer, to be answered."""
+        is_client_behind = self._to_client.unsent > MAX_UNREAD
+        self._from_server.set_reading(not is_client_behind)
+        self._from_client.set_reading(max(self._to_server.unsent, self._to_client.unsent) <= MAX_MESSAGE)
+        # An answer may be waiting in the pipe that is not read, and that is no fault of the server's.
+        if is_client_behind and len(self._paused) != len(self.calls):
+            for clock in {call.clock for call in self.calls if call.clock} - self._paused:
+                clock.pause()
+                self._paused.add(clock)
+        while self._paused and not is_client_behind:
+            self._paused.pop().resume()
+        if self._to_client.is_broken:
+            self._closing.set()
+        if self._from_client.has_ended and not self._to_server.unsent:
+            self._close_input()
+
+    def _close_input(self) -> None:
+        if not self._child.stdin.closed:
+            self._to_server.release()
+            self._child.stdin.close()
+
+    async def _let_server_exit(self) -> None:
+        """Calls in flight may finish, and what the server has written may be read, while the client is there."""
+        idle_since = time.monotonic()
+        while not self._child.exited.done():
+            if self._from_server.has_ended:
+                await asyncio.wait([self._child.exited], timeout=CLOSED_EXIT_SECONDS)
+                return
+            if not self._to_client.has_reader():
+                self._relay.forget_calls(self)
+                self._close_input()
+            elif self.calls or self._to_client.unsent:
+                idle_since = time.monotonic()
+            if time.monotonic() - idle_since > EXIT_SECONDS:
+                return
+            await asyncio.wait([self._child.exited], timeout=CHECK_EVERY)
+
+    async def _flush(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_SECONDS) as patience:
+                while unsent := self._to_client.unsent:
+                    await asyncio.sleep(0.005)
+                    if self._to_client.unsent < unsent:
+                        patience.reschedule(asyncio.get_running_loop().time() + FLUSH_SECONDS)
+        self._to_client.release()
+
+
+def _pass_on(line: bytes, passed: bytes, writer: Writer) -> None:
+    if passed is line:
+        writer.write(line)
+    elif passed:
+        writer.write_line(passed)

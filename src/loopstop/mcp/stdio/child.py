@@ -1,0 +1,63 @@
+"""The server's process. It has a process group of its own, so that all that it starts can be ended with it."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE
+
+PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+KILL_AFTER = 1  # seconds between SIGTERM and SIGKILL
+
+# SIGKILL leaves the relay no time to end the group. This shell does it then: its input ends when the relay does.
+_WATCHDOG = f'read -r _; kill -s TERM -- "-$1" && sleep {KILL_AFTER} && kill -s KILL -- "-$1"'
+
+
+class Child:
+    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Starts it, with our standard error. From here on, signals to this process go to it. Raises `OSError`."""
+        loop = asyncio.get_running_loop()
+        for number in PASSED_ON:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the server inherits
+                loop.add_signal_handler(number, self._pass_on, number)
+        self._process = subprocess.Popen(
+            arguments, stdin=PIPE, stdout=PIPE, env=environment, close_fds=False, start_new_session=True
+        )
+        assert self._process.stdin and self._process.stdout
+        self.stdin, self.stdout = self._process.stdin, self._process.stdout
+        self.exited = loop.run_in_executor(None, self._process.wait)  # with its status, negative for a signal
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        with suppress(FileNotFoundError):  # a container may have no shell, and takes its processes with it
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, "loopstop-watchdog", str(self._process.pid)],
+                stdin=PIPE,
+                stdout=DEVNULL,
+                stderr=DEVNULL,
+                start_new_session=True,
+            )
+
+    async def end(self) -> None:
+        """End the server if it is still running, and all that it has left behind."""
+        self._signal_group(signal.SIGTERM)
+        deadline = time.monotonic() + KILL_AFTER
+        while self._signal_group(0) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        self._signal_group(signal.SIGKILL)
+        await self.exited
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.wait()
+
+    def _pass_on(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def _signal_group(self, number: int) -> bool:
+        """Whether any process was there."""
+        try:
+            os.killpg(self._process.pid, number)
+        except OSError:
+            return False
+        return True
