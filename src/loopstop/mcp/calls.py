@@ -9,7 +9,7 @@ from math import inf
 from loopstop.guard.history.fingerprints import circuit_of, strings_in
 from loopstop.guard.policy import Policy
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import Id, Message, arguments_of, id_of, object_of
+from loopstop.mcp.messages import Id, Message, arguments_of
 
 _numbers = count(1)
 
@@ -50,7 +50,7 @@ class Call:
         self.link = link
         self.number = next(_numbers)
         self.tool: str = request.params.name
-        self.token = id_of(object_of(request.params.meta).get("progressToken"))
+        self.token = request.progress_token
         self.enforced = link.policy.enforce
         rule = link.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
         self.settings = link.policy.tool(rule or self.tool)

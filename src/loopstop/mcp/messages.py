@@ -2,8 +2,11 @@
 
 import json
 import re
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
+from math import isfinite
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,6 +24,7 @@ MAX_MESSAGE = 64 * 2**20  # bytes
 
 CALL = "tools/call"
 LIST = "tools/list"
+LISTEN = "subscriptions/listen"  # it is open for as long as the client wants
 LIST_CHANGED = "notifications/tools/list_changed"
 CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
@@ -30,6 +34,8 @@ INVALID_REQUEST = -32600
 INTERNAL_ERROR = -32603
 _CLIENT_FAULTS = (INVALID_REQUEST, -32601, -32602)  # also an unknown method, and invalid parameters
 
+_OWN_ID = f"loopstop-{secrets.token_hex(4)}-"
+_own_numbers = count(1)
 _NULL = Raw(b"null")
 _UNREADABLE = (ValueError, RecursionError)
 _Other = list[Any] | str | int | float | bool | None  # any value but an object
@@ -96,6 +102,11 @@ class Message:
         """Whether this request is of 2026-07-28 or later, where each one names its version."""
         return f"{RESERVED}protocolVersion" in object_of(self.params.meta)
 
+    @property
+    def progress_token(self) -> Id | None:
+        """The one that this request offers."""
+        return id_of(object_of(self.params.meta).get("progressToken"))
+
     def with_id(self, id: Id) -> "Message":
         return Message(_with_field(self.data, "id", id))
 
@@ -113,6 +124,15 @@ def joined(data: bytes, parsed: Sequence[Message], passed: Sequence[Message]) ->
         return data
     joint = b",".join(message.data for message in passed)
     return b"[%b]" % joint if passed and _BATCH.match(data) else joint
+
+
+def own_id() -> str:
+    """A fresh id for a request of the relay's, which no client can have used."""
+    return f"{_OWN_ID}{next(_own_numbers)}"
+
+
+def is_own(id: Id) -> bool:
+    return type(id) is str and id.startswith(_OWN_ID)
 
 
 def id_of(value: Any) -> Id | None:
@@ -150,8 +170,7 @@ def message_of(**fields: object) -> Message:
 
 
 def error_response(id: Id | None, text: str, code: int = INTERNAL_ERROR) -> Message:
-    error = {"code": code, "message": text}
-    return message_of(error=error) if id is None else message_of(id=id, error=error)
+    return message_of(id=id, error={"code": code, "message": text})
 
 
 def error_result(call: Message, text: str) -> Message:
@@ -174,9 +193,13 @@ def _read(decoder: Decoder[T], data: bytes) -> T | None:
     except _UNREADABLE:
         # Peers accept what a strict parser does not: NaN, half an emoji, invalid UTF-8. Such an answer ends its call.
         with suppress(*_UNREADABLE):
-            value = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=str)
+            value = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=str, parse_float=_finite)
             return decoder.decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
     return None
+
+
+def _finite(number: str) -> float | str:
+    return value if isfinite(value := float(number)) else number
 
 
 def _with_field(data: bytes, name: str, value: object) -> bytes:

@@ -6,12 +6,9 @@ fresh id, since a session may not use one twice, and its answer gets the client'
 
 import asyncio
 import random
-import secrets
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
-from itertools import count
 from math import inf
 
 from loopstop.guard.backoff import MAX_DELAY, backoff_delay
@@ -20,18 +17,15 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Call, Link
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.input_waits import InputWaits
-from loopstop.mcp.messages import Id, Message, error_result, id_of, object_of
+from loopstop.mcp.messages import Id, Message, error_result, id_of
 from loopstop.mcp.recent import Recent
-from loopstop.mcp.server import Server, ToolList
+from loopstop.mcp.server import Server
+from loopstop.mcp.tool_list import ToolList
 from loopstop.store.tool_events import ToolEvent
 
 DEFAULT_SILENCE = 300.0  # seconds without progress that end a call whose tool has no timeout
 JITTER = 1.5  # a retry waits between its backoff and this many times as long
-LIST_SECONDS = 2.0  # that a failed call waits for the list of tools
 MAX_REMEMBERED = 10_000  # ids that may never be answered
-
-_OWN_ID = f"loopstop-{secrets.token_hex(4)}-"
-_own_ids = (f"{_OWN_ID}{number}" for number in count(1))
 
 
 class Relay:
@@ -44,7 +38,7 @@ class Relay:
         self._tokens: dict[Id | None, Call] = {}
         self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
         self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)
-        self._lists: Recent[Id, asyncio.Future[Message] | None] = Recent(MAX_REMEMBERED)  # a future if it is our own
+        self._lists: Recent[Id, None] = Recent(MAX_REMEMBERED)  # the client's requests for the list of tools
 
     def from_client(self, parsed: Iterable[Message], link: Link) -> list[Message]:
         """Returns what goes on to the server."""
@@ -56,9 +50,6 @@ class Relay:
 
     def call_sent_as(self, id: Id | None) -> Call | None:
         return self._tries.get(id)
-
-    def is_own_list(self, id: Id) -> bool:
-        return self._lists.get(id) is not None
 
     def fail(self, id: Id, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
         """The transport knows that this request will get no answer. Returns False if the relay does not follow it."""
@@ -93,7 +84,7 @@ class Relay:
             self._waits.from_client(message.id, message)
             return message
         if self._timed_out_tokens:
-            self._timed_out_tokens.pop(id_of(object_of(message.params.meta).get("progressToken")), None)
+            self._timed_out_tokens.pop(message.progress_token, None)
         if message.is_call:
             return self._begin(Call(message, message.id, link))
         self._timed_out.pop(message.id, None)
@@ -132,7 +123,7 @@ class Relay:
 
     def _try(self, call: Call, *, fresh_id: bool) -> Message:
         call.tries += 1
-        call.sent = call.request.with_id(next(_own_ids)) if fresh_id else call.request
+        call.sent = call.request.with_id(messages.own_id()) if fresh_id else call.request
         if call.settings.timeout is None:  # progress buys time, but no more than a whole run has
             total, silence = call.link.policy.run.seconds or inf, DEFAULT_SILENCE
         else:
@@ -145,14 +136,16 @@ class Relay:
         if call := self._tries.get(id):
             response = call.for_client(response)
             return response if self._ends_with(call, response, messages.outcome_of_response(response)) else None
-        if id in self._lists:
-            self._tools.add(response.result)
-            if (asked := self._lists.pop(id)) and not asked.done():
-                asked.set_result(response)
+        if messages.is_own(id):
+            self._tools.answered(id, response)
+            return None
         if id in self._timed_out:
             del self._timed_out[id]
             return None
-        return None if type(id) is str and id.startswith(_OWN_ID) else response
+        if id in self._lists:
+            del self._lists[id]
+            self._tools.add(response)
+        return response
 
     def _progress(self, notification: Message) -> Message | None:
         token, progress = id_of(notification.params.progress_token), notification.params.progress
@@ -171,7 +164,6 @@ class Relay:
         if id is None or (call := self._calls.get(id)) is None:
             return notification
         self._end(call, None)
-        call.link.drop(call.sent.id)
         if call.sent is call.request:
             return notification
         return messages.cancellation(call.sent.id, "The client cancelled the call.")
@@ -192,11 +184,11 @@ class Relay:
     def _ends_with(self, call: Call, response: Message, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
         """A try has ended. Returns whether the call has too; if not, its response is held for a retry."""
         if outcome is Outcome.OUTAGE and retry_after <= MAX_DELAY and self._has_tries_left(call):
-            if call.enforced and (self._is_safe(call) or not self._tools.knows(call.tool)):
+            if call.enforced and (self._tools.is_safe(call) or not self._tools.knows(call)):
                 self._end_try(call)
                 call.failure, call.retry = response, asyncio.create_task(self._retry(call, retry_after))
                 return False
-            if self._is_safe(call):
+            if self._tools.is_safe(call):
                 self._server.record(call, ToolEvent.RETRY)
         self._end(call, outcome)
         return True
@@ -205,46 +197,17 @@ class Relay:
         """A probe has none, since its breaker is open."""
         return call.tries < call.settings.attempts and call.link.can_send and not self._server.open_breaker(call)
 
-    def _is_safe(self, call: Call) -> bool:
-        return call.settings.idempotent or self._tools.is_safe(call.tool)
-
     async def _retry(self, call: Call, retry_after: float) -> None:
-        await self._learn_about(call)
-        if self._is_safe(call):
+        await self._tools.learn_about(call)
+        if self._tools.is_safe(call):
             await asyncio.sleep(max(backoff_delay(call.settings, call.tries), retry_after) * random.uniform(1, JITTER))
-            await self._learn_about(call)  # the list may have changed meanwhile
+            await self._tools.learn_about(call)  # the list may have changed meanwhile
         call.retry = None
-        if self._is_safe(call) and self._has_tries_left(call):
+        if self._tools.is_safe(call) and self._has_tries_left(call):
             self._server.record(call, ToolEvent.RETRY)
             call.link.send(self._try(call, fresh_id=True))
         else:
             self._give_up(call)
-
-    async def _learn_about(self, call: Call) -> None:
-        """Ask for the list of tools if need be. The client may have it from a cache, or through another worker."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LIST_SECONDS):
-                if not (call.settings.idempotent or self._tools.knows(call.tool)):
-                    async with self._tools.asking:
-                        await self._read_list(call)
-
-    async def _read_list(self, call: Call) -> None:
-        meta = object_of(call.request.params.meta) if call.request.is_stateless else {}
-        own_meta = {name: value for name, value in meta.items() if name.startswith(messages.RESERVED)}
-        params: dict[str, object] = {"_meta": own_meta} if own_meta else {}
-        while not self._tools.knows(call.tool):
-            id, asked = next(_own_ids), asyncio.Future[Message]()
-            self._lists.put(id, asked)
-            call.link.send(messages.message_of(id=id, method=messages.LIST, params=params))
-            try:
-                page = await asked
-            finally:
-                call.link.drop(id)
-            if page.error:
-                return
-            params["cursor"] = page.result.next_cursor
-            if page.result.next_cursor is None and not self._tools.knows(call.tool):
-                self._tools.put(call.tool, is_safe=False)
 
     def _give_up(self, call: Call) -> None:
         assert call.failure is not None

@@ -14,7 +14,7 @@ from loopstop.mcp.http.events import event_of
 from loopstop.mcp.http.fetch import Fetch, Whole
 from loopstop.mcp.http.session import Session
 from loopstop.mcp.http.upstream import Upstream
-from loopstop.mcp.messages import CALL, Id, Message, cancellation, joined, parse
+from loopstop.mcp.messages import Id, Message, cancellation, joined, parse
 from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
 
@@ -48,7 +48,7 @@ class Exchange(Link):
     def start(self, method: str, sent: bytes, plain: bytes, last_event_id: bytes) -> None:
         """`sent` is the request's body, and `plain` the same without its compression."""
         if method == "GET" and (interrupted := self.session.resumable.get(last_event_id)):
-            self._take_over(interrupted)
+            self._take_over(interrupted, last_event_id)
             return
         parsed = parse(plain)
         self.has_had_calls = any(message.is_call for message in parsed)
@@ -84,6 +84,7 @@ class Exchange(Link):
         """The response is over. Before 2026-07-28, a client that lost it may come back for the rest."""
         self._close_fetches()
         if self.calls and self._event_ids:
+            self.session.relay.stop_retrying(self)
             asyncio.get_running_loop().call_later(RESUME_WITHIN, self._forget)
         else:
             self._forget()
@@ -94,9 +95,10 @@ class Exchange(Link):
 
     def send(self, request: Message) -> None:
         assert request.id is not None
-        if request.method == CALL:
+        if request.is_call:
             self.refusal = None
-        self._fetches.add(Fetch(self, partial(self.upstream.post, request.data, request.method), [request.id]))
+        post = partial(self.upstream.post, request.data, request.method)
+        self._fetches.add(Fetch(self, post, [request.id], is_hidden=not request.is_call))
 
     def cancel(self, request: Message, reason: str) -> None:
         self.drop(request.id)
@@ -104,7 +106,7 @@ class Exchange(Link):
             self._in_background(self.upstream.notify(cancellation(request.id, reason)))
 
     def drop(self, id: Id | None) -> None:
-        for fetch in [fetch for fetch in self._fetches if id in fetch.waiting]:
+        for fetch in [fetch for fetch in self._fetches if id in fetch.ids]:
             fetch.waiting.discard(id)
             if not fetch.waiting:
                 fetch.close()
@@ -148,8 +150,9 @@ class Exchange(Link):
         self._events, self._responses = [], []
         return data
 
-    def _take_over(self, interrupted: "Exchange") -> None:
+    def _take_over(self, interrupted: "Exchange", last_event_id: bytes) -> None:
         """The client resumes a call's stream. What the server has sent since, it sends again; what we answered, not."""
+        self.session.relay.stop_retrying(interrupted)
         self.has_had_calls = True
         self.calls, interrupted.calls = interrupted.calls, set()
         self._responses, interrupted._responses = interrupted._responses, []
@@ -159,8 +162,8 @@ class Exchange(Link):
         self.begin_stream(EVENT_STREAM)
         for call in self.calls:
             call.link = self
-        if ids := [call.sent.id for call in self.calls if call.clock and call.sent.id is not None]:
-            self._fetches.add(Fetch(self, partial(self.upstream.pass_on, "GET", b""), ids))
+        if ids := [call.sent.id for call in self.calls if call.sent.id is not None]:
+            self._fetches.add(Fetch(self, partial(self.upstream.pass_on, "GET", b""), ids, resumes=last_event_id))
         self.upstream = interrupted.upstream  # a retry needs the headers of the call
 
     def _close_fetches(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.dialects import sse
 from loopstop.guard.progress.assessments import Outcome
@@ -26,6 +27,8 @@ log = structlog.get_logger()
 RESUME_AFTER = 1.0  # seconds, if the server names no time; the SDKs wait as long
 _REDIRECTS = (301, 302, 303, 307, 308)
 
+Send = Callable[[], Awaitable[Reply]]
+
 
 class Whole(Struct, frozen=True):
     """A response that is no stream."""
@@ -40,12 +43,16 @@ class _UnusableError(Exception):
 
 
 class Fetch:
-    def __init__(self, exchange: "Exchange", send: Callable[[], Awaitable[Reply]], ids: Sequence[Id]) -> None:
-        """`ids` are those of the requests whose answers it is to bring."""
+    def __init__(
+        self, exchange: "Exchange", send: Send, ids: Sequence[Id], *, is_hidden: bool = False, resumes: bytes = b""
+    ) -> None:
+        """`ids` are those of the requests whose answers it is to bring. A client sees nothing of a hidden one."""
+        self.ids = ids
         self.waiting = set(ids)
+        self._is_hidden = is_hidden
         self._exchange = exchange
         self._relay = exchange.session.relay
-        self._last_event_id = b""
+        self._last_event_id = resumes
         self._resume_after = RESUME_AFTER
         self._task = asyncio.create_task(self._run(send))
 
@@ -54,7 +61,7 @@ class Fetch:
         self._task.cancel()
         self._exchange.fetch_ended(self)
 
-    async def _run(self, send: Callable[[], Awaitable[Reply]]) -> None:
+    async def _run(self, send: Send) -> None:
         try:
             await self._read(await send())
             while self._can_resume():
@@ -93,7 +100,7 @@ class Fetch:
 
     async def _read_stream(self, reply: Reply) -> None:
         splitter, unsplit = sse.Splitter(), 0
-        if self._is_for_client():
+        if not self._is_hidden:
             self._exchange.begin_stream(reply.headers)
         try:
             while data := await reply.read():
@@ -111,35 +118,31 @@ class Fetch:
             self._exchange.add_event(splitter.rest())
 
     def _take_event(self, event: bytes) -> None:
-        is_for_client = self._is_for_client()
         if event_id := field_of(event, b"id"):
             self._last_event_id = event_id
         if (retry := field_of(event, b"retry")).isdigit() and len(retry) < 10:
             self._resume_after = int(retry) / 1000
         data = sse.data_of(event)
         parsed = parse(data)
-        if (passed := self._passed(data, parsed)) is data:
-            if is_for_client or parsed[0].method:
-                self._exchange.add_event(event, event_id)
-        elif passed:
+        passed = self._passed(data, parsed)
+        if passed is data and not self._is_hidden:
+            self._exchange.add_event(event, event_id)
+        elif passed and not self._is_hidden:
             self._exchange.add_event(with_data(event, passed), event_id)
 
     def _take_whole(self, whole: Whole) -> None:
-        parsed, is_for_client = parse(whole.body), self._is_for_client()
+        parsed = parse(whole.body)
         if whole.status == 200 and any(message.id in self.waiting for message in parsed):
             if passed := self._passed(whole.body, parsed):
                 self._exchange.add_response(passed, whole.headers)
-            whole = Whole(whole.status, whole.headers, passed)
-            if not self.waiting:
-                return
-        elif call := self._relay.call_sent_as(parsed[0].id):
-            whole = Whole(whole.status, whole.headers, call.for_client(parsed[0]).data)
-        # The client acts on a status such as 401 or 404, so it gets this very reply, unless its response has begun.
-        if is_for_client:
-            self._exchange.refusal = whole
-        is_outage = whole.status in (408, 429) or whole.status >= 500
-        text = f"The MCP server answered with HTTP {whole.status}, and no result."
-        self._end_requests(text, Outcome.OUTAGE if is_outage else Outcome.FAILURE, _retry_after(whole.headers))
+        elif not self._is_hidden:
+            # The client acts on a status such as 401 or 404, so it gets this very reply unless its response has begun.
+            call = self._relay.call_sent_as(parsed[0].id)
+            self._exchange.refusal = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
+        if self.waiting:
+            outcome = Outcome.OUTAGE if whole.status in (408, 429) or whole.status >= 500 else Outcome.FAILURE
+            text = f"The MCP server answered with HTTP {whole.status}, and no result."
+            self._end_requests(text, outcome, _retry_after(whole.headers))
 
     def _passed(self, data: bytes, parsed: list[Message]) -> bytes:
         self.waiting.difference_update(message.id for message in parsed if not message.method)
@@ -157,10 +160,6 @@ class Fetch:
             # Any other request's stream is the client's to resume, if it can be.
             if not is_followed and not self._last_event_id:
                 self._exchange.answer(error_response(id, text))
-
-    def _is_for_client(self) -> bool:
-        """False for the relay's own request for the list of tools, of which the client is to see nothing."""
-        return not any(map(self._relay.is_own_list, self.waiting))
 
     def _has_calls(self) -> bool:
         return any(map(self._relay.call_sent_as, self.waiting))

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import Relay
-from loopstop.mcp.server import Server, ToolList
+from loopstop.mcp.server import Server
+from loopstop.mcp.tool_list import ToolList
 
 if TYPE_CHECKING:
     from loopstop.mcp.http.exchange import Exchange

@@ -13,12 +13,14 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Link
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, object_of, parse
+from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
-from loopstop.mcp.relay import Relay
-from loopstop.mcp.server import Server, ToolList
+from loopstop.mcp.relay import MAX_REMEMBERED, Relay
+from loopstop.mcp.server import Server
 from loopstop.mcp.stdio.child import Child
 from loopstop.mcp.stdio.lines import Oversized
 from loopstop.mcp.stdio.pipes import Reader, Writer
+from loopstop.mcp.tool_list import ToolList
 from loopstop.store import Store, open_store
 
 log = structlog.get_logger()
@@ -27,7 +29,9 @@ STDIN, STDOUT = 0, 1
 MAX_UNREAD = 2**20  # bytes that the client has not read, beyond which the server is not read either
 MAX_IN_PIPE = 2**20  # bytes that a pipe can hold at most
 EXIT_SECONDS = 3.0  # that a server has to exit by itself, once its input has ended and no call is left
+SLOW_EXIT_SECONDS = 60.0  # the same while another request is open, as when npx is still installing the server
 CLOSED_EXIT_SECONDS = 0.5  # the same, once it has closed its output
+CLOSE_STORE_SECONDS = 0.5
 FLUSH_SECONDS = 10.0  # for which a client may read nothing of what a dead server left
 CHECK_EVERY = 0.1  # seconds, while closing
 
@@ -45,7 +49,7 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
     status = await Bridge(child, Server(name, recorder), config.policy).run()
     await recorder.close()
     if store:
-        await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSED_EXIT_SECONDS)
+        await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSE_STORE_SECONDS)
     return 128 - status if status < 0 else status
 
 
@@ -56,6 +60,7 @@ class Bridge(Link):
         self._server = server
         self._relay = Relay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
+        self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # those that are no calls
         self._paused: set[Clock] = set()
         self._to_client = Writer(STDOUT, self._regulate)
         self._to_server = Writer(child.stdin.fileno(), self._regulate)
@@ -96,6 +101,9 @@ class Bridge(Link):
         else:
             parsed = parse(line)
             _pass_on(line, joined(line, parsed, self._relay.from_client(parsed, self)), self._to_server)
+            for message in parsed:
+                if message.id is not None and message.method not in ("", messages.CALL, messages.LISTEN):
+                    self._open_requests.put(message.id, None)
 
     def _server_line(self, line: bytes | Oversized) -> None:
         if isinstance(line, Oversized):
@@ -103,7 +111,10 @@ class Bridge(Link):
         else:
             parsed = parse(line)
             _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
-            self._learn_name(parsed[0].result)
+            for message in parsed:
+                if not message.method and message.id is not None:
+                    self._open_requests.pop(message.id, None)
+                    self._learn_name(message.result)
 
     def _refuse_from_client(self, envelope: Message) -> None:
         """Whoever waits for the message, or for its answer, gets an error."""
@@ -164,10 +175,11 @@ class Bridge(Link):
                 return
             if not self._to_client.has_reader():
                 self._relay.forget_calls(self)
+                self._open_requests.clear()
                 self._close_input()
             elif self.calls or self._to_client.unsent:
                 idle_since = time.monotonic()
-            if time.monotonic() - idle_since > EXIT_SECONDS:
+            if time.monotonic() - idle_since > (SLOW_EXIT_SECONDS if self._open_requests else EXIT_SECONDS):
                 return
             await asyncio.wait([self._child.exited], timeout=CHECK_EVERY)
 
