@@ -4,7 +4,7 @@ import random
 import pytest
 
 from loopstop.guard.progress.assessments import Outcome
-from loopstop.mcp.http.events import field_of, with_data
+from loopstop.mcp.http.events import fields_of, with_data
 from loopstop.mcp.messages import Message, error_result, joined, outcome_of_response, parse
 from loopstop.mcp.stdio.lines import Oversized, Splitter
 from tests.mcp import wire
@@ -108,5 +108,5 @@ def test_an_oversized_line_is_known_by_its_ends(template, id, method):
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
 def test_an_event_keeps_its_fields_when_its_data_is_replaced(end):
     event = end.join([b"id: 4", b"event: message", b"data: {", b"data: }", b"retry:20", b"", b""])
-    assert [field_of(event, name) for name in (b"id", b"retry", b"other")] == [b"4", b"20", b""]
+    assert [fields_of(event)[name] for name in (b"id", b"retry", b"data")] == [b"4", b"20", b" {\n }"]
     assert with_data(event, b"[\n1]\n") == b"id: 4\nevent: message\nretry:20\ndata: [ 1]\n\n"

@@ -1,5 +1,7 @@
 """The server-sent events that carry messages."""
 
+from codecs import BOM_UTF8
+
 _NO_LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")  # in JSON they can only be white space
 
 
@@ -13,10 +15,13 @@ def with_data(event: bytes, data: bytes) -> bytes:
     return b"%bdata: %b\n\n" % (b"".join(kept), data.strip().translate(_NO_LINE_ENDS))
 
 
-def field_of(event: bytes, name: bytes) -> bytes:
-    """The value of a field of one line, such as `id`. It is empty if there is none."""
-    start = max(event.rfind(b"\n%b:" % name), event.rfind(b"\r%b:" % name)) + 1
-    if not event.startswith(name + b":", start):
-        return b""
-    end = event.find(b"\n", start)
-    return event[start + len(name) + 1 : end if end >= 0 else None].partition(b"\r")[0].removeprefix(b" ")
+def fields_of(event: bytes) -> dict[bytes, bytes]:
+    """Its `data`, `id`, `retry` and so on."""
+    fields, data = {}, []
+    for line in event.removeprefix(BOM_UTF8).splitlines():
+        name, _, value = line.partition(b":")
+        if name == b"data":
+            data.append(value)
+        else:
+            fields[name] = value.removeprefix(b" ")
+    return fields | {b"data": b"\n".join(data)}

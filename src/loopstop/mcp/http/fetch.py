@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loopstop.dialects import sse
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
-from loopstop.mcp.http.events import field_of, with_data
+from loopstop.mcp.http.events import fields_of, with_data
 from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, parse
 from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
 from loopstop.proxy.http.response import JSON
@@ -118,11 +118,12 @@ class Fetch:
             self._exchange.add_event(splitter.rest())
 
     def _take_event(self, event: bytes) -> None:
-        if event_id := field_of(event, b"id"):
+        fields = fields_of(event)
+        if event_id := fields.get(b"id", b""):
             self._last_event_id = event_id
-        if (retry := field_of(event, b"retry")).isdigit() and len(retry) < 10:
+        if (retry := fields.get(b"retry", b"")).isdigit() and len(retry) < 10:
             self._resume_after = int(retry) / 1000
-        data = sse.data_of(event)
+        data = fields[b"data"]
         parsed = parse(data)
         passed = self._passed(data, parsed)
         if passed is data and not self._is_hidden:
