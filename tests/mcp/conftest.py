@@ -26,14 +26,14 @@ async def relay_to(provider, tmp_path):
     """`await relay_to(url, timeout="1s")`: keywords are settings for all tools, and `tables` those of the file."""
     async with contextlib.AsyncExitStack() as proxies:
 
-        async def start(url, *, profile=None, tables=None, **settings):
+        async def start(url, *, profile=None, db=None, tables=None, **settings):
             overrides = {
                 "embedder": {"backend": "off"},
                 "mcp": {"library": {"url": url}},
                 "policy": {"tools": {"*": {"backoff": "10ms"} | settings}},
                 "drain": 0,
             }
-            db = str(tmp_path / "loopstop.db")
+            db = db or str(tmp_path / "loopstop.db")
             options = Options(
                 upstream=provider.url, port=0, db=db, profile=profile, overrides=overrides | (tables or {})
             )

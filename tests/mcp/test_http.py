@@ -2,14 +2,17 @@
 
 import asyncio
 import base64
+import contextlib
 import gzip
 import json
+import sqlite3
 from dataclasses import dataclass
 
 import httpx
 import pytest
 from aiohttp import web
 
+from loopstop.mcp.breakers import SYNC_EVERY
 from loopstop.mcp.messages import MAX_MESSAGE
 from loopstop.proxy.routing.keys import new_key, sha256_of
 from loopstop.store import issued_keys, opened_store
@@ -222,6 +225,43 @@ async def test_each_credential_has_its_own_breaker_whatever_the_session(server, 
         assert (await http.post(relayed.url, json=call(3), headers=headers)).json() == result(3)
 
 
+async def counted(http, origin, event, times, enforced="true"):
+    series = f'{{enforced="{enforced}",event="{event}"}} {times}.0'
+    async with asyncio.timeout(10):
+        while series not in (await http.get(f"{origin}/metrics")).text:
+            await asyncio.sleep(0.05)
+
+
+async def test_replicas_share_a_breaker_and_its_probe(server, relay_to, http, db):
+    breaker = {"outages": 2, "cooldown": "1s"}
+    one, other = [await relay_to(server.url, db=db, attempts=1, breaker=breaker) for _ in range(2)]
+
+    async def is_refused(relayed):
+        await asyncio.sleep(2.5 * SYNC_EVERY)
+        return "circuit breaker is open" in (await http.post(relayed.url, json=call(1))).text
+
+    server.replies = [outage, outage, HANG]
+    await asyncio.gather(*(http.post(each.url, json=call(1)) for each in (one, other)))
+    assert await asyncio.gather(is_refused(one), is_refused(other)) == [True, True]
+    await counted(http, one.origin, "breaker_opened", 1)
+    await asyncio.sleep(0.75)
+    probe = asyncio.create_task(http.post(one.url, json=call(1, meta=STATELESS)))
+    assert await is_refused(other)
+    probe.cancel()
+    await until(lambda: server.seen[-1].left)
+    assert [await is_refused(other), await is_refused(one)] == [False, False]
+
+
+async def test_while_the_store_is_locked_calls_pass_and_a_breaker_still_opens(server, relay_to, http):
+    relayed = await relay_to(server.url, attempts=1, breaker={"outages": 2})
+    with contextlib.closing(sqlite3.connect(relayed.db)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        server.replies = [outage, outage]
+        answers = [(await http.post(relayed.url, json=call(1), timeout=1.5)).json() for _ in range(3)]
+    assert answers[:2] == [outage(1)] * 2 and "circuit breaker is open" in error_text(answers[2])
+    await counted(http, relayed.origin, "refusal", 1)
+
+
 async def test_clients_without_sessions_may_use_the_same_id_at_once(server, relay_to, http):
     relayed = await relay_to(server.url, timeout="500ms")
     server.replies = [HANG]
@@ -288,9 +328,7 @@ async def test_under_observe_a_slow_call_passes_and_is_counted(server, relay_to,
     assert (await http.post(relayed.url, json=call(1))).status_code == 503
     with pytest.raises(httpx.ReadTimeout):
         await http.post(relayed.url, json=call(2), timeout=0.3)
-    async with asyncio.timeout(5):
-        while '{enforced="false",event="timeout"} 1.0' not in (await http.get(f"{relayed.origin}/metrics")).text:
-            await asyncio.sleep(0.05)
+    await counted(http, relayed.origin, "timeout", 1, enforced="false")
     assert len(server.seen) == 2
 
 
@@ -366,6 +404,4 @@ async def test_a_message_over_the_limit_is_refused_in_either_direction(server, r
 async def test_workers_serve_it_too(server, serve, http):
     served = await serve(f'[mcp.library]\nurl = "{server.url}"', "--workers", "2")
     assert (await http.post(f"{served.url}/mcp/library", json=call(1))).json() == result(1)
-    async with asyncio.timeout(5):
-        while '{enforced="true",event="call"} 1.0' not in (await http.get(f"{served.url}/metrics")).text:
-            await asyncio.sleep(0.05)
+    await counted(http, served.url, "call", 1)

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from loopstop.config.policies import layered
+from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import Link
 from loopstop.mcp.messages import cancellation, joined, parse
 from loopstop.mcp.relay import Relay
@@ -34,7 +35,7 @@ class Ends(Link):
 
     def __init__(self, policy):
         super().__init__(policy)
-        self.relay = Relay(Server("library", self), ToolList())
+        self.relay = Relay(Server("library", self, Breakers()), ToolList())
         self.to_client, self.to_server, self.events = [], [], Counter()
 
     def client(self, message):
@@ -80,6 +81,7 @@ def wait(monkeypatch):
     """`await wait(seconds)` moves the clock, in steps, and takes no time."""
     now = [time.monotonic()]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(time, "time", lambda: now[0])
 
     async def wait(seconds):
         for step in (0, *[seconds / 20] * 20):

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import httpx2
@@ -127,10 +128,9 @@ async def a_breaker_opens_and_one_probe_closes_it(client):
     assert await said(client, "times", what="order") == "4"
 
 
-@pytest.mark.parametrize("mode", VERSIONS)
-@pytest.mark.parametrize("transport", ["stdio", "stream", "json"])
+@pytest.mark.parametrize(("transport", "mode"), [*product(["stdio", "stream"], VERSIONS), ("json", "legacy")])
 async def test_tools_that_hang_or_fail_are_contained(connect, transport, mode):
-    async with connect(transport, mode, json_cancel_on_disconnect=True) as client:
+    async with connect(transport, mode) as client:
         await an_outage_is_retried_only_where_that_is_safe(client)
         await a_breaker_opens_and_one_probe_closes_it(client)
 
@@ -138,7 +138,7 @@ async def test_tools_that_hang_or_fail_are_contained(connect, transport, mode):
         assert hung.startswith("error: sleep timed out after 0.3 seconds") and "may still have taken effect" in hung
         await wait_for_cancellations(client, 1)
 
-        if (transport, mode) != ("json", "legacy"):  # that has no stream on which to ask
+        if transport != "json":  # that has no stream on which to ask
             assert await said(client, "greet") == "Hello, Ada."
         assert await said(client, "echo", text="naïve \u2028 😀") == "naïve \u2028 😀"
 

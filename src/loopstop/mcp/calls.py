@@ -3,15 +3,13 @@
 import asyncio
 from abc import ABC, abstractmethod
 from functools import cached_property
-from itertools import count
 from math import inf
 
 from loopstop.guard.history.fingerprints import circuit_of, strings_in
 from loopstop.guard.policy import Policy
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import Id, Message, arguments_of
-
-_numbers = count(1)
+from loopstop.store.ids import new_id
 
 
 class Link(ABC):
@@ -48,7 +46,7 @@ class Call:
         self.request = request  # as the client sent it
         self.id = id
         self.link = link
-        self.number = next(_numbers)
+        self.number = new_id()
         self.tool: str = request.params.name
         self.token = request.progress_token
         self.enforced = link.policy.enforce

@@ -108,7 +108,7 @@ class Relay:
         if breaker := self._server.admit(call):
             self._server.record(call, ToolEvent.REFUSAL)
             if call.enforced:
-                wait = (breaker.open_until or 0) - time.monotonic()
+                wait = (breaker.open_until or 0) - time.time()
                 call.link.answer(error_result(call.request, wording.breaker_open(call.tool, breaker.outages, wait)))
                 return None
         # A client may use an id again once it has had an answer, but the server may still be at work on the first.

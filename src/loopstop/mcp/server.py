@@ -1,49 +1,59 @@
-"""What the relay knows of one server, as one credential sees it: its name and its breakers."""
+"""One server, as one credential sees it: which calls its breakers admit, and what is recorded under its name."""
 
 import time
+from functools import partial
 
 from loopstop.guard.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import Call
-from loopstop.mcp.recent import Recent
-from loopstop.mcp.recorder import Recorder
+from loopstop.mcp.recorder import MAX_NAME, Recorder
+from loopstop.store.tool_breakers import Change
 from loopstop.store.tool_events import ToolEvent
-
-MAX_BREAKERS = 1_000
 
 
 class Server:
-    def __init__(self, name: str, recorder: Recorder) -> None:
+    def __init__(self, name: str, recorder: Recorder, breakers: Breakers, owner: str = "") -> None:
+        """`owner` tells its breakers from those of other servers and credentials."""
         self.name = name
         self._recorder = recorder
-        self._breakers: Recent[int, Breaker] = Recent(MAX_BREAKERS)  # by circuit; only those with outages running
+        self._breakers = breakers
+        self._owner = owner
 
     def record(self, call: Call, event: ToolEvent) -> None:
         self._recorder.add(self.name, call.tool, event, call.enforced)
 
     def open_breaker(self, call: Call) -> Breaker | None:
-        breaker = self._breakers.get(call.circuit) if self._breakers and not call.settings.exempt else None
-        return breaker if breaker and breaker.open_until is not None else None
+        breaker, is_on = self._breaker(call), call.settings.breaker.outages and not call.settings.exempt
+        return breaker if is_on and breaker and breaker.open_until is not None else None
 
     def admit(self, call: Call) -> Breaker | None:
         """The breaker that refuses this call, if one does. The call may become the probe."""
-        breaker, now = self.open_breaker(call), time.monotonic()
+        breaker, now = self.open_breaker(call), time.time()
         if breaker is None or not breaker.may_probe(now):
             return breaker
-        self._breakers.put(call.circuit, with_probe(breaker, call.number, call.settings, now))
+
+        def probe(breaker: Breaker | None) -> Breaker | None:
+            is_due = breaker is not None and breaker.may_probe(now)  # another process may have been quicker
+            return with_probe(breaker, call.number, call.settings, now) if breaker and is_due else breaker
+
+        self._change(call, probe)
         return None
 
     def count(self, call: Call, outcome: Outcome | None) -> None:
         """Count how a call ended, after all its tries. None says nothing of the tool, as when it was cancelled."""
-        if not self._breakers and outcome is not Outcome.OUTAGE:
+        if outcome is not Outcome.OUTAGE and not self._breaker(call):
             return
-        before, now = self._breakers.pop(call.circuit, None), time.monotonic()
+        now = time.time()
         if outcome is None:
-            after = before and without_probe(before, call.number, now)
+            self._change(call, lambda breaker: breaker and without_probe(breaker, call.number, now))
         else:
-            assessment = CallAssessment(call.tool, 0, 0, call.circuit, outcome)
-            after = after_result(before, assessment, call.number, call.settings, now)
-        if after:
-            self._breakers.put(call.circuit, after)
-            if after.open_until is not None and (before is None or before.open_until is None):
-                self.record(call, ToolEvent.BREAKER_OPENED)
+            assessment = CallAssessment(call.tool[:MAX_NAME], 0, 0, call.circuit, outcome)
+            self._change(call, partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now))
+
+    def _breaker(self, call: Call) -> Breaker | None:
+        """Mostly there is none at all, and the call's arguments need not be read."""
+        return self._breakers.current.get((self._owner, call.circuit)) if self._breakers.current else None
+
+    def _change(self, call: Call, change: Change) -> None:
+        self._breakers.change((self._owner, call.circuit), change, partial(self.record, call, ToolEvent.BREAKER_OPENED))

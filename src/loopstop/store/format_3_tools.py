@@ -15,4 +15,14 @@ STATEMENTS: tuple[str, ...] = (
     enforced INTEGER NOT NULL,
     times BIGINT NOT NULL,
     PRIMARY KEY (event, enforced))""",
+    # As `breakers`, for the servers at /mcp/NAME.
+    """CREATE TABLE tool_breakers (
+    owner TEXT NOT NULL,                     -- a SHA-256 of the server's name and URL and of the client's credentials
+    circuit BIGINT NOT NULL,
+    tool TEXT NOT NULL,
+    outages INTEGER NOT NULL,
+    since DOUBLE PRECISION NOT NULL,
+    open_until DOUBLE PRECISION,
+    probing BIGINT NOT NULL,                 -- the call that is its probe
+    PRIMARY KEY (owner, circuit))""",
 )

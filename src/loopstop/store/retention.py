@@ -34,7 +34,8 @@ async def prune(store: Store, config: Config, now: float) -> int:
     first_kept_day = min(day_of(cutoff), day_of(now)[:-2] + "01")
     pruner = _Pruner(store, cutoff)
     await pruner.delete("reservations", "turn", "expires_at < ?", [now])
-    await pruner.delete("breakers", "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
+    for breakers in ("breakers", "tool_breakers"):
+        await pruner.delete(breakers, "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
     await pruner.delete("key_days", "key, day", "day < ?", [first_kept_day])
     await pruner.delete("tool_days", "day, server, tool, event, enforced", "day < ?", [day_of(cutoff)])

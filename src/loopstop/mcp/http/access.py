@@ -54,10 +54,10 @@ def headers_for_server(config: Config, headers: Headers) -> Headers:
     ]
 
 
-def credential_of(headers: Headers) -> bytes:
-    """A digest that is the same for all requests of one caller."""
+def owner_of(name: str, url: str, headers: Headers) -> str:
+    """A digest that is the same for all requests to one server with the same credentials."""
     credentials = sorted(b"%b:%b" % header for header in headers if _CREDENTIAL_HEADER.match(header[0]))
-    return hashlib.sha256(b"\n".join(credentials)).digest()
+    return hashlib.sha256(b"\n".join([name.encode(), url.encode(), *credentials])).hexdigest()
 
 
 def _holds_secret(name: bytes, value: bytes, token: bytes) -> bool:

@@ -9,6 +9,7 @@ from litestar.types import HTTPScope, Receive, Send
 
 from loopstop.config import Config, ConfigSource
 from loopstop.mcp import wording
+from loopstop.mcp.breakers import SharedBreakers
 from loopstop.mcp.http import access
 from loopstop.mcp.http.exchange import Exchange
 from loopstop.mcp.http.session import Sessions
@@ -36,7 +37,9 @@ class Endpoint:
         self._store = store
         self._client = client
         self._recorder = Recorder(opened)
-        self._sessions = Sessions(self._recorder)
+        breakers = SharedBreakers(store)
+        self._sharing = asyncio.create_task(breakers.keep_in_step(lambda: bool(source.current.mcp)))
+        self._sessions = Sessions(self._recorder, breakers)
         self._scopes = CancelScopes()
         self._held = HeldBytes()
         self._exchanges: set[Exchange] = set()
@@ -73,6 +76,8 @@ class Endpoint:
         for cancel_scope in self._scopes.open:
             cancel_scope.interrupt(Cause.SHUTDOWN)
         await _until(lambda: not (self._scopes.open or self._notifying), LAST_WORDS_SECONDS)
+        self._sharing.cancel()
+        await asyncio.wait([self._sharing])
         await self._recorder.close()
 
     async def _exchange_for(self, scope: HTTPScope, headers: Mapping[str, str]) -> Exchange:
@@ -83,7 +88,7 @@ class Endpoint:
             raise DeniedError(508, "server_is_loopstop", "The URL of this MCP server is Loopstop's own.")
         policy = await access.policy_for(config, headers, self._store)
         name, url = _server_at(config, scope)
-        session = self._sessions.find(name, url, access.credential_of(raw_headers), headers.get("mcp-session-id", ""))
+        session = self._sessions.find(name, access.owner_of(name, url, raw_headers), headers.get("mcp-session-id", ""))
         upstream = Upstream(self._client, url, access.headers_for_server(config, raw_headers))
         return Exchange(policy, session, upstream, self._in_background)
 

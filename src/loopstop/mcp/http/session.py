@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import Relay
@@ -11,7 +12,7 @@ from loopstop.mcp.tool_list import ToolList
 if TYPE_CHECKING:
     from loopstop.mcp.http.exchange import Exchange
 
-MAX_SESSIONS = 10_000  # and as many pairs of a server and a credential
+MAX_SESSIONS = 10_000  # and as many owners
 
 
 class Session:
@@ -21,18 +22,16 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, breakers: Breakers) -> None:
         self._recorder = recorder
-        self._servers: Recent[tuple[str, str, bytes], tuple[Server, ToolList]] = Recent(MAX_SESSIONS)
-        self._sessions: Recent[tuple[Server, str], Session] = Recent(MAX_SESSIONS)
+        self._breakers = breakers
+        self._tools: Recent[str, ToolList] = Recent(MAX_SESSIONS)  # by owner, for requests without a session
+        self._sessions: Recent[tuple[str, str], Session] = Recent(MAX_SESSIONS)
 
-    def find(self, name: str, url: str, credential: bytes, session_id: str) -> Session:
+    def find(self, name: str, owner: str, session_id: str) -> Session:
         """A request without a session's id gets one to itself, since other clients use the same request ids."""
-        caller = name, url, credential
-        server, tools = self._servers.put(
-            caller, self._servers.get(caller) or (Server(name, self._recorder), ToolList())
-        )
+        server = Server(name, self._recorder, self._breakers, owner)
         if not session_id:
-            return Session(server, tools)
-        key = server, session_id  # each session may have other tools
+            return Session(server, self._tools.put(owner, self._tools.get(owner) or ToolList()))
+        key = owner, session_id  # each session may have other tools
         return self._sessions.put(key, self._sessions.get(key) or Session(server, ToolList()))

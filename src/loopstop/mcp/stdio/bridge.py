@@ -10,6 +10,7 @@ from loopstop.config import Config
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import messages, wording
+from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import Link
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, object_of, parse
@@ -46,7 +47,7 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
         return store
 
     recorder = Recorder(opened)
-    status = await Bridge(child, Server(name, recorder), config.policy).run()
+    status = await Bridge(child, Server(name, recorder, Breakers()), config.policy).run()
     await recorder.close()
     if store:
         await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSE_STORE_SECONDS)

@@ -1,0 +1,93 @@
+"""Where the relay's breakers are kept: in one process's memory, or shared with others through the store."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from loopstop.guard.breaker import Breaker
+from loopstop.mcp.recent import Recent
+from loopstop.store import Store, StoreError, tool_breakers
+from loopstop.store.tool_breakers import Change, Key
+
+MAX_BREAKERS = 1_000
+SYNC_EVERY = 0.1  # seconds
+FORGET_AFTER = 86_400.0  # seconds without a change
+
+
+class Breakers:
+    """Only a circuit with outages running has one."""
+
+    def __init__(self) -> None:
+        self.current: Recent[Key, Breaker] = Recent(MAX_BREAKERS)
+
+    def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
+        if self._apply(key, change):
+            on_open()
+
+    def _apply(self, key: Key, change: Change) -> bool:
+        """Whether that opened it."""
+        before = self.current.pop(key, None)
+        if after := change(before):
+            self.current.put(key, after)
+        return _has_opened(before, after)
+
+
+class _Unsaved(Struct, frozen=True):
+    key: Key
+    change: Change
+    on_open: Callable[[], None]
+    opened_here: bool
+
+
+class SharedBreakers(Breakers):
+    """Calls look only at memory, so none waits for the store. Each change is then made again to the store's copy,
+    which replaces the one in memory. While the store is down, each process counts by itself.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+        self._unsaved: list[_Unsaved] = []
+        self._changed = asyncio.Event()
+
+    def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
+        self._unsaved.append(_Unsaved(key, change, on_open, self._apply(key, change)))
+        self._changed.set()
+
+    async def keep_in_step(self, is_wanted: Callable[[], bool]) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            self._changed.clear()
+            with suppress(StoreError):
+                if self._unsaved:
+                    await self._save()
+                if is_wanted() and not self._store.problem:
+                    await self._load()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SYNC_EVERY):
+                    await self._changed.wait()
+
+    async def _save(self) -> None:
+        saving, self._unsaved = self._unsaved, []
+        opened = [each.opened_here for each in saving]
+        try:
+            states = await tool_breakers.change(self._store, [(each.key, each.change) for each in saving])
+            opened = [_has_opened(before, after) for before, after in states]  # so that one process reports it
+        finally:
+            for each, has_opened in zip(saving, opened, strict=True):
+                if has_opened:
+                    each.on_open()
+
+    async def _load(self) -> None:
+        stored = await tool_breakers.latest(self._store, time.time() - FORGET_AFTER, MAX_BREAKERS)
+        self.current.clear()
+        self.current.update(stored)
+        for each in self._unsaved:
+            self._apply(each.key, each.change)
+
+
+def _has_opened(before: Breaker | None, after: Breaker | None) -> bool:
+    return after is not None and after.open_until is not None and (before is None or before.open_until is None)
