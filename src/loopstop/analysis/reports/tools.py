@@ -6,9 +6,6 @@ from loopstop.analysis.reports.units import first_day
 from loopstop.store.base import Store
 from loopstop.store.tool_events import ToolEvent
 
-TOOLS = 20  # listed on a page
-MAX_TOOLS = 1_000
-
 # In the order of the fields of `ToolCalls`.
 _EVENTS = (
     ToolEvent.CALL,
@@ -37,7 +34,7 @@ class Tools(Struct, frozen=True):
     total: int  # how many there are, listed or not
 
 
-async def read_tools(store: Store, now: float, days: int, limit: int = TOOLS) -> Tools:
+async def read_tools(store: Store, now: float, days: int, limit: int = 20) -> Tools:
     sums = ", ".join(f"SUM(CASE WHEN event = '{event}' THEN times ELSE 0 END)" for event in _EVENTS)
     rows = await store.read(
         f"""SELECT COUNT(*) OVER (), server, tool, enforced, {sums} FROM tool_days WHERE day >= ?
