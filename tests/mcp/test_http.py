@@ -322,6 +322,16 @@ async def test_a_shutdown_answers_calls_and_ends_streams(server, relay_to, http)
     assert "shutting down" in error_text((await calling).json())
 
 
+async def test_a_shutdown_waits_for_a_call_but_not_for_a_stream_of_notifications(server, relay_to, http):
+    relayed = await relay_to(server.url, timeout="200ms", tables={"drain": "1h"})
+    server.replies = [HANG, (HANG,)]
+    calling = asyncio.create_task(http.post(relayed.url, json=call(1, meta=STATELESS)))
+    await until(lambda: server.seen)
+    async with http.stream("POST", relayed.url, json=request(2, "subscriptions/listen")):
+        await relayed.stop()
+    assert "timed out" in error_text((await calling).json())
+
+
 async def test_under_observe_a_slow_call_passes_and_is_counted(server, relay_to, http):
     relayed = await relay_to(server.url, profile="observe", timeout="50ms", idempotent=True)
     server.replies = [503, HANG]

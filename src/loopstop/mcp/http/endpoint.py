@@ -47,7 +47,7 @@ class Endpoint:
 
     async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
         # Silence is no fault here: a stream of notifications is mostly that, and each call has its own clock.
-        response, cancel_scope = ClientResponse(send, b""), CancelScope(inf)
+        response, cancel_scope = ClientResponse(send, b"", b""), CancelScope(inf)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         body = RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)
@@ -71,8 +71,8 @@ class Endpoint:
             cancel_scope.close()
 
     async def drain(self) -> None:
-        """Wait for the calls in flight. A stream of notifications would never end, so nothing waits for those."""
-        await _until(lambda: not any(exchange.calls for exchange in self._exchanges), self._source.current.drain)
+        """Wait for the open requests. A stream of notifications would never end, so nothing waits for those."""
+        await _until(lambda: all(each.is_listening for each in self._exchanges), self._source.current.drain)
         for cancel_scope in self._scopes.open:
             cancel_scope.interrupt(Cause.SHUTDOWN)
         await _until(lambda: not (self._scopes.open or self._notifying), LAST_WORDS_SECONDS)

@@ -14,7 +14,7 @@ from loopstop.mcp.http.events import event_of
 from loopstop.mcp.http.fetch import Fetch, Whole
 from loopstop.mcp.http.session import Session
 from loopstop.mcp.http.upstream import Upstream
-from loopstop.mcp.messages import Id, Message, cancellation, joined, parse
+from loopstop.mcp.messages import LISTEN, Id, Message, cancellation, joined, parse
 from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
 
@@ -34,6 +34,7 @@ class Exchange(Link):
         self.session = session
         self.upstream = upstream
         self.has_had_calls = False
+        self.is_listening = False  # it is for notifications, and has no end of its own
         self.refusal: Whole | None = None  # a reply without a result, to pass on if the response has not begun
         self._in_background = in_background
         self._fetches: set[Fetch] = set()
@@ -52,6 +53,7 @@ class Exchange(Link):
             return
         parsed = parse(plain)
         self.has_had_calls = any(message.is_call for message in parsed)
+        self.is_listening = method == "GET" or parsed[0].method == LISTEN
         passed = self.session.relay.from_client(parsed, self)
         ids = [message.id for message in passed if message.method and message.id is not None]
         if (body := joined(plain, parsed, passed)) is plain:
