@@ -92,6 +92,12 @@ def test_every_byte_passes_both_ways_and_the_streams_may_be_files(tmp_path):
     assert ((tmp_path / "out").read_bytes(), ran.stderr) == (sent, b"")
 
 
+@pytest.mark.parametrize("closed", ["<&-", ">&- 2>&-"])
+def test_a_standard_stream_that_is_closed_from_the_start_counts_as_empty(closed):
+    ran = subprocess.run(["sh", "-c", f'"$@" {closed}', "sh", *LOOPSTOP, "mcp", "cat"], input=b"{}\n", timeout=20)
+    assert ran.returncode == 0
+
+
 async def test_a_server_that_dies_mid_line_leaves_no_call_waiting_and_its_status_and_errors_pass(wrap):
     relay = await wrap()
     relay.send(call(1, silent=True), call("2", write='{"id":', log="Out of memory\n", exit=7))

@@ -1,9 +1,11 @@
 """`loopstop mcp`."""
 
 import asyncio
+import io
 import logging
 import os
 import selectors
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,12 +39,20 @@ def command(arguments: Sequence[str], timeout: float | None, **flags: Any) -> No
 
     Put this in front of the server's command in the agent's MCP settings. The proxy need not be running.
     """
-    configure_logging(logging.WARNING)
+    _open_standard_streams()
+    configure_logging(logging.WARNING, sys.stderr or io.StringIO())
     overrides = {"policy": {"tools": {"*": {"timeout": f"{timeout:f}s"}}}} if timeout else {}
     config = load(Options(overrides=overrides, **flags))
     # Unlike epoll and kqueue, select takes any standard stream: a file and a terminal too.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
     os._exit(loop.run_until_complete(_relay(arguments, config)))  # a store that hangs must not hold up the exit
+
+
+def _open_standard_streams() -> None:
+    """One that is closed becomes empty. Otherwise the next file to be opened would take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 async def _relay(arguments: Sequence[str], config: Config) -> int:
