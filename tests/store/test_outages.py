@@ -1,11 +1,13 @@
 """The store is locked, full or gone, says so, and comes back by itself."""
 
 import asyncio
+import io
+import resource
 import shutil
 import sqlite3
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 
@@ -63,6 +65,23 @@ async def test_a_lasting_lock_is_waited_for_once_and_reads_go_on(db, store, monk
     await until(lambda: not store.problem)
     await add(store, "after")
     assert await keys(store) == ["after", "before"]
+
+
+@on_sqlite
+async def test_a_write_that_changes_nothing_does_not_end_the_outage_of_a_full_disk(store):
+    await add(store, "before")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # pytest captures into files
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            with pytest.raises(StoreError):
+                await add(store, "during")
+            with suppress(StoreError):
+                await store.write(lambda transaction: transaction.fetch("DELETE FROM key_days WHERE key = 'none'"))
+            assert store.problem
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    await until(lambda: not store.problem)
 
 
 @on_sqlite

@@ -162,6 +162,8 @@ class SqliteStore(Engine):
                 connection.rollback()
                 await self._begin()
                 results = [await self._in_savepoint(work, transaction) for work, _ in group]
+            if self.problem:  # a transaction that changes nothing commits even on a full disk, and proves no recovery
+                connection.execute(STAMP)
             await self._file.commit()
         finally:
             connection.rollback()  # unless it was committed
