@@ -250,3 +250,15 @@ async def test_the_summary_of_a_command_shows_a_rescue(provider, tmp_path):
     ran = await loopstop("run", "--config", tmp_path / "rescue.toml", "--", *agent, OPENAI_BASE_URL=provider.url)
     assert ran.status == 0
     assert "1 rescue in 1 run cost $0.0035; 1 went on to finish." in ran.err
+
+
+async def test_the_metrics_show_a_rescue(rescuing, make_agent, http):
+    proxy = await rescuing()
+    await make_agent(proxy).run()
+    metrics = (await http.get(f"{proxy.url}/metrics")).text.splitlines()
+    assert {
+        'loopstop_rescues_total{enforced="true"} 1.0',
+        'loopstop_rescue_ends_total{cause="progress"} 1.0',
+        "loopstop_rescue_dollars_total 0.24",
+        'loopstop_rescued_runs_total{outcome="finished"} 1.0',
+    } <= set(metrics)

@@ -2,9 +2,7 @@
 
 import hmac
 import re
-from ipaddress import ip_address
 from typing import Any
-from urllib.parse import urlsplit
 
 from litestar import get, post
 from litestar.connection import ASGIConnection
@@ -19,6 +17,7 @@ from msgspec import Struct
 from loopstop.config import ConfigSource
 from loopstop.dashboard.render import AnyRequest
 from loopstop.dashboard.token import admin_token
+from loopstop.telemetry.sites import is_own_host, is_own_origin
 from loopstop.telemetry.urls import ROOT, public_origin
 
 Connection = ASGIConnection[Any, Any, Any, Any]
@@ -44,11 +43,9 @@ class Access:
         """Another site can point a name of its own at this address, or make the operator's browser send a form."""
         config = self._source.current
         host, origin = connection.headers.get("host", "").lower(), connection.headers.get("origin")
-        own = public_origin(config)
-        known = {"localhost", urlsplit(own).hostname, *map(_name_in, config.dashboard.hosts)} - {""}
-        if _name_in(host) not in known and not _is_address(_name_in(host)):
+        if not is_own_host(config, host):
             raise PermissionDeniedException("The dashboard is not served under this name. Add it to dashboard.hosts.")
-        if origin is not None and origin.lower() not in (own.lower(), f"http://{host}", f"https://{host}"):
+        if origin is not None and not is_own_origin(config, host, origin):
             raise PermissionDeniedException("This request came from another site.")
 
     async def require_token(self, connection: Connection, _: BaseRouteHandler) -> None:
@@ -124,18 +121,3 @@ def return_to(page: str) -> Redirect:
 
 def _same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
-
-
-def _name_in(host: str) -> str:
-    try:
-        return urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return ""
-
-
-def _is_address(name: str) -> bool:
-    try:
-        ip_address(name)
-    except ValueError:
-        return False
-    return True

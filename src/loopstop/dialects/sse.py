@@ -7,6 +7,8 @@ from itertools import pairwise
 from loopstop.dialects.codec import Json, encode
 
 _LF_END = re.compile(rb"\n\n")  # several times quicker to search for than the general form
+_CRLF_END = re.compile(rb"\n\r?\n")  # so is this
+_CR_END = re.compile(rb"\r\r")
 _ANY_END = re.compile(rb"\n\r?\n|\r\r")
 
 
@@ -18,9 +20,10 @@ class Splitter:
         self._end = _LF_END
 
     def feed(self, data: bytes) -> list[bytes]:
-        if b"\r" in data:
-            self._end = _ANY_END
         buffer = self._buffer
+        if self._end is not _ANY_END and b"\r" in data:
+            has_cr_end = _CR_END.search(data) or _CR_END.match(buffer[-1:] + data[:1])
+            self._end = _ANY_END if has_cr_end else _CRLF_END
         if buffer:
             searched = max(len(buffer) - 2, 0)
             buffer += data

@@ -67,6 +67,7 @@ async def _prune_sessions(store: Store, config: Config, cutoff: float, sessions:
             await pruner.delete("handles", "handle", f"turn IN (SELECT id FROM turns WHERE {of_runs})", group)
             await pruner.delete("turns", "id", f"{of_runs} ORDER BY id DESC", group)
             await pruner.delete("plan_trace", "run, semantic_hash", of_runs, group)
+            await pruner.delete("rescues", "turn", of_runs, group)
             deleted += await pruner.delete("runs", "id", f"id {among(group)}", group)
         if unbudgeted:
             await pruner.delete("sessions", "id", f"id {among(unbudgeted)}", unbudgeted)

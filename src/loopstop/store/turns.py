@@ -38,8 +38,8 @@ class TurnRow(Struct, frozen=True, kw_only=True):
 _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, opening, preceding, position, trail, readings,
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
     VALUES ({", ".join("?" * 28)})"""
-_INSERT_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at, last_at,
-    finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS})
+_INSERT_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at,
+    last_at, finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS})
     VALUES ({", ".join("?" * (16 + len(MEASURES)))})
     ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, {adding("runs")}"""
 # A side request may be about an earlier step, and says nothing of whether the run has finished.

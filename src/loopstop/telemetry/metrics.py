@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
+from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 from loopstop.store.tool_events import ToolEvent, Totals
@@ -65,6 +66,11 @@ class Metrics:
         self._deliveries = counter("webhook_deliveries", "Alerts for the webhook, by what became of them.", "outcome")
         self._tokens = counter("tokens", "Tokens charged, input and output.")
         self._dollars = counter("dollars", "Dollars charged.")
+        self._notional = counter("notional_dollars", "What the tokens of subscriptions would have cost.")
+        self._rescues = counter("rescues", "Rescues begun, or under observe those that would be.", "enforced")
+        self._rescue_ends = counter("rescue_ends", "Why rescues ended, or were not begun.", "cause")
+        self._rescue_dollars = counter("rescue_dollars", "What the answers of stronger models cost.")
+        self._rescued_runs = counter("rescued_runs", "Runs that ended after a rescue.", "outcome")
         self._loop_steps = histogram("loop_steps", "Stale steps running, at each request that had any.", _LOOP_STEPS)
         self._run_seconds = histogram("run_seconds", "How long runs took to finish or be stopped.", _RUN_SECONDS)
         self._added_seconds = histogram("added_seconds", "How long a request waited in the proxy.", _ADDED_SECONDS)
@@ -84,6 +90,9 @@ class Metrics:
             for enforced in (True, False):
                 self._stops.labels(reason, _flag(enforced))
         for counter, values in (
+            (self._rescues, ("true", "false")),
+            (self._rescue_ends, RescueEnd),
+            (self._rescued_runs, ("finished", "stopped")),
             (self._alerts, AlertKind),
             (self._failures, Failure),
             (self._opinions, Opinion),
@@ -95,7 +104,7 @@ class Metrics:
     def count_decision(self, record: Record) -> None:
         self._decisions(record.action, record.reason, record.enforced).inc()
         self._tokens.inc(record.spend.tokens)
-        self._dollars.inc(record.spend.money / DOLLAR)
+        (self._notional if record.notional else self._dollars).inc(record.spend.money / DOLLAR)
         self._added_seconds.observe(record.added_seconds)
         if record.loop_count:
             self._loop_steps.observe(record.loop_count)
@@ -103,8 +112,15 @@ class Metrics:
             self._opinions.labels(record.opinion).inc()
         if record.failure:
             self._failures.labels(record.failure).inc()
-        ends = record.finished or (record.enforced and record.action in ENDINGS)
-        if ends and record.run and record.run not in self._ended:
+        if rescue := record.rescue:
+            self._rescues.labels(_flag(record.enforced)).inc(rescue.has_begun)
+            self._rescue_dollars.inc(rescue.money / DOLLAR)
+            if rescue.end and record.enforced:
+                self._rescue_ends.labels(rescue.end).inc()
+        is_stopped = record.enforced and record.action in ENDINGS
+        if (record.finished or is_stopped) and record.run and not record.side and record.run not in self._ended:
+            if record.was_rescued and record.enforced:
+                self._rescued_runs.labels("stopped" if is_stopped else "finished").inc()
             self._ended.append(record.run)
             self._run_seconds.observe(record.run_spend.seconds)
 

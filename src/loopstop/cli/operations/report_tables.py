@@ -13,11 +13,13 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.observed import Observed, Tally
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.wording import REASONS, amount, count, duration, plural
+from loopstop.cli.operations.report_tools import NUMBERS, tools_table
 from loopstop.cli.operations.terminal import note, paragraph, table
 
 _NUMBERS = {
     *("Stopped", "Would stop", "Rounds", "Tokens", "Cost", "Step", "Outages"),
     *("Runs", "Finished anyway", "Decisions", "Finished", "Chance"),
+    *NUMBERS,
 }
 
 
@@ -35,6 +37,8 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
             yield paragraph(f"{plural(requests, 'request')} passed {gap}; the log has the paths", fg="yellow")
     if rescues := " ".join(sentences.rescues(overview.rescues)):
         yield from ("", paragraph("Rescues", bold=True), paragraph(rescues))
+    if overview.mcp.total:
+        yield _table(*tools_table(overview.mcp))
     if overview.observed.keys_total:
         yield from _observed_tables(overview.observed, days)
     if overview.runs or overview.keys:

@@ -20,6 +20,7 @@ from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.guard.policy import Limits
+from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging
@@ -87,7 +88,7 @@ def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, obje
 async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, grace: float) -> int:
     child, command_budget = Child(), CommandBudget(limits)
     summary = Summary(command_budget)
-    async with serving.running(adoption.options, summary.add, command_budget) as proxy:
+    async with serving.running(adoption.options, summary.add, command_budget, Endpoint) as proxy:
         environment = environment_for(adoption, proxy.config, proxy.url, ENVIRONMENT)
         try:
             child.start(arguments_for(arguments, proxy.url), environment)

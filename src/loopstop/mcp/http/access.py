@@ -11,7 +11,7 @@ from loopstop.config import Config
 from loopstop.guard.policy import Policy
 from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
-from loopstop.proxy.routing.routes import _admin_token
+from loopstop.proxy.routing.routes import cached_admin_token
 from loopstop.store import Store
 from loopstop.telemetry.sites import is_own_host, is_own_origin
 
@@ -46,7 +46,7 @@ async def policy_for(config: Config, headers: Mapping[str, str], store: Store) -
 
 def headers_for_server(config: Config, headers: Headers) -> Headers:
     """Without Loopstop's own secrets. The origin has been checked, and would be a foreign one to the server."""
-    token = _admin_token(config.dashboard.token_file, int(time.monotonic())).encode()
+    token = cached_admin_token(config.dashboard.token_file, int(time.monotonic())).encode()
     return [
         (name, value)
         for name, value in headers

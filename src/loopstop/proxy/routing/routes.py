@@ -95,7 +95,7 @@ def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:
 
 
 def _refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
-    token = _admin_token(config.dashboard.token_file, int(time.monotonic()))
+    token = cached_admin_token(config.dashboard.token_file, int(time.monotonic()))
     if token and (token in keys or token in query):
         raise DeniedError(401, "invalid_api_key", "This is Loopstop's admin token, which is for the dashboard only.")
     if f"={ISSUED_PREFIX}" in query:
@@ -103,7 +103,7 @@ def _refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _admin_token(file: Path, second: int) -> str:
+def cached_admin_token(file: Path, second: int) -> str:
     """Read once a second at most. Any process may create or replace it."""
     try:
         return file.read_text(encoding="utf-8-sig", errors="replace").strip()

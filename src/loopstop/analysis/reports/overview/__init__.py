@@ -11,6 +11,7 @@ from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.rescues import Rescues, read_rescues
 from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
+from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
 from loopstop.guard.verdicts import Reason
@@ -48,6 +49,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     keys_total: int
     open_breakers: list[OpenBreaker]
     stalled_runs: list[Run]
+    mcp: Tools
 
 
 async def read_overview(store: Store, config: Config, now: float, days: int = DAYS, keys: int = KEYS) -> Overview:
@@ -88,4 +90,5 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         keys_total=len(every_key),
         open_breakers=await read_open_breakers(store, names, now),
         stalled_runs=await select_runs(store, config, now, stalled_runs, LATEST),
+        mcp=await read_tools(store, now, days, keys),
     )

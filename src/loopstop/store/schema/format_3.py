@@ -1,4 +1,4 @@
-"""What format 3 adds for the dashboard and the reports."""
+"""What format 3 adds, and how that is filled in for the runs that a store already has."""
 
 _WITH_SPEND = ("runs", "sessions", "key_days")
 
@@ -39,6 +39,34 @@ _COLUMNS = (
     "ALTER TABLE key_days ADD COLUMN failures BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE key_days ADD COLUMN failed_status INTEGER",
     "ALTER TABLE key_days ADD COLUMN failed_at DOUBLE PRECISION",
+)
+
+# For the MCP relay.
+_TOOLS = (
+    """CREATE TABLE tool_days (
+    day TEXT NOT NULL,                       -- 2027-01-31, in UTC
+    server TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    event TEXT NOT NULL,                     -- see `tool_events.ToolEvent`
+    enforced INTEGER NOT NULL,
+    times BIGINT NOT NULL,
+    PRIMARY KEY (day, server, tool, event, enforced))""",
+    # The same counts for the metrics. A counter must not fall, so these rows are never pruned.
+    """CREATE TABLE tool_totals (
+    event TEXT NOT NULL,
+    enforced INTEGER NOT NULL,
+    times BIGINT NOT NULL,
+    PRIMARY KEY (event, enforced))""",
+    # As `breakers`, for the servers at /mcp/NAME.
+    """CREATE TABLE tool_breakers (
+    owner TEXT NOT NULL,                     -- a SHA-256 of the server's name and URL and of the client's credentials
+    circuit BIGINT NOT NULL,
+    tool TEXT NOT NULL,
+    outages INTEGER NOT NULL,
+    since DOUBLE PRECISION NOT NULL,
+    open_until DOUBLE PRECISION,
+    probing BIGINT NOT NULL,                 -- the call that is its probe
+    PRIMARY KEY (owner, circuit))""",
 )
 
 # The number of a `key_days.day` since 1970, by arithmetic that both databases have. Its year begins in March.
@@ -127,4 +155,4 @@ _OBSERVED = (
     WHERE stopped_at IS NOT NULL OR asked_step IS NOT NULL""",
 )
 
-STATEMENTS: tuple[str, ...] = (*_COLUMNS, *_UNPRICED, *_STOPS, *_SESSIONS, *_OBSERVED)
+STATEMENTS: tuple[str, ...] = (*_COLUMNS, *_TOOLS, *_UNPRICED, *_STOPS, *_SESSIONS, *_OBSERVED)

@@ -1,10 +1,4 @@
-"""The tables. Entry n of `MIGRATIONS` takes a store from version n to n + 1; a released one never changes.
-
-The SQL is the same for both databases, but for `{id}` and `{blob}`. Times are seconds since the epoch,
-flags are 0 or 1, and money is in units of `spend.DOLLAR`. Ids of runs and turns rise with time.
-"""
-
-from loopstop.store import format_3_operators, format_3_tools
+"""The tables of the first release."""
 
 _SPEND = """
     rounds BIGINT NOT NULL DEFAULT 0,
@@ -13,7 +7,7 @@ _SPEND = """
     money BIGINT NOT NULL DEFAULT 0,
     seconds DOUBLE PRECISION NOT NULL DEFAULT 0"""
 
-_VERSION_1 = (
+STATEMENTS = (
     f"""CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     key TEXT NOT NULL,                       -- the key's SHA-256
@@ -130,35 +124,3 @@ _VERSION_1 = (
     created_at DOUBLE PRECISION NOT NULL,
     revoked_at DOUBLE PRECISION)""",
 )
-
-_VERSION_2 = (
-    # Which issued key owns what the provider stores. Some servers give several clients the same id.
-    """CREATE TABLE owners (
-    stored BIGINT NOT NULL,                  -- a digest of the provider's id
-    key TEXT NOT NULL,
-    given_at DOUBLE PRECISION,               -- null where the key claimed it: such a row is never pruned
-    PRIMARY KEY (stored, key))""",
-    "CREATE INDEX owners_by_age ON owners (given_at)",
-    "ALTER TABLE reservations ADD COLUMN state INTEGER NOT NULL DEFAULT 0",  # see `accounts.ReservationState`
-    "CREATE INDEX reservations_by_key ON reservations (key)",
-    "CREATE INDEX issued_keys_by_name ON issued_keys (name)",
-    # Each notice was a string, and becomes a `Notice`. Only its words told a refusal from the others.
-    """UPDATE turns SET notices = REPLACE(
-        REPLACE('[{"text":' || SUBSTR(notices, 2, LENGTH(notices) - 2) || '}]', '","[Loop', '"},{"text":"[Loop'),
-        '{"text":"[Loopstop notice] Your last answer was discarded',
-        '{"refusal":true,"text":"[Loopstop notice] Your last answer was discarded')
-    WHERE notices IS NOT NULL""",
-    # Numbers of requests; see coverage.py.
-    "ALTER TABLE key_days ADD COLUMN unmetered BIGINT NOT NULL DEFAULT 0",
-    "ALTER TABLE key_days ADD COLUMN unguarded BIGINT NOT NULL DEFAULT 0",
-    # For the searches in links.py. No two have the same order, so that no search can be planned on the wrong one.
-    "CREATE INDEX turns_by_history ON turns (prefix, continued, id DESC)",
-    "DROP INDEX turns_by_run",
-    "CREATE INDEX turns_by_run ON turns (run, mark, id DESC)",
-    "DROP INDEX runs_by_session",
-    "CREATE INDEX runs_by_session ON runs (session, id)",
-)
-
-_VERSION_3 = (*format_3_operators.STATEMENTS, *format_3_tools.STATEMENTS)
-
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_VERSION_1, _VERSION_2, _VERSION_3)

@@ -1,0 +1,9 @@
+"""The tables. Entry n of `MIGRATIONS` takes a store from version n to n + 1; a released one never changes.
+
+The SQL is the same for both databases, but for `{id}` and `{blob}`. Times are seconds since the epoch,
+flags are 0 or 1, and money is in units of `spend.DOLLAR`. Ids of runs and turns rise with time.
+"""
+
+from loopstop.store.schema import format_1, format_2, format_3
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (format_1.STATEMENTS, format_2.STATEMENTS, format_3.STATEMENTS)
