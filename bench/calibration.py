@@ -28,17 +28,16 @@ MEASURES = ("rounds", "tool_calls", "tokens")
 
 def is_stopped(recording: Recording, limits: Limits) -> bool:
     """By the budget rule itself, and not by what calibration takes a run to need."""
-    for run in recording.runs():
-        spent = Spend()
-        for index, exchange in enumerate(run):
-            estimate = exchange.estimate(has_tools=recording.has_tools, has_work=index > 0)
-            allowance = allow([Account(Scope.RUN, limits, spent)], estimate)
-            too_much = (
-                exchange.output > allowance.output.amount or len(exchange.answer.calls) > allowance.tool_calls.amount
-            )
-            if allowance.verdict or too_much:
-                return True
-            spent += exchange.spend
+    spent, last = Spend(), None
+    for turn in recording.turns:
+        if last and turn.starts_run_after(last):
+            spent = Spend()
+        estimate = turn.estimate(has_tools=recording.has_tools, has_work=spent.rounds > 0)
+        allowance = allow([Account(Scope.RUN, limits, spent)], estimate)
+        too_much = turn.usage.output > allowance.output.amount or len(turn.answer.calls) > allowance.tool_calls.amount
+        if allowance.verdict or too_much:
+            return True
+        spent, last = spent + turn.spend, turn
     return False
 
 

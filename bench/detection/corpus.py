@@ -17,7 +17,6 @@ from loopstop.analysis.replay import EmbedFunction, Replay, replay
 from loopstop.analysis.transcripts import Transcript, UnreadablePart, read_transcripts
 from loopstop.config.settings import EmbedderSettings
 from loopstop.embeddings.embedder import Embedder
-from loopstop.frameworks import is_last_word
 from loopstop.guard.policy import BALANCED, Policy
 from loopstop.guard.progress.assessments import Opinion
 
@@ -109,7 +108,7 @@ def replayed(
             run.transcript.recording,
             policy,
             embed=embed,
-            is_last_word=partial(is_last_word, run.transcript.request, policy),
+            is_last_word=partial(run.transcript.is_last_word, policy),
             opinion=partial(opinions, run.id),
         )
         for run in runs

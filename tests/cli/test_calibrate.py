@@ -39,12 +39,23 @@ def test_it_prints_toml_beside_the_percentile_rule(file_of):
     assert "124 healthy, 1 unhealthy" in result.stdout
 
 
-def test_with_too_few_runs_it_says_how_many_are_needed(file_of):
-    result = calibrate(file_of([saved.chat(saved.assessment(2))] * 124))
+def test_with_too_few_runs_the_limits_are_provisional_and_it_says_how_many_are_needed(file_of):
+    result = calibrate(file_of([saved.chat(saved.assessment(2))] * 123 + [saved.chat(saved.assessment(8))]))
+
+    assert (result.exit_code, tomllib.loads(result.stdout)["policy"]["run"]["rounds"]) == (0, 20)
+    assert result.stdout.startswith("# PROVISIONAL")
+    assert "# Provisional, with no guarantee" in result.stdout.partition("[policy.run]")[2]
+    assert "these limits stop at most" not in result.stdout
+    assert "628 healthy ones are needed, 504 more" in result.stdout
+    assert "enough for --risk 5%" in result.stdout
+    assert "provisional" in result.stderr
+
+
+def test_without_a_healthy_run_there_are_no_limits(file_of):
+    result = calibrate(file_of([saved.chat(saved.LOOP, outcome="failure")]))
 
     assert (result.exit_code, result.stdout) == (1, "")
-    assert "628 healthy ones are needed, 504 more" in result.stderr
-    assert "enough for --risk 5%" in result.stderr
+    assert "no healthy run" in result.stderr
 
 
 async def test_a_transcript_that_a_budget_ended_was_cut_short(file_of, provider, start_proxy, make_agent):

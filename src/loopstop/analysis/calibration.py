@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
-from itertools import accumulate
+from enum import IntEnum, auto
 from math import ceil, inf
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.analysis.recording import Recording
+from loopstop.analysis.recording import RecordedTurn, Recording
 from loopstop.analysis.tolerance import Guarantee
-from loopstop.guard.budgets import to_go_on
+from loopstop.guard.budgets import MAX_GAP, to_go_on
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.signals.useless import judgment_of
 from loopstop.guard.spend import Spend
@@ -19,6 +18,7 @@ from loopstop.guard.spend import Spend
 # The usual rule, for comparison.
 PERCENTILE = 95
 MARGIN = 0.2
+PROVISIONAL_FACTOR = 2  # of the largest demand: a few runs say little of the long ones to come
 DIGITS = 2  # significant digits of a limit; more would be noise, and rounding up only lowers the risk
 # With fewer recoveries than this, there is too little evidence to shorten the streak.
 ENOUGH_RECOVERIES = 30
@@ -28,7 +28,9 @@ _STREAK = re.compile(f"({Judgment.USELESS}+)({re.escape(Judgment.USEFUL)}?)")
 Budget = dict[str, int]  # by the fields of `Spend`
 
 
-class RunHealth(Enum):
+class RunHealth(IntEnum):
+    """Of several that make one sample, the highest holds."""
+
     HEALTHY = auto()
     CUT_SHORT = auto()  # stopped while it seemed healthy, so it may have needed any amount
     UNHEALTHY = auto()
@@ -41,6 +43,7 @@ class Sample(Struct, frozen=True):
     # a closing answer still fits.
     demand: Spend
     judgments: tuple[str, ...] = ()  # of each run in it
+    unknown: frozenset[str] = frozenset()  # the measures that were not recorded, or only in part
 
     def share_within(self, budget: Budget) -> float:
         """How much of it would have happened under this budget, if it spent evenly."""
@@ -62,18 +65,44 @@ class Streak(Struct, frozen=True):
     latest: int  # the most useless results in a row that a tool has recovered from
 
 
+class Demand:
+    """The least run limits that leave a conversation untouched, taken in turn by turn."""
+
+    def __init__(self, *, has_tools: bool) -> None:
+        self.most = Spend()
+        self.judgments: list[str] = []  # of each run
+        self._has_tools, self._spent = has_tools, Spend()
+        self._last: RecordedTurn | None = None
+        self._last_seconds = 0.0
+
+    def add(self, turn: RecordedTurn) -> Spend:
+        """Returns what the turn spent, with the wait before it."""
+        if self._last is None or turn.starts_run_after(self._last):
+            self._spent, self._last_seconds, gap = Spend(), 0.0, 0.0
+            self.judgments.append("")
+        else:
+            gap = min(max(turn.asked_at - self._last.answered_at, 0.0), MAX_GAP)
+            self.judgments[-1] += judgment_of(turn.answer)
+        estimate = turn.estimate(
+            has_tools=self._has_tools, has_work=self._spent.rounds > 0, step_seconds=self._last_seconds
+        )
+        spend = turn.spend + Spend(seconds=gap)
+        before, self._spent = self._spent + Spend(seconds=gap), self._spent + spend
+        self.most = largest([self.most, before + to_go_on(estimate), self._spent])
+        self._last, self._last_seconds = turn, spend.seconds
+        return spend
+
+
 def sample_of(recording: Recording, health: RunHealth) -> Sample:
     """The runs of one conversation are not independent, so they make one sample, which needs what the largest does."""
-    demands, judgments = [Spend()], []
-    for run in recording.runs():
-        spent_before = accumulate((turn.spend for turn in run), initial=Spend())
-        for index, (turn, before) in enumerate(zip(run, spent_before, strict=False)):
-            estimate = turn.estimate(has_tools=recording.has_tools, has_work=index > 0)
-            demands += [before + to_go_on(estimate), before + turn.spend]
-        judgments.append("".join(judgment_of(turn.answer) for turn in run[1:]))
-    spent = sum((turn.spend for turn in recording.turns), Spend())
-    demand = Spend(*map(max, zip(*map(astuple, demands), strict=True)))
-    return Sample(health, spent, demand, tuple(judgments))
+    demand = Demand(has_tools=recording.has_tools)
+    spent = sum(map(demand.add, recording.turns), Spend())
+    return Sample(health, spent, demand.most, tuple(demand.judgments))
+
+
+def largest(spends: Iterable[Spend]) -> Spend:
+    """Of each measure."""
+    return Spend(*map(max, zip(*map(astuple, spends), strict=True)))
 
 
 def healthy(samples: Iterable[Sample]) -> list[Sample]:
@@ -88,6 +117,12 @@ def guaranteed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Gu
     ]
     limits = guarantee.limits(demands)
     return None if limits is None else dict(zip(measures, map(_rounded_up, limits), strict=True))
+
+
+def provisional(samples: Iterable[Sample], measures: Sequence[str]) -> Budget:
+    """Limits without a guarantee, for any number of healthy runs but 0."""
+    most = largest(sample.demand for sample in healthy(samples))
+    return {name: _rounded_up(PROVISIONAL_FACTOR * getattr(most, name)) for name in measures}
 
 
 def runs_needed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Guarantee) -> int:

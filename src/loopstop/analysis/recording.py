@@ -1,78 +1,150 @@
 """A saved conversation, as the series of requests that made it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
 
-from loopstop.guard.budgets import CostEstimate
-from loopstop.guard.history.conversation import steps_of
+from loopstop.guard.budgets import MAX_GAP, CostEstimate
+from loopstop.guard.history.conversation import is_feedback, steps_of
 from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
-from loopstop.guard.spend import BYTES_PER_TOKEN, Spend
+from loopstop.guard.spend import BYTES_PER_TOKEN, Spend, Usage
 
 FRAME_CHARACTERS = 40  # the role, ids and punctuation around each message and call
 
 
-class RecordedTurn(Struct, frozen=True):
+class Charge(Struct, frozen=True):
+    """What one request cost, and the prices behind that. See `CostEstimate` for the last three."""
+
+    money: int | None = None  # None for a model without a price
+    input_price: float = 0.0
+    output_price: float = 0.0
+    cache_saving: float = 0.0
+
+
+Pricing = Callable[[str, Usage], Charge]  # for a model's name
+
+_UNPRICED = Charge()
+
+
+def as_reported(model: str, usage: Usage) -> Charge:
+    """The pricing that knows no prices."""
+    return Charge(usage.money)
+
+
+class Exchange(Struct):
+    """One answer and what followed it, as a file has them. Times are in seconds since the epoch, or 0."""
+
+    messages: list[Message]  # the answer, and all up to the next one
+    opening: Sequence[Message] | None = None  # the messages before it, unless it goes on from the last exchange
+    key: int = 0  # the same in every file that repeats this answer; 0 if that cannot be told
+    model: str = ""
+    usages: list[Usage] = []  # as reported: its own, and then those of side requests such as a compaction
+    asked_at: float = 0.0
+    answered_at: float = 0.0
+
+
+class RecordedTurn(Struct, frozen=True, kw_only=True):
     """One request, its answer, and what came of that."""
 
     answer: Answer
-    messages: Sequence[Message]  # the answer, and all up to the next one
+    messages: Sequence[Message]  # this, `opening`, `key` and the times: see `Exchange`
+    opening: Sequence[Message] | None
+    key: int
+    asked_at: float
+    answered_at: float
     sequel: Task | Step  # the step that the answer and its results make, or the task that follows it
-    prompt: int  # tokens
-    growth: int  # how many of them the request before did not have
-    output: int
+    usage: Usage
+    growth: int  # tokens of its prompt that the request before did not have
+    charge: Charge
+    spend: Spend  # with that of side requests, and without the wait before it
 
     @property
-    def spend(self) -> Spend:
-        return Spend(1, len(self.answer.calls), self.prompt + self.output)
+    def is_followed_by_user(self) -> bool:
+        """Whether a person, or a hook that speaks as one, has the next word."""
+        return any(message.role is Role.USER and not is_feedback(message.text) for message in self.messages)
 
-    def estimate(self, *, has_tools: bool, has_work: bool) -> CostEstimate:
-        return CostEstimate(self.prompt, growth=self.growth, has_tools=has_tools, has_work=has_work)
+    def starts_run_after(self, last: "RecordedTurn") -> bool:
+        return self.opening is not None or isinstance(last.sequel, Task)
+
+    def estimate(self, *, has_tools: bool, has_work: bool, step_seconds: float = 0.0) -> CostEstimate:
+        return CostEstimate(
+            self.usage.input,
+            input_price=self.charge.input_price,
+            output_price=self.charge.output_price,
+            growth=self.growth,
+            step_seconds=step_seconds,
+            has_tools=has_tools,
+            has_work=has_work,
+        )
 
 
 class Recording(Struct, frozen=True):
-    opening: Sequence[Message]  # before the first answer
-    task: Task
-    turns: tuple[RecordedTurn, ...]  # one for each assistant message
+    turns: Iterable[RecordedTurn]  # one for each answer; those of a session's file can be gone through only once
     has_tools: bool
-
-    def runs(self) -> Iterator[Sequence[RecordedTurn]]:
-        """The exchanges, cut wherever a person sets a new task."""
-        start = 0
-        for end, turn in enumerate(self.turns, 1):
-            if isinstance(turn.sequel, Task) or end == len(self.turns):
-                yield self.turns[start:end]
-                start = end
+    # It is a coding agent's session. A stop ends only its run there, and the user's next message starts another.
+    is_session: bool = False
 
 
 def recording_of(messages: Sequence[Message], *, has_tools: bool, preamble: int = 0) -> Recording:
     """`preamble` is the size in characters of what each request has besides messages, such as tools."""
     starts = [index for index, message in enumerate(messages) if message.role is Role.ASSISTANT] + [len(messages)]
-    opening = messages[: starts[0]]
-    task = next((item for item in steps_of(opening, has_tools) if isinstance(item, Task)), Task(""))
-    prompt, growth = preamble // BYTES_PER_TOKEN + sum(map(_tokens, opening)), 0
-    uses_tools, turns = has_tools, []
-    for start, end in pairwise(starts):
-        said = messages[start]
+    exchanges = (
+        Exchange(list(messages[start:end]), messages[:start] if start == starts[0] else None)
+        for start, end in pairwise(starts)
+    )
+    return Recording(tuple(turns_of(exchanges, has_tools=has_tools, preamble=preamble)), has_tools)
+
+
+def turns_of(
+    exchanges: Iterable[Exchange], *, has_tools: bool, pricing: Pricing = as_reported, preamble: int = 0
+) -> Iterator[RecordedTurn]:
+    """Tokens are estimated only while none have been reported. After that, an answer without usage is free."""
+    uses_tools, is_reported, prompt, growth = has_tools, False, 0, 0
+    for exchange in exchanges:
+        said = exchange.messages[0]
+        if exchange.opening is not None:
+            prompt, growth = preamble // BYTES_PER_TOKEN + sum(map(_tokens, exchange.opening)), 0
+        if exchange.usages:
+            usage, is_reported = exchange.usages[0], True
+            growth = max(usage.input - prompt, 0) if exchange.opening is None and usage.input else 0
+            charge, tokens = _charge_of(exchange, pricing), sum(each.tokens for each in exchange.usages)
+        elif is_reported:
+            usage, charge, tokens = Usage(prompt + growth), Charge(0), 0
+        else:
+            usage = Usage(prompt + growth, _tokens(said), estimated=True)
+            charge, tokens = _UNPRICED, usage.tokens
         uses_tools = uses_tools or bool(said.calls)
-        sequel = steps_of(messages[start:end], uses_tools)[-1]
-        turns.append(
-            RecordedTurn(
-                Answer(said.text, said.calls, said.reasoning),
-                messages[start:end],
-                sequel,
-                prompt,
-                growth,
-                _tokens(said),
-            )
+        # A longer one means that the machine slept.
+        seconds = min(max(exchange.answered_at - exchange.asked_at, 0.0), MAX_GAP)
+        yield RecordedTurn(
+            answer=Answer(said.text, said.calls, said.reasoning),
+            messages=exchange.messages,
+            opening=exchange.opening,
+            key=exchange.key,
+            asked_at=exchange.asked_at,
+            answered_at=exchange.answered_at,
+            sequel=steps_of(exchange.messages, uses_tools)[-1],
+            usage=usage,
+            growth=growth,
+            charge=charge,
+            spend=Spend(1, len(said.calls), tokens, charge.money or 0, seconds),
         )
-        growth = sum(map(_tokens, messages[start:end]))
-        prompt += growth
-    return Recording(opening, task, tuple(turns), has_tools)
+        prompt, growth = usage.input or prompt, sum(map(_tokens, exchange.messages))
+
+
+def _charge_of(exchange: Exchange, pricing: Pricing) -> Charge:
+    own, *others = (pricing(exchange.model, usage) for usage in exchange.usages)
+    if own.money is None or not others:
+        return own
+    money = own.money + sum(other.money or 0 for other in others)
+    return Charge(money, own.input_price, own.output_price, own.cache_saving)
 
 
 def _tokens(message: Message) -> int:
-    characters = FRAME_CHARACTERS + len(message.text) + sum(len(result.text) for result in message.results)
-    characters += sum(FRAME_CHARACTERS + len(call.tool) + len(call.arguments) for call in message.calls)
+    characters = FRAME_CHARACTERS + len(message.text)
+    for result in message.results:
+        characters += len(result.text)
+    for call in message.calls:
+        characters += FRAME_CHARACTERS + len(call.tool) + len(call.arguments)
     return characters // BYTES_PER_TOKEN

@@ -1,11 +1,13 @@
 """Drives the guard over a recording, as the proxy would have driven it live.
 
-A recording cannot react. Notices change nothing in it, a refused answer is dropped with its results
-and the next one is offered in its place (the last one again, if there is no other), and it is read
-no further than the first stop. It has no clock and no prices, so time and dollar budgets do not apply.
+A recording cannot react. Notices change nothing in it, and a refused answer is dropped with its results and the next
+one is offered in its place (the last one again, if there is no other). After a stop the rest is skipped, or in a
+session all up to the user's next message.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,32 +18,46 @@ from loopstop.guard.breaker import Breaker, count_results
 from loopstop.guard.budgets import Account, Allowance, CostEstimate, allow
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.guard import Guard
-from loopstop.guard.history.steps import Answer, Judgment, Message
+from loopstop.guard.history.steps import Answer, Judgment, Message, Role
 from loopstop.guard.ladder import RunState
 from loopstop.guard.lineage.position import IncomingRequest
-from loopstop.guard.lineage.stored import PreviousTurn, StoredSession
-from loopstop.guard.policy import Policy, Scope
+from loopstop.guard.lineage.stored import PreviousTurn, StoredRun, StoredSession
+from loopstop.guard.policy import UNLIMITED, Policy, Scope
 from loopstop.guard.progress.assessments import Opinion, StepAssessment
 from loopstop.guard.records import ENDINGS, Action
 from loopstop.guard.signals.base import Vectors
-from loopstop.guard.spend import BYTES_PER_TOKEN, Spend, Usage
+from loopstop.guard.spend import BYTES_PER_TOKEN, Spend
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import State
+from loopstop.guard.wording.partial import mark
 
 EmbedFunction = Callable[[Sequence[str]], "Vectors | None"]
 
-_NOW = 0.0
+TURNS_KEPT = 64  # of a session's history, besides its opening: the guard looks back less far
+_SESSION = StoredSession("", "")
+
+
+class Surroundings(Struct, frozen=True):
+    """What stands in for all that the proxy would have at hand."""
+
+    policy: Policy
+    embed: EmbedFunction | None = None
+    is_last_word: Callable[[Answer], bool] = lambda _: False
+    opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED
 
 
 class ReplayedAnswer(Struct):
     """What the guard did about one recorded answer."""
 
-    position: int
+    position: int  # among the answers, from 0
+    run: int  # the position of its run's first answer
     action: Action
     run_state: RunState
-    notices: tuple[str, ...]  # those that were added on the way to it
-    asked: bool  # the guard wanted an opinion on it
-    assessment: StepAssessment | None = None  # of the step that it made, if it was let through and made one
+    notices: tuple[str, ...] = ()  # those that were added on the way to it
+    asked: bool = False  # the guard wanted an opinion on it
+    is_fresh: bool = False  # nothing before it has a bearing on the verdicts from here on
+    is_skipped: bool = False  # it comes after a stop, so it would never have been asked for
+    assessment: StepAssessment | None = None  # of the step that it made, once the next answer has been offered
 
 
 class Replay(Struct, frozen=True):
@@ -62,111 +78,229 @@ def replay(
     is_last_word: Callable[[Answer], bool] = lambda _: False,
     opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED,
 ) -> Replay:
-    """Under `observe` it shows what enforcing would have done."""
-    if not policy.enforce:
-        policy = replace(policy, enforce=True, opinion=replace(policy.opinion, enabled=True))
-    moments = _Player(recording, policy, embed or (lambda _: None), is_last_word, opinion).play()
-    asked = next((moment.position for moment in moments if moment.asked), None)
-    notice = next((moment.position for moment in moments if moment.notices), None)
-    refusal = next((moment.position for moment in moments if moment.action is Action.REFUSAL), None)
-    stop = moments[-1].position if moments and moments[-1].action in ENDINGS else None
-    return Replay(moments, notice, asked, refusal, stop)
+    played = Player(recording, Surroundings(policy, embed, is_last_word, opinion)).play()
+    moments = [moment for _, moment in played if not moment.is_skipped]
+    return Replay(
+        moments,
+        notice=next((moment.position for moment in moments if moment.notices), None),
+        asked=next((moment.position for moment in moments if moment.asked), None),
+        refusal=next((moment.position for moment in moments if moment.action is Action.REFUSAL), None),
+        stop=next((moment.position for moment in moments if moment.action in ENDINGS), None),
+    )
 
 
-class _Player:
+class _Start(Struct, frozen=True):
+    """What a request starts from."""
+
+    position: int
+    messages: Sequence[Message]
+    previous: PreviousTurn | None = None
+    session_spent: Spend = Spend()
+    breakers: Mapping[int, Breaker] = {}
+
+
+class Player:
+    """It holds only the latest turns. Under `observe` it shows what enforcing would have done."""
+
+    def __init__(self, recording: Recording, surroundings: Surroundings) -> None:
+        if not (policy := surroundings.policy).enforce:
+            policy = replace(policy, enforce=True, opinion=replace(policy.opinion, enabled=True))
+        self._recording, self._surroundings = recording, replace(surroundings, policy=policy)
+        self._request: _Request | None = None  # the latest
+        self._last: tuple[RecordedTurn, ReplayedAnswer] | None = None
+        # As they were before the latest request.
+        self._opening: Sequence[Message] = ()
+        self._history: deque[Sequence[Message]] = deque(maxlen=TURNS_KEPT if recording.is_session else None)
+        self._assessments: list[StepAssessment] = []  # that make up the evidence
+
+    def play(self) -> Iterator[tuple[RecordedTurn, ReplayedAnswer]]:
+        for turn in self._recording.turns:
+            yield turn, self.offer(turn)
+        yield from self.insist()
+        if self._request and self._last and not self._request.has_ended:
+            self._begin(replace(self._last[0], opening=None)).take_in()  # only to assess the last step
+            self._note_assessment()
+
+    def offer(self, turn: RecordedTurn) -> ReplayedAnswer:
+        """Take the next turn of the recording."""
+        request, last = self._request, self._last
+        position = last[1].position + 1 if last else 0
+        is_reopened = turn.opening is not None or (self._recording.is_session and last and last[0].is_followed_by_user)
+        if request is None or last is None or is_reopened or not (request.has_ended or request.has_refused):
+            was_stopped = request is not None and request.has_ended and turn.opening is None
+            moment = self._begin(turn).answer(turn, position)
+            self._note_assessment()
+            if was_stopped and last and moment.action is Action.STOP:  # by the lock, or by the session's budget
+                moment = _skipped_after(last[1])
+        elif request.has_ended:
+            moment = _skipped_after(last[1])
+        else:
+            moment = request.answer(turn, position)
+        self._last = turn, moment
+        return moment
+
+    def insist(self) -> Iterator[tuple[RecordedTurn, ReplayedAnswer]]:
+        """At the end of the recording: offer the last answer again, for as long as it is refused."""
+        while self._request and self._last and self._request.has_refused:
+            turn, moment = self._last
+            self._last = turn, self._request.answer(turn, moment.position)
+            yield self._last
+
+    def fork(self, opinion: Opinion) -> tuple["Player", ReplayedAnswer]:
+        """A player at the same turn, had every opinion been this one, and what became of that turn there.
+
+        Only the latest request is played again, so no earlier opinion may have made a difference yet.
+        """
+        assert self._request
+        assert self._last
+        other = Player(self._recording, replace(self._surroundings, opinion=lambda *_: opinion))
+        other._opening, other._history, evidence = self._opening, self._history.copy(), Evidence()
+        for each in self._assessments:
+            other._assessments.append(replace(each, opinion=opinion) if each.opinion is Opinion.FAILED else each)
+            evidence.add(other._assessments[-1])
+        start, (first, *others) = self._request.start, self._request.offered
+        moment = other._open(start, first, evidence).answer(first, start.position)
+        other._last = first, moment
+        for turn in others:
+            moment = other.offer(turn)
+        return other, moment
+
+    def _begin(self, turn: RecordedTurn) -> "_Request":
+        """The request to which this turn is the answer."""
+        request, last = self._request, self._last
+        position = last[1].position + 1 if last else 0
+        if request is None or last is None or turn.opening is not None:
+            self._opening, self._assessments = turn.opening or (), []
+            self._history.clear()
+            start = _Start(position, self._opening)
+            if request:
+                start = replace(start, session_spent=request.session_spent, breakers=request.breakers)
+            return self._open(start, turn, None)
+        guard, messages = request.guard, last[0].messages
+        if request.has_ended:
+            closing = Message(Role.ASSISTANT, mark(guard.turn.run_state.finding))
+            messages = [closing, *(message for message in messages if message.role is Role.USER)]
+        if guard.position.fresh:
+            self._assessments = []
+        self._assessments += guard.assessments + guard.turn.added
+        self._history.append(messages)
+        start = _Start(position, messages, request.as_previous(last[0]), request.session_spent, request.breakers)
+        return self._open(start, turn, guard.turn.evidence)
+
+    def _open(self, start: _Start, turn: RecordedTurn, evidence: Evidence | None) -> "_Request":
+        incoming = IncomingRequest(
+            messages=start.messages,
+            history=lambda: [*self._opening, *chain.from_iterable(self._history)],
+            traits=RequestTraits(has_tools=self._recording.has_tools),
+            size=turn.usage.input * BYTES_PER_TOKEN,
+        )
+        self._request = _Request(self._surroundings, start, incoming, turn, evidence)
+        return self._request
+
+    def _note_assessment(self) -> None:
+        assessments = self._request.guard.assessments if self._request else ()
+        if self._last and assessments and assessments[-1].number:
+            self._last[1].assessment = assessments[-1]
+
+
+def _skipped_after(moment: ReplayedAnswer) -> ReplayedAnswer:
+    return ReplayedAnswer(moment.position + 1, moment.run, Action.PASS, RunState(), is_skipped=True)
+
+
+class _Request:
+    """Carries out the guard's commands for one request, which takes a further answer after each refusal."""
+
     def __init__(
         self,
-        recording: Recording,
-        policy: Policy,
-        embed: EmbedFunction,
-        is_last_word: Callable[[Answer], bool],
-        opinion: Callable[[int, str], Opinion],
+        surroundings: Surroundings,
+        start: _Start,
+        incoming: IncomingRequest,
+        turn: RecordedTurn,
+        evidence: Evidence | None,
     ) -> None:
-        self._recording, self._policy, self._embed, self._is_last_word = recording, policy, embed, is_last_word
-        self._opinion, self._has_asked = opinion, False
-        self._moments: list[ReplayedAnswer] = []
-        self._history = list(recording.opening)
-        self._breakers: dict[int, Breaker] = {}
-        self._session_spent = self._run_spent = Spend()
-
-    def play(self) -> list[ReplayedAnswer]:
-        messages: Sequence[Message] = self._recording.opening
-        previous, evidence, turns = None, None, self._recording.turns
-        while turns:
-            prompt = self._offered().prompt
-            request = IncomingRequest(
-                messages=messages,
-                history=self._history.copy,
-                traits=RequestTraits(has_tools=self._recording.has_tools),
-                size=prompt * BYTES_PER_TOKEN,
-            )
-            new_run = len(self._moments) + 1  # to a breaker, 0 is no run
-            guard = Guard(self._policy, request, previous, StoredSession("", ""), new_run=new_run, now=_NOW)
-            if not (turn := self._follow(guard, evidence)):
-                break
-            run = replace(guard.position.run, spend=self._run_spent)
-            previous = PreviousTurn(guard.turn_state(Usage(prompt), run.spend), guard.position.steps, run)
-            messages, evidence = turn.messages, guard.turn.evidence
-            self._history += messages
-        return self._moments
-
-    def _follow(self, guard: Guard, evidence: Evidence | None) -> RecordedTurn | None:
-        """Carry out the commands for one request. Returns the turn that is let through, if one is."""
+        self.start, self.session_spent, self.breakers = start, start.session_spent, start.breakers
+        self.offered: list[RecordedTurn] = []
+        self.has_ended = self.has_refused = False
+        self._surroundings, self._policy, self._now = surroundings, surroundings.policy, turn.asked_at
+        self._told = 0  # notices that an earlier answer was credited with
+        self.guard = guard = Guard(
+            self._policy,
+            incoming,
+            start.previous,
+            _SESSION,
+            new_run=start.position + 1,  # to a breaker, 0 is no run
+            now=self._now,
+            prices=lambda _: (turn.charge.input_price, turn.charge.output_price),
+            cache_saving=turn.charge.cache_saving,
+        )
         self._run_spent = guard.position.run.spend
-        decisions = guard.run(evidence, self._allow(guard.estimate), self._breakers)
+        self._decisions = guard.run(evidence, self._allow(guard.estimate), self.breakers)
         self._run_spent = guard.position.run.spend  # the guard may have moved the request to another run
-        before, told, asked = self._moments[-1:], 0, None
-        is_over = len(self._moments) >= len(self._recording.turns)
-        reply: object = None
+
+    def take_in(self) -> None:
+        """Go as far as the request would go without an answer."""
+        self._follow(None, 0)
+
+    def answer(self, turn: RecordedTurn, position: int) -> ReplayedAnswer:
+        guard, is_first = self.guard, not self.offered
+        self.offered.append(turn)
+        asked = self._follow(turn, position)
+        # A turn that has refused an answer keeps that as its action, also once it lets another through.
+        action = Action.PASS if guard.turn.action is Action.REFUSAL and not self.has_refused else guard.turn.action
+        self.has_ended = action in ENDINGS
+        notices = tuple(notice.text for notice in guard.turn.notices[self._told :])
+        self._told = len(guard.turn.notices)
+        spend = replace(turn.spend, tool_calls=0) if self.has_refused else turn.spend
+        if is_first and guard.position.gap:
+            spend += Spend(seconds=guard.position.gap)
+        self._run_spent += spend
+        self.session_spent += spend
+        run, is_fresh = guard.position.run.id - 1, is_first and guard.position.fresh
+        return ReplayedAnswer(position, run, action, guard.turn.run_state, notices, asked, is_fresh)
+
+    def as_previous(self, last: RecordedTurn) -> PreviousTurn:
+        """`last` is the turn that the next request follows in the recording."""
+        guard, turn = self.guard, self.offered[-1]
+        finished = not self.has_ended and not turn.answer.calls and self._surroundings.is_last_word(turn.answer)
+        run = StoredRun(guard.position.run.id, last.answered_at, spend=self._run_spent)
+        return PreviousTurn(guard.turn_state(turn.usage, run.spend, finished=finished), guard.position.steps, run)
+
+    def _follow(self, turn: RecordedTurn | None, position: int) -> bool:
+        """Until the turn is let through or refused, or the run is ended. Returns whether an opinion was sought."""
+        guard, surroundings, is_answered, asked = self.guard, self._surroundings, False, False
+        reply: object = self._allow(guard.estimate) if self.has_refused else None
+        self.has_refused = False
         while True:
-            match decisions.send(reply):
+            match self._decisions.send(reply):
+                case commands.Ask() if turn and guard.turn.run_state.state is not State.FINISHING:
+                    is_answered, last_word = True, surroundings.is_last_word(turn.answer)
+                    reply = commands.Answered([turn.answer], turn.usage.output, last_word, at=turn.answered_at)
+                case commands.Release():
+                    break
                 case commands.Embed(texts):
-                    reply = self._embed(texts)
+                    reply = surroundings.embed(texts) if surroundings.embed else None
                 case commands.CountOutages(calls):
                     run = guard.position.run.id
-                    reply = self._breakers = count_results(self._breakers, calls, run, self._policy, _NOW)
+                    reply = self.breakers = count_results(self.breakers, calls, run, self._policy, self._now)
                 case commands.GetOpinion(question):
-                    self._has_asked, reply = True, self._opinion(self._position(), question)
+                    asked, reply = True, surroundings.opinion(position, question)
                 case commands.Judge():
                     reply = Judgment.NONE
+                case commands.Reserve() if is_answered:
+                    self.has_refused = True
+                    break
                 case commands.Reserve(estimate):
-                    if asked:
-                        told, asked = self._note(guard, asked, Action.REFUSAL, told), None
                     reply = self._allow(estimate)
-                case commands.Ask() if not is_over and guard.turn.run_state.state is not State.FINISHING:
-                    asked = self._offered()
-                    reply = commands.Answered([asked.answer], asked.output, self._is_last_word(asked.answer))
                 case commands.Pause() | commands.TakeProbes():
                     reply = ()
                 case _:
                     break
         if guard.faults:
             raise guard.faults[0]
-        if before and guard.assessments and guard.assessments[-1].number:
-            before[0].assessment = guard.assessments[-1]
-        if not is_over:
-            # A turn that has refused an answer keeps that as its action, also once it lets another through.
-            action = Action.PASS if guard.turn.action is Action.REFUSAL else guard.turn.action
-            self._note(guard, asked or self._offered(), action, told)
-        return None if guard.turn.action in ENDINGS else asked
-
-    def _offered(self) -> RecordedTurn:
-        return self._recording.turns[self._position()]
-
-    def _position(self) -> int:
-        return min(len(self._moments), len(self._recording.turns) - 1)
-
-    def _note(self, guard: Guard, turn: RecordedTurn, action: Action, told: int) -> int:
-        """Record what became of an answer, and charge it. Returns how many notices have been recorded."""
-        notices = tuple(notice.text for notice in guard.turn.notices[told:])
-        self._moments.append(ReplayedAnswer(self._position(), action, guard.turn.run_state, notices, self._has_asked))
-        self._has_asked = False
-        spend = replace(turn.spend, tool_calls=0) if action is Action.REFUSAL else turn.spend
-        self._run_spent += spend
-        self._session_spent += spend
-        return len(guard.turn.notices)
+        return asked
 
     def _allow(self, estimate: CostEstimate) -> Allowance:
-        spent = {Scope.RUN: self._run_spent, Scope.SESSION: self._session_spent}
-        accounts = (Account(scope, self._policy.limits(scope), spend) for scope, spend in spent.items())
+        accounts = [Account(Scope.RUN, self._policy.run, self._run_spent)]
+        if self._policy.session != UNLIMITED:
+            accounts.append(Account(Scope.SESSION, self._policy.session, self.session_spent))
         return allow(accounts, estimate, tell=self._policy.tell_budget)

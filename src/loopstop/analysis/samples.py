@@ -1,12 +1,16 @@
 """Makes the samples for calibration, from the store or from a transcript."""
 
 import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
+from itertools import compress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.calibration import RunHealth, Sample, sample_of
-from loopstop.analysis.transcripts import Transcript
+from loopstop.analysis.calibration import Demand, RunHealth, Sample, largest
+from loopstop.analysis.repeats import Repeats
+from loopstop.analysis.transcripts import Origin, Transcript
 from loopstop.guard.budgets import MAX_GAP, CostEstimate, to_go_on
 from loopstop.guard.spend import Spend
 from loopstop.guard.verdicts import BUDGET_REASONS
@@ -47,15 +51,67 @@ def _health_of_stopped(reason: str, review: str | None, enforced: bool) -> RunHe
     return RunHealth.CUT_SHORT if enforced else RunHealth.HEALTHY
 
 
-def transcript_sample(transcript: Transcript) -> Sample:
+class TranscriptSample(Struct, frozen=True):
+    """It is not yet known which of its steps other files have too."""
+
+    origin: Origin
+    sample: Sample
+    keys: "array[int]"  # this and the next two: of each step
+    tokens: "array[int]"
+    money: "array[int]"
+
+
+def transcript_sample(transcript: Transcript) -> TranscriptSample:
     """It is healthy unless its `outcome` says otherwise, or the proxy ended it."""
-    answers = (turn.answer for turn in transcript.recording.turns)
-    said = (text for answer in answers for text in (answer.text, *(call.arguments for call in answer.calls)))
-    ending = next((text for text in said if MARK in text), None)
+    demand, spent, unknown, ending = Demand(has_tools=transcript.recording.has_tools), Spend(), set(), None
+    keys, tokens, money = array("q"), array("q"), array("q")
+    for turn in transcript.recording.turns:
+        spent += demand.add(turn)
+        keys.append(turn.key)
+        tokens.append(turn.spend.tokens)
+        money.append(turn.spend.money)
+        if turn.charge.money is None:
+            unknown.add("money")
+        if not turn.answered_at:
+            unknown.add("seconds")
+        said = (turn.answer.text, *(call.arguments for call in turn.answer.calls))
+        ending = ending or next((text for text in said if MARK in text), None)
     if transcript.outcome and transcript.outcome not in _SOLVED:
         health = RunHealth.UNHEALTHY
     elif ending is None:
         health = RunHealth.HEALTHY
     else:
         health = RunHealth.CUT_SHORT if transcript.outcome or is_budget_stop(ending) else RunHealth.UNHEALTHY
-    return sample_of(transcript.recording, health)
+    sample = Sample(health, spent, demand.most, tuple(demand.judgments), frozenset(unknown))
+    return TranscriptSample(transcript.origin, sample, keys, tokens, money)
+
+
+def independent_samples(found: Iterable[TranscriptSample]) -> list[Sample]:
+    """A session makes one sample with its sub-agents, and with the sessions that resume or fork it."""
+    samples: list[Sample] = []
+    repeats, places = Repeats(), dict[str, int]()  # in `samples`, by session
+    for each in found:
+        sample, session = each.sample, each.origin.session
+        if not session:
+            samples.append(sample)
+        elif each.keys:
+            earlier = repeats.take(each.origin, each.keys)
+            is_new = [other is None for other in earlier]
+            tokens, money = sum(compress(each.tokens, is_new)), sum(compress(each.money, is_new))
+            sample = replace(sample, spent=replace(sample.spent, tokens=tokens, money=money))
+            related = (places[name] for name in (session, *earlier) if name in places)
+            if (place := places.setdefault(session, next(related, len(samples)))) == len(samples):
+                samples.append(sample)
+            elif any(is_new):
+                samples[place] = _merged(samples[place], sample)
+    return samples
+
+
+def _merged(one: Sample, other: Sample) -> Sample:
+    return Sample(
+        max(one.health, other.health),
+        one.spent + other.spent,
+        largest([one.demand, other.demand]),
+        one.judgments + other.judgments,
+        one.unknown | other.unknown,
+    )

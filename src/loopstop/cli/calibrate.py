@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,17 @@ import click
 
 from loopstop.analysis import calibration
 from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
-from loopstop.analysis.samples import stored_samples, transcript_sample
+from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
 from loopstop.cli.options import config_option, db_option, existing_store, key_option
-from loopstop.cli.reading import FILE, Transcripts
+from loopstop.cli.reading import PATH, Transcripts
+from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.config.schema import LIMITS
 from loopstop.config.tables import dotted
 from loopstop.guard.spend import DOLLAR, dollars_of
-from loopstop.proxy.billing.prices import rate_of, token_prices
-from loopstop.proxy.routing.routes import Destination
 
 _SETTINGS = {LIMIT_FIELDS.get(name, name): name for name in LIMITS}  # by measure
 
@@ -39,7 +37,7 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
 
 
 @click.command("calibrate")
-@click.argument("files", nargs=-1, type=FILE)
+@click.argument("paths", nargs=-1, type=PATH)
 @click.option(
     "--risk", default="1%", callback=_share, show_default=True, help="The share of healthy runs to stop, at most."
 )
@@ -55,30 +53,40 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
 @config_option
 @db_option
 def command(
-    files: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, **flags: Any
+    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, **flags: Any
 ) -> None:
     """Derive a run budget from healthy runs, with a guarantee, and print it as TOML.
 
-    The runs come from the store, or from FILES, which are transcripts as `loopstop replay` reads them.
+    The runs come from the store, or from PATHS: files or folders, as `loopstop replay` reads them. With too few runs
+    for the guarantee, the limits are provisional, and marked so.
     """
     settings, guarantee = load(Options(**flags)), Guarantee(risk, confidence)
-    transcripts = Transcripts(files)
-    samples = [*map(transcript_sample, transcripts)] if files else asyncio.run(_from_store(settings, key))
+    transcripts = Transcripts(paths, settings, transcript_sample)
+    samples = independent_samples(transcripts) if paths else asyncio.run(_from_store(settings, key))
     measures = _measures(samples, wanted)
-    budget = calibration.guaranteed(samples, measures, guarantee)
+    if not any(sample.health is RunHealth.HEALTHY for sample in samples):
+        raise click.ClickException(
+            "\n".join(["there is no healthy run to go by.", *_too_few(samples, measures, guarantee)])
+        )
+    budget, kind = calibration.guaranteed(samples, measures, guarantee), "calibrated"
+    heading = [_summary(samples)]
+    promise = f"With {_percent(confidence)} confidence these limits stop at most {_percent(risk)} of healthy runs."
     if budget is None:
-        raise click.ClickException("\n".join(_too_few(samples, measures, guarantee)))
+        budget, kind = calibration.provisional(samples, measures), "provisional"
+        heading = ["PROVISIONAL: there are too few runs for the guarantee.", *_too_few(samples, measures, guarantee)]
+        promise = f"Provisional, with no guarantee: {calibration.PROVISIONAL_FACTOR} times what the largest run needed."
+        click.secho("These limits are provisional: there are too few runs for the guarantee.", fg="yellow", err=True)
     streak = calibration.useless_streak(samples, settings.policy_of("", key or "").useless_streak, guarantee)
     table = dotted(("keys", key, "policy")) if key else "policy"
     lines = [
-        f"# {_summary(samples)}",
+        *(f"# {line}" for line in heading),
         "#",
-        *(f"# {line}" for line in _comparison(samples, budget)),
+        *(f"# {line}" for line in _comparison(samples, budget, kind)),
         f"\n[{table}]",
         f"# {_recoveries(streak)}",
         f"useless_streak = {streak.length}",
         f"\n[{table}.run]",
-        f"# With {_percent(confidence)} confidence these limits stop at most {_percent(risk)} of healthy runs.",
+        f"# {promise}",
         *(f"{_SETTINGS[measure]} = {_as_toml(measure, limit)}" for measure, limit in budget.items()),
     ]
     click.echo("\n".join(lines))
@@ -86,11 +94,9 @@ def command(
 
 
 async def _from_store(config: Config, key: str | None) -> list[Sample]:
-    upstream = config.upstream
-    destination = Destination(upstream.url, upstream.host, None, upstream.provider, upstream.url)
-    rate = cache(partial(rate_of, config, destination))
+    prices = RecordedPrices(config)
     async with existing_store(config.db, "name one with --db, or give transcripts") as store:
-        return await stored_samples(store, key, lambda model, prompt: token_prices(rate(model), prompt))
+        return await stored_samples(store, key, prices.token_prices)
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
@@ -101,6 +107,7 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
         "seconds": not any(spend.seconds for spend in spends),
         "tool_calls": bool(spends) and not any(spend.tool_calls for spend in spends),
     }
+    unknown |= {measure: True for sample in calibration.healthy(samples) for measure in sample.unknown}
     for measure, setting in _SETTINGS.items():
         if setting in wanted and spends and unknown.get(measure):
             raise click.ClickException(f"--limit {setting}: it is not known for these runs")
@@ -109,12 +116,12 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
 
 def _too_few(samples: Sequence[Sample], measures: Sequence[str], guarantee: Guarantee) -> Iterator[str]:
     have, needed = len(calibration.healthy(samples)), calibration.runs_needed(samples, measures, guarantee)
+    yield _summary(samples)
     yield (
-        f"too few runs: {needed:,} healthy ones are needed, {needed - have:,} more, to promise with "
+        f"{needed:,} healthy ones are needed, {needed - have:,} more, to promise with "
         f"{_percent(guarantee.confidence)} confidence that {plural(len(measures), 'limit')} will stop at most "
         f"{_percent(guarantee.risk)}."
     )
-    yield _summary(samples)
     if any(sample.health is RunHealth.CUT_SHORT for sample in samples):
         yield "Each run that is cut short raises the number: use the observe profile, or mark right stops in Review."
     for percent in range(ceil(guarantee.risk * 100), 26):
@@ -135,12 +142,12 @@ def _summary(samples: Sequence[Sample]) -> str:
     return f"Read {plural(len(samples), 'run')}: {', '.join(parts)}."
 
 
-def _comparison(samples: Sequence[Sample], budget: Budget) -> Iterator[str]:
+def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterator[str]:
     """The limits beside those of the percentile rule, and what each would have done to these runs."""
     usual = calibration.by_percentile(samples, list(budget))
     costs = [calibration.cost_of(each, samples) for each in (budget, usual, {})]
     healthy = len(calibration.healthy(samples))
-    rows = [["", "calibrated", f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "as they ran"]]
+    rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "as they ran"]]
     rows += [[_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget]
     stopped = [cost.healthy_stopped for cost in costs[:2]]
     rows.append(["healthy stopped, at most", *(f"{runs:,} ({runs / healthy:.1%})" for runs in stopped)])

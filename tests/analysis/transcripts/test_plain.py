@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from loopstop.analysis import transcripts
-from loopstop.analysis.transcripts import Transcript, UnreadablePart, read_transcripts
+from loopstop.analysis.transcripts import Transcript, UnreadablePart, files, read_transcripts
 from tests import saved
 
 STEPS = saved.assessment(3)
@@ -50,7 +49,7 @@ def test_every_format_and_layout_reads_the_same(read, dialect, write):
     [transcript] = read(write(body, *body.values()))
 
     assert transcript.request.dialect == dialect
-    assert transcript.recording.task.text == saved.TASK
+    assert transcript.recording.turns[0].opening[-1].text == saved.TASK
     assert steps_in(transcript) == STEPS
 
 
@@ -109,7 +108,7 @@ def test_half_an_emoji_does_not_lose_a_transcript(read):
 
 
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(transcripts, "MAX_LINE_LENGTH", 2**20)
+    monkeypatch.setattr(files, "MAX_LINE_LENGTH", 2**20)
 
     [problem] = read(gzip.compress(b" " * 2**21))
 

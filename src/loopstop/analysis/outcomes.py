@@ -1,0 +1,173 @@
+"""What the guard would have done to each run of a transcript, under each thing that an opinion could have said.
+
+Replay has no model to ask. So it goes on as if no opinion had come, and from the first point where that matters it
+also plays the run with every opinion WORKING, and with every opinion STUCK. A stop is sure if it comes even so late.
+"""
+
+from array import array
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import partial
+
+from msgspec import Struct
+
+from loopstop.analysis.recording import RecordedTurn
+from loopstop.analysis.replay import EmbedFunction, Player, ReplayedAnswer, Surroundings
+from loopstop.analysis.transcripts import Origin, Transcript
+from loopstop.guard.history.excerpts import clip
+from loopstop.guard.history.steps import Message, Role
+from loopstop.guard.policy import Policy
+from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.records import ENDINGS, Action
+from loopstop.guard.verdicts import Reason
+
+TASK_SHOWN = 100  # characters
+UNPRICED = -1
+
+
+class Play(IntEnum):
+    """Each is a bit. Where the caller says what the opinions are, all three are the same."""
+
+    ASSUMED = 1  # as the caller says, or else without an opinion
+    LATEST = 2
+    EARLIEST = 4
+
+
+class Stop(Struct, frozen=True):
+    position: int
+    reason: Reason
+    finding: str
+
+
+class Run(Struct):
+    """A run, or the whole of a plain transcript. Positions count the transcript's answers from 0."""
+
+    start: int
+    end: int  # after its last answer
+    at: float
+    task: str
+    # Each is the first, in the assumed play.
+    notice: int | None = None
+    asked: int | None = None
+    refusal: int | None = None
+    reason: Reason = Reason.NONE  # this and finding: of the last thing that the guard did there
+    finding: str = ""
+    stops: dict[Play, Stop] = {}
+
+    @property
+    def acts(self) -> list[int]:
+        """The positions at which the guard would have done something."""
+        firsts = (self.notice, self.asked, self.refusal, *(stop.position for stop in self.stops.values()))
+        return [position for position in firsts if position is not None]
+
+
+class Outcome(Struct):
+    """It has a few numbers for each step, and no text but the start of a task."""
+
+    id: str
+    origin: Origin
+    recorded_outcome: str
+    keys: "array[int]"
+    tokens: "array[int]"
+    money: "array[int]"  # or `UNPRICED`
+    skipped: bytearray  # the plays in which the step comes after a stop
+    runs: list[Run]  # those that the guard would have touched
+    is_estimated: bool = False  # some of the tokens are
+
+
+def outcome_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None) -> Outcome:
+    """`opinion` is what every opinion says. If it is None, the three plays are told apart."""
+    assumed = opinion or Opinion.FAILED
+    surroundings = Surroundings(policy, embed, partial(transcript.is_last_word, policy), lambda *_: assumed)
+    plays = _Plays(Player(transcript.recording, surroundings), may_fork=opinion is None)
+    notes = _Notes(transcript)
+    for turn in transcript.recording.turns:
+        notes.add(turn, plays.offer(turn))
+    for play, moment in plays.insist():
+        notes.add_act(play, moment)
+    return notes.close()
+
+
+class _Plays:
+    """A play that has not parted from the assumed one costs nothing."""
+
+    def __init__(self, player: Player, *, may_fork: bool) -> None:
+        self._player, self._may_fork, self._has_asked = player, may_fork, False
+        self._forks: dict[Play, Player] = {}
+
+    def offer(self, turn: RecordedTurn) -> dict[Play, ReplayedAnswer]:
+        moment = self._player.offer(turn)
+        if moment.is_fresh:
+            self._forks, self._has_asked = {}, False
+        moments = dict.fromkeys(_PLAYS, moment)
+        for play, fork in self._forks.items():
+            moments[play] = fork.offer(turn)
+        self._has_asked |= moment.asked
+        if self._may_fork and self._has_asked:
+            if Play.EARLIEST not in self._forks:
+                self._forks[Play.EARLIEST], moments[Play.EARLIEST] = self._player.fork(Opinion.STUCK)
+            # WORKING only lengthens the leash.
+            if Play.LATEST not in self._forks and moment.action not in (Action.PASS, Action.NOTICE):
+                self._forks[Play.LATEST], moments[Play.LATEST] = self._player.fork(Opinion.WORKING)
+        return moments
+
+    def insist(self) -> Iterable[tuple[Play, ReplayedAnswer]]:
+        assumed = [moment for _, moment in self._player.insist()]
+        for play in _PLAYS:
+            moments = [moment for _, moment in self._forks[play].insist()] if play in self._forks else assumed
+            yield from ((play, moment) for moment in moments)
+
+
+_PLAYS = tuple(Play)
+
+
+class _Notes:
+    def __init__(self, transcript: Transcript) -> None:
+        columns = array("q"), array("q"), array("q")
+        self._outcome = Outcome(transcript.id, transcript.origin, transcript.outcome, *columns, bytearray(), [])
+        self._is_session = transcript.recording.is_session
+        self._run: Run | None = None
+        self._heard: Iterable[Message] = ()  # since the last answer
+
+    def add(self, turn: RecordedTurn, moments: dict[Play, ReplayedAnswer]) -> None:
+        outcome, assumed = self._outcome, moments[Play.ASSUMED]
+        if self._run is None or (self._is_session and assumed.run != self._run.start):
+            self._end_run()
+            said = [message.text for message in turn.opening or self._heard if message.role is Role.USER] or [""]
+            task = clip(" ".join(said[-1][: 4 * TASK_SHOWN].split()), TASK_SHOWN)
+            self._run = Run(assumed.position, assumed.position, turn.asked_at, task)
+        self._run.end, self._heard, skipped = assumed.position + 1, turn.messages, 0
+        for play, moment in moments.items():
+            if moment.is_skipped:
+                skipped |= play
+            elif moment.run_state.state or moment.asked or moment.notices:
+                self.add_act(play, moment)
+        outcome.keys.append(turn.key)
+        outcome.tokens.append(turn.spend.tokens)
+        outcome.money.append(UNPRICED if turn.charge.money is None else turn.charge.money)
+        outcome.skipped.append(skipped)
+        outcome.is_estimated |= turn.usage.estimated
+
+    def add_act(self, play: Play, moment: ReplayedAnswer) -> None:
+        run, position, run_state = self._run, moment.position, moment.run_state
+        assert run
+        if moment.action in ENDINGS:
+            run.stops.setdefault(play, Stop(position, run_state.reason, run_state.finding))
+        if play is not Play.ASSUMED:
+            return
+        if run_state.state:
+            run.reason, run.finding = run_state.reason, run_state.finding
+        if moment.notices and run.notice is None:
+            run.notice = position
+        if moment.asked and run.asked is None:
+            run.asked = position
+        if moment.action is Action.REFUSAL and run.refusal is None:
+            run.refusal = position
+
+    def close(self) -> Outcome:
+        self._end_run()
+        return self._outcome
+
+    def _end_run(self) -> None:
+        if self._run and self._run.acts:
+            self._outcome.runs.append(self._run)

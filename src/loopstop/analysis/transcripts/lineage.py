@@ -1,0 +1,79 @@
+"""Puts the lines of one agent together as exchanges, in the order in which they happened."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from loopstop.analysis.recording import Exchange, Pricing, Recording, turns_of
+from loopstop.guard.history.steps import Answer, Message, Role
+
+UNIQUE_ID = 20  # characters; local servers give shorter ids, such as "call_0", again and again
+
+_NO_ANSWER = Message(Role.ASSISTANT)
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self.current: Exchange | None = None  # the latest, which may still grow
+        self.complete: deque[Exchange] = deque()  # those before it that have not been taken yet
+        self._opening: list[Message] | None = []
+        self._clock = 0.0
+
+    def tick(self, timestamp: Any) -> None:
+        """Take the time of a line. The clock never goes back, and a time without a zone is in UTC."""
+        try:
+            time = datetime.fromisoformat(timestamp)
+            self._clock = max(self._clock, (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp())
+        except (TypeError, ValueError, OverflowError):
+            pass
+
+    def hear(self, message: Message, timestamp: Any) -> None:
+        """Add a message from the user's side."""
+        self.tick(timestamp)
+        if self._opening is not None:
+            self._opening.append(message)
+        elif self.current:
+            self.current.messages.append(message)
+
+    def hear_harness(self, text: str, timestamp: Any) -> None:
+        """Add what comes without the user's having waited for the answer: it stands beside results, if any are due."""
+        is_mid_run = self._opening is None and self.current and self.current.messages[0].calls
+        self.hear(Message(Role.TOOL if is_mid_run else Role.USER, text), timestamp)
+
+    def begin_answer(self, model: str) -> Exchange:
+        """Its request was sent when the last thing was heard."""
+        if self.current:
+            self.complete.append(self.current)
+        self.current = Exchange([_NO_ANSWER], self._opening, model=model, asked_at=self._clock)
+        self._opening = None
+        return self.current
+
+    def extend_answer(self, part: Answer, timestamp: Any) -> None:
+        assert self.current
+        self.tick(timestamp)
+        said = self.current.messages[0]
+        self.current.messages[0] = Message(
+            Role.ASSISTANT, said.text + part.text, said.calls + part.calls, reasoning=said.reasoning + part.reasoning
+        )
+        self.current.answered_at = self._clock
+
+    def rewind(self) -> None:
+        """What follows goes on from an earlier answer. Work that is then done again is no repetition."""
+        if self.current:
+            self._opening = []
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether no answer has come since the start, or since a rewind."""
+        return self._opening is not None
+
+    def close(self) -> Iterator[Exchange]:
+        """All that has not been taken yet."""
+        yield from self.complete
+        if self.current:
+            yield self.current
+
+
+def session_recording(exchanges: Iterable[Exchange], pricing: Pricing, *, has_tools: bool = True) -> Recording:
+    return Recording(turns_of(exchanges, has_tools=has_tools, pricing=pricing), has_tools, is_session=True)

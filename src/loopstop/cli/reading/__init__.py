@@ -1,0 +1,79 @@
+"""Reads files and folders of transcripts for a command, with a progress bar and a line for each problem.
+
+`workers` has the processes that share the work, and `pricing` says what the recorded usage cost.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import click
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from loopstop.analysis.transcripts import Transcript, UnreadablePart
+from loopstop.analysis.transcripts.files import File, files_in
+from loopstop.analysis.wording import plural, printable
+from loopstop.cli.reading.pricing import RecordedPrices
+from loopstop.cli.reading.workers import Job, Workers
+from loopstop.config import Config
+
+T = TypeVar("T")
+
+PATH = click.Path(exists=True, path_type=Path)
+MAX_HELD = 100  # problems of a file in a folder, before its first transcript
+
+
+class Transcripts(Generic[T]):
+    """What `work` makes of each transcript, in the order of the files. It may run in another process."""
+
+    def __init__(self, paths: Sequence[Path], config: Config, work: Callable[[Transcript], T]) -> None:
+        self._paths, self._job = paths, Job(work, RecordedPrices(config))
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._problems = 0
+
+    def fail_if_skipped(self) -> None:
+        if self._problems:
+            raise click.ClickException(f"skipped {plural(self._problems, 'part')} that could not be read")
+
+    def __iter__(self) -> Iterator[T]:
+        files = []
+        for found in files_in(self._paths):
+            if isinstance(found, File):
+                files.append(found)
+            else:
+                self._report(found)
+        # The workers are forked first, since the bar has a thread.
+        with Workers(self._job, files) as workers, self._bar(files) as show:
+            current, is_ours, held = None, False, deque[UnreadablePart](maxlen=MAX_HELD)
+            for file, result in workers.results(show):
+                if file is not current:
+                    current, is_ours = file, file.is_named
+                    held.clear()
+                if not isinstance(result, UnreadablePart):
+                    is_ours = True
+                elif result.is_certain:
+                    self._report(result)
+                else:
+                    held.append(result)
+                while is_ours and held:
+                    self._report(held.popleft())
+                if not isinstance(result, UnreadablePart):
+                    yield result
+
+    @contextmanager
+    def _bar(self, files: Sequence[File]) -> Iterator[Callable[[File, int], None]]:
+        """Gives a function to call with the file being read, and the bytes that have been read of all."""
+        console = self._console
+        with Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
+            task = bar.add_task("", total=sum(file.size for file in files) or None)
+            yield lambda file, done: bar.update(
+                task, completed=done, description=escape(printable(file.path.name[:40]))
+            )
+
+    def _report(self, problem: UnreadablePart) -> None:
+        self._problems += 1
+        self._console.out(printable(str(problem)), style="yellow", highlight=False)

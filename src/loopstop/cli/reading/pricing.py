@@ -1,0 +1,43 @@
+"""What recorded usage would cost today: by the configuration, or by the price list that is installed."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from loopstop.analysis.recording import Charge
+from loopstop.config import Config
+from loopstop.guard.spend import Service, Usage
+
+if TYPE_CHECKING:
+    from loopstop.proxy.billing.prices import Rate
+
+MAX_RATES = 256
+
+
+class RecordedPrices:
+    """The price list is slow to import, and plain transcripts have no use for it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._rate: Callable[[str, Service], Rate | None] | None = None
+
+    def __call__(self, model: str, usage: Usage) -> Charge:
+        from loopstop.proxy.billing.prices import cache_saving, token_prices
+
+        self._rate = self._rate or lru_cache(MAX_RATES)(self._look_up)
+        rate = self._rate(model, usage.service)
+        # As in the proxy, the cost that a provider reports wins.
+        money = rate.cost(usage) if rate and usage.money is None else usage.money
+        return Charge(money, *token_prices(rate, usage.input), cache_saving(rate))
+
+    def token_prices(self, model: str, prompt: int) -> tuple[float, float]:
+        charge = self(model, Usage(prompt))
+        return charge.input_price, charge.output_price
+
+    def _look_up(self, model: str, service: Service) -> "Rate | None":
+        from loopstop.proxy.billing.prices import rate_of
+        from loopstop.proxy.routing.routes import Destination
+
+        upstream = self._config.upstream
+        destination = Destination(upstream.url, upstream.host, None, upstream.provider, upstream.url)
+        return rate_of(self._config, destination, model, service)

@@ -1,0 +1,127 @@
+"""The text of `loopstop replay`: a few lines for each run that the guard would have touched, and the totals."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+import click
+
+from loopstop.analysis.outcomes import Play
+from loopstop.analysis.savings import Amount, Savings, TouchedRun
+from loopstop.analysis.wording import REASONS, count, dollars, plural, printable
+from loopstop.guard.policy import Policy
+from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.spend import DOLLAR
+
+LONG_LIST = 8  # runs; after more, the summary names the largest savings again
+LARGEST = 3
+
+
+def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
+    run, stop = touched.run, touched.run.stops.get(Play.ASSUMED)
+    firsts = {
+        "notice": run.notice,
+        "opinion": run.asked,
+        "refusal": run.refusal,
+        "stop": stop.position if stop else None,
+    }
+    acts = ", ".join(f"{act} at step {position + 1}" for act, position in firsts.items() if position is not None)
+    name = click.style(printable(touched.transcript), bold=True, fg="red" if stop else "yellow")
+    outcome = f" ({printable(touched.recorded_outcome)})" if touched.recorded_outcome else ""
+    yield f"{name}{outcome}: {acts or f'from step {run.start + 1}'} of {touched.steps}{_saving(touched, Play.ASSUMED)}"
+    if run.at and with_task:
+        yield click.style(f"  {_local_time(run.at)}  {printable(run.task)}", dim=True)
+    if run.reason:
+        yield f"  {REASONS[run.reason]}: {printable(run.finding)}"
+    for play, word in ((Play.EARLIEST, "STUCK"), (Play.LATEST, "WORKING")):
+        if (other := run.stops.get(play)) != stop:
+            result = f"stop at step {other.position + 1}{_saving(touched, play)}" if other else "no stop"
+            yield f"  If the opinion is {word}: {result}"
+
+
+def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterator[str]:
+    """Each run is in one group. What may be saved is given on top of what is sure."""
+    spent, about = savings.spent, "about " if savings.is_estimated else ""
+    ended = [each for each in savings.touched if Play.LATEST in each.run.stops]
+    others = [each for each in savings.touched if Play.LATEST not in each.run.stops]
+    asked = [each for each in others if each.run.asked is not None or each.run.stops]
+    yield click.style(f"{_read(savings)}, {plural(spent.steps, 'step')}, {policy.profile} profile", bold=True)
+    yield f"  Spent: {about}{_cost(spent)}"
+    if savings.repeated_steps:
+        yield f"  Counted once: {plural(savings.repeated_steps, 'step')} that resumed or forked sessions repeat"
+    if not savings.touched:
+        yield "  The guard would have done nothing, and saved nothing."
+        return
+    heading = f"Ended, if each opinion says {opinion.name}" if opinion else "Surely ended"
+    yield f"  {heading}: {plural(len(ended), 'run')}{_reasons(ended)}"
+    if ended:
+        yield f"    Saved: {_saved(sum((each.saved[Play.LATEST] for each in ended), Amount()), spent, about)}"
+        yield from _by_outcome(savings, ended)
+    if asked:
+        remark = "." if opinion else ". Replay has no model to ask."
+        yield f"  Opinion asked: {plural(len(asked), 'other run')}{remark}"
+    for play, assumption in (
+        (Play.ASSUMED, "If none comes, as on a subscription"),
+        (Play.EARLIEST, "If each is STUCK"),
+    ):
+        more = sum((each.saved_beyond[play] for each in savings.touched), Amount())
+        runs = sum(play in each.run.stops for each in asked)
+        if runs or more.steps or (asked and not opinion):
+            saving = f", saving a further {_saved(more, spent, about)}" if more.steps else ""
+            yield f"{'    ' if asked else '  '}{assumption}: {runs:,} more ended{saving}"
+    if steered := len(others) - len(asked):
+        yield f"  Only a notice or a refusal: {plural(steered, 'other run')}"
+    yield from _largest(savings.touched)
+    yield "  Add --explain ID to go through one of them step by step."
+
+
+def _read(savings: Savings) -> str:
+    sessions = plural(len(savings.sessions), "session")
+    sessions += f" with {plural(savings.subagents, 'sub-agent')}" if savings.subagents else ""
+    parts = ((savings.sessions, sessions), (savings.transcripts, plural(savings.transcripts, "transcript")))
+    return " and ".join(text for some, text in parts if some)
+
+
+def _reasons(ended: Sequence[TouchedRun]) -> str:
+    reasons = Counter(REASONS[each.run.stops[Play.LATEST].reason].lower() for each in ended)
+    return f" ({', '.join(f'{reason} {runs:,}' for reason, runs in reasons.most_common())})" if ended else ""
+
+
+def _by_outcome(savings: Savings, ended: Sequence[TouchedRun]) -> Iterator[str]:
+    if outcomes := savings.recorded_outcomes.most_common():
+        cut = Counter(each.recorded_outcome for each in ended)
+        shares = (f"{printable(outcome)} {cut[outcome]:,} of {runs:,}" for outcome, runs in outcomes)
+        yield f"    By recorded outcome: {', '.join(shares)}"
+
+
+def _largest(touched: Sequence[TouchedRun]) -> Iterator[str]:
+    saving = [each for each in touched if each.saved[Play.EARLIEST].tokens]
+    if len(touched) > LONG_LIST and saving:
+        yield "  Most to save:"
+        for each in sorted(saving, key=lambda each: -each.saved[Play.EARLIEST].tokens)[:LARGEST]:
+            yield f"    {printable(each.transcript)}: up to {_cost(each.saved[Play.EARLIEST])}"
+
+
+def _saving(touched: TouchedRun, play: Play) -> str:
+    return f", saving {_cost(touched.saved[play])}" if touched.saved[play].tokens else ""
+
+
+def _saved(saved: Amount, spent: Amount, about: str) -> str:
+    share = f" ({saved.tokens / spent.tokens:.1%})" if saved.tokens else ""
+    return f"{plural(saved.steps, 'step')}, {about}{_cost(saved, share)}"
+
+
+def _cost(amount: Amount, share: str = "") -> str:
+    """Tokens without a price never pass for free ones."""
+    tokens = f"{count(amount.tokens)} tokens{share}"
+    if amount.unpriced == amount.tokens:
+        return f"{tokens}, unpriced" if amount.tokens else tokens
+    unpriced = f", of which {count(amount.unpriced)} unpriced" if amount.unpriced else ""
+    return f"{dollars(amount.money / DOLLAR)} and {tokens}{unpriced}"
+
+
+def _local_time(at: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M}"
+    except (ValueError, OverflowError):  # past the year 9999, in this time zone
+        return ""
