@@ -18,6 +18,7 @@ _PROGRAM = re.compile(
     r"\s*+(?:(?:cd|source|export) [^;&\n]*+[;&\s]++|\w++=\S*+\s++|(?:sudo|env|time|nohup)\s++"
     r"|(?:timeout|sleep) \S++[;&\s]++|\S*sh -l?c ['\"]?)*+([^\s;&|]*)"
 )
+_NESTED = (dict, list)
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -48,7 +49,7 @@ def values_in(arguments: dict[str, object]) -> Iterator[object]:
     pending: list[object] = [arguments]
     while pending:
         value = pending.pop()
-        if isinstance(value, dict | list):
+        if isinstance(value, _NESTED):
             pending += reversed(value.values() if isinstance(value, dict) else value)
         else:
             yield value

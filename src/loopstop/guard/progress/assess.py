@@ -1,6 +1,7 @@
 """Assesses a task or a step against what its lineage has seen."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from zlib import crc32
 
 from msgspec import Struct
@@ -26,13 +27,15 @@ from loopstop.guard.progress.plans import Plan, plan_of
 from loopstop.guard.progress.seen import Seen
 from loopstop.guard.progress.table import LITTLE, MEANINGS, Appraisal, Attempt, appraise
 from loopstop.guard.progress.waiting import is_pending, sleeps
-from loopstop.guard.progress.words import codes_of, is_figure, packed, words_of
+from loopstop.guard.progress.words import codes_of, packed, without_figures, words_in, words_of
 from loopstop.guard.signals.drift import is_off_task, subgoal_of
 from loopstop.guard.signals.useless import own_word
 
 TASK_REACH = 12_000  # characters at the end of a task whose words may name targets
 NAMES_HEAD, NAMES_TAIL = 4_500, 1_500  # the same in bytes, at each end of a step's new content
 CAUSE_REACH = 750  # bytes at each end of a failure that tell its cause
+
+_plan_of_text = lru_cache(maxsize=1)(plan_of)  # the answer before a message is read when that is weighed, and again
 
 
 class _AssessedCall(Struct, frozen=True):
@@ -52,8 +55,9 @@ def assess_task(task: Task, policy: Policy, seen: Seen) -> StepAssessment:
 
 def new_words_in(task: Task, seen: Seen) -> int:
     """In the message alone, figures and noise aside. It stops counting past `LITTLE`."""
-    plan, pieces = plan_of(planned_in(task.after or Answer())[0][0]), content_of(task.text, seen.pieces).unseen.values()
-    return novelty_of(pieces, seen.known_words(plan) | seen.task, seen.noise, plan.shape, LITTLE).words
+    plan = _plan_of_text(planned_in(task.after or Answer())[0][0])
+    pieces = content_of(task.text, seen.pieces, is_message=True).unseen.values()
+    return novelty_of(pieces, seen.known_words(plan, seen.task), seen.noise, plan.shape, LITTLE).words
 
 
 def assess_refusal(answer: Answer, number: int) -> StepAssessment:
@@ -66,23 +70,27 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
         return StepAssessment(number, *MEANINGS[StepKind.DROPPED], kind=StepKind.DROPPED)
     planned, thought = planned_in(step.answer)
     assessed = [_assess_call(call, result, step, policy, seen) for call, result in with_results(planned, step)]
-    # A step is as good as its best call. An exempt call counts only where there is no other.
-    best = min((one.appraisal for one in assessed), key=lambda each: (each.kind is StepKind.EXEMPT, each.kind))
-    unseen = {key: piece for one in assessed for key, piece in one.attempt.content.unseen.items()}
+    best, unseen = assessed[0].appraisal, assessed[0].attempt.content.unseen
+    if len(assessed) > 1:
+        # A step is as good as its best call. An exempt call counts only where there is no other.
+        best = min((one.appraisal for one in assessed), key=lambda each: (each.kind is StepKind.EXEMPT, each.kind))
+        unseen = {key: piece for one in assessed for key, piece in one.attempt.content.unseen.items()}
     # Step 0 is a task with the answer before it, which belongs to another run.
     judgment, reports_absence = own_word(step.answer) if number else (Judgment.NONE, False)
     plan = assessed[0].attempt.plan
+    pieces = {*unseen, *[one.attempt.failure for one in assessed]}
+    pieces.discard(0)
     is_in_run = best.earlier and best.earlier.clock > seen.run_began
     return StepAssessment(
         number,
         *MEANINGS[best.kind],
         repeats=best.earlier.step if best.earlier and is_in_run else None,
         judgment=judgment,
-        calls=tuple(one.call for one in assessed) if step.answer.calls else (),
+        calls=tuple([one.call for one in assessed]) if step.answer.calls else (),
         kind=best.kind,
-        traces=tuple(one.trace for one in assessed),
+        traces=tuple([one.trace for one in assessed]),
         judged=step.judged,
-        pieces=packed({*unseen, *(one.attempt.failure for one in assessed)} - {0}, "I"),
+        pieces=packed(pieces, "I"),
         names=_names_in(unseen.values()),
         sifting=judgment is Judgment.USELESS and plan.intent not in seen.calls and seen.is_next_target(plan),
         off_task=is_off_task(subgoal_of(thought, plan), seen.task) if number else None,
@@ -93,6 +101,9 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
 
 def with_results(calls: Sequence[Call], step: Step) -> Iterator[tuple[Call, Result]]:
     """Each call with its result: by id, or in order where the ids do not tell them apart."""
+    if len(calls) == len(step.results) == 1:
+        yield calls[0], step.results[0]
+        return
     waiting: dict[str, list[Result]] = {}
     for result in reversed(step.results):
         waiting.setdefault(result.call_id, []).append(result)
@@ -107,10 +118,11 @@ def with_results(calls: Sequence[Call], step: Step) -> Iterator[tuple[Call, Resu
 
 def _assess_call(call: Call, result: Result, step: Step, policy: Policy, seen: Seen) -> _AssessedCall:
     rule = policy.rule_for_call(call)
-    settings, plan, outcome = policy.tool(rule or call.tool), plan_of(call), outcome_of(result)
+    settings, outcome = policy.tool(rule or call.tool), outcome_of(result)
+    plan = _plan_of_text(call) if step.sent_back else plan_of(call)
     # What comes beside the results, such as a screenshot or a person's remark, is part of what the step brought.
     text = f"{result.text}\n{step.reply}" if step.results and step.reply else result.text
-    content = content_of(text, seen.pieces, settings.ignore_lines)
+    content = content_of(text, seen.pieces, settings.ignore_lines, is_message=step.sent_back)
     if outcome is Outcome.FAILURE and plan.intent not in seen.calls and is_silent(result):
         outcome = Outcome.OK
     is_dialogue = not step.answer.calls and not is_feedback(step.reply)
@@ -149,14 +161,13 @@ def _cause_of(content: Content, plan: Plan) -> int:
     """A digest of what a failure says, without figures and echoes of the arguments. It is never 0."""
     data, echoes = content.data, set(plan.words)
     ends = data if len(data) <= 2 * CAUSE_REACH else data[:CAUSE_REACH] + data[-CAUSE_REACH:]
-    words = words_of(ends.decode(errors="replace"))
-    return crc32(b" ".join([word for word in words if word not in echoes and not is_figure(word)]), 2) or 1
+    return crc32(b" ".join([word for word in without_figures(words_in(ends)) if word not in echoes]), 2) or 1
 
 
 def _names_in(pieces: Iterable[bytes]) -> bytes:
     data = b"\n".join(pieces)
     ends = data if len(data) <= NAMES_HEAD + NAMES_TAIL else data[:NAMES_HEAD] + data[-NAMES_TAIL:]
-    return packed(codes_of(set(words_of(ends.decode(errors="replace")))))
+    return packed(codes_of(set(words_in(ends))))
 
 
 def _call_assessment(

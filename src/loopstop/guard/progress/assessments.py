@@ -20,6 +20,9 @@ class Progress(StrEnum):
     OPINION = "opinion"  # not a step: a suspicion was confirmed, or was not
 
 
+_NO_STEPS = (Progress.TASK, Progress.REFUSED, Progress.OPINION)
+
+
 class Outcome(StrEnum):
     OK = "ok"
     FAILURE = "failure"
@@ -124,7 +127,7 @@ class StepAssessment(Struct, frozen=True, array_like=True):
 
     @property
     def is_step(self) -> bool:
-        return self.progress not in (Progress.TASK, Progress.REFUSED, Progress.OPINION)
+        return self.progress not in _NO_STEPS
 
     @property
     def leads_on(self) -> bool:
@@ -138,7 +141,7 @@ class StepAssessment(Struct, frozen=True, array_like=True):
 
     @property
     def failed(self) -> bool:
-        return bool(self.traces) and all(trace.failure for trace in self.traces)
+        return bool(self.traces and self.traces[0].failure) and all(trace.failure for trace in self.traces)
 
 
 encode_assessments = msgspec.msgpack.Encoder().encode

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from collections.abc import Set as AbstractSet
 from fnmatch import translate
 from functools import lru_cache
-from itertools import filterfalse
 from zlib import crc32
 
 from msgspec import Struct
@@ -20,8 +18,11 @@ FEW_LINES = 3
 _LINE_NUMBER = re.compile(rb"\n *+\d++(?:\t|:(?!\d\d\b)| ?\||\xe2\x86\x92)")
 _LINE_END = re.compile(r"\n|\\n")  # also inside a JSON string
 _BRACKETS = bytes.maketrans(b"{}[]", b"\n\n\n\n")
-_CLAUSE_ENDS = (b"\\n", b", ", b". ", b"; ", b',"', b",'")
-_WIDE_CLAUSE_ENDS = tuple(end.encode() for end in "\u3001\u3002\uff0c\uff1b")
+# Each with its rarest byte, whose absence is found far sooner.
+_CLAUSE_ENDS = tuple(
+    (end, end[at]) for end, at in ((b"\\n", 0), (b", ", 0), (b". ", 0), (b"; ", 0), (b',"', 1), (b",'", 1))
+)
+_WIDE_CLAUSE_ENDS = tuple((end, end[0]) for end in map(str.encode, "\u3001\u3002\uff0c\uff1b"))
 
 
 class Content(Struct, frozen=True):
@@ -31,20 +32,28 @@ class Content(Struct, frozen=True):
     digest: int
     size: int  # bytes in all its pieces
     unseen: dict[int, bytes]  # pieces, by their digests
-
-    @property
-    def new_size(self) -> int:
-        return sum(map(len, self.unseen.values()))
+    new_size: int  # bytes in those
 
 
-def content_of(result: str, seen: AbstractSet[int], ignore_lines: tuple[str, ...] = ()) -> Content:
+def content_of(result: str, seen: set[int], ignore_lines: tuple[str, ...] = (), *, is_message: bool = False) -> Content:
+    """`is_message` says that it comes from the user's side."""
     if ignore_lines:
         is_ignored = _any_of(ignore_lines).match
         result = "\n".join(line for line in _LINE_END.split(result) if not is_ignored(line.strip()))
-    data = encoded(_sampled(result)).lower()
-    pieces = pieces_of(data)
-    unseen = {key: pieces[key] for key in filterfalse(seen.__contains__, pieces)}
-    return Content(data, crc32(data), sum(map(len, pieces.values())), unseen)
+    data, pieces = (_cut_message if is_message else _cut)(_sampled(result))
+    new_size = size = sum(map(len, pieces.values()))
+    if known := seen.intersection(pieces):
+        pieces = pieces.copy()
+        new_size -= sum(map(len, map(pieces.pop, known)))
+    return Content(data, crc32(data), size, pieces, new_size)
+
+
+def _cut(text: str) -> tuple[bytes, dict[int, bytes]]:
+    data = encoded(text).lower()
+    return data, pieces_of(data)
+
+
+_cut_message = lru_cache(maxsize=1)(_cut)  # it is weighed first, to tell whether it starts a run, and then assessed
 
 
 def pieces_of(data: bytes) -> dict[int, bytes]:
@@ -75,6 +84,7 @@ def _sampled(text: str) -> str:
 
 def _clauses(lines: Sequence[bytes]) -> list[bytes]:
     data = b"\n".join(lines).translate(_BRACKETS)
-    for end in _CLAUSE_ENDS if data.isascii() else _CLAUSE_ENDS + _WIDE_CLAUSE_ENDS:
-        data = data.replace(end, b"\n")
+    for end, rare in _CLAUSE_ENDS if data.isascii() else _CLAUSE_ENDS + _WIDE_CLAUSE_ENDS:
+        if rare in data:
+            data = data.replace(end, b"\n")
     return data.split(b"\n")

@@ -10,7 +10,7 @@ from collections.abc import Set as AbstractSet
 
 from msgspec import Struct
 
-from loopstop.guard.progress.words import is_figure, words_of
+from loopstop.guard.progress.words import is_figure, words_in
 
 MAX_NOISY_WORDS = 4  # in one place, figures aside: more are a new sentence, even where noise used to stand
 MAX_NOISY_FIGURES = 24  # in one place of one piece; an id with a date and a time has a dozen
@@ -35,7 +35,7 @@ def novelty_of(
     for piece in pieces:
         last = before_last = start
         in_piece: dict[int, int] = {}
-        for word in words_of(piece.decode(errors="replace")):
+        for word in words_in(piece):
             code, place = crc_hqx(word, 0), (before_last * 31 + last) % 2**16
             if is_figure(word):
                 if code not in known:

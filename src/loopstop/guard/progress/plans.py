@@ -2,7 +2,7 @@
 
 import re
 from functools import reduce
-from itertools import filterfalse, islice
+from itertools import islice
 from operator import xor
 from zlib import crc32
 
@@ -18,7 +18,7 @@ from loopstop.guard.history.fingerprints import (
     values_in,
 )
 from loopstop.guard.history.steps import Call
-from loopstop.guard.progress.words import codes_of, is_figure, pairs_of, words_of
+from loopstop.guard.progress.words import codes_and_pairs_of, without_figures, words_of
 
 REACH = 1_500  # characters of the arguments whose words are compared
 MAX_VALUES = 96
@@ -58,12 +58,12 @@ def plan_of(call: Call) -> Plan:
     values = list(islice(values_in(arguments), MAX_VALUES + 1))
     whole = " ".join(map(str, values))
     words = words_of(text := whole[:REACH])
-    pairs = pairs_of([call.tool.encode(errors="replace"), *words])
+    codes, pairs = codes_and_pairs_of(call.tool.encode(errors="replace"), words)
     is_partial = call.fingerprint or len(whole) > REACH or len(values) > MAX_VALUES
     if is_partial:  # what cannot be compared word by word counts as new, if it differs at all
         rest = intent if call.fingerprint or len(values) > MAX_VALUES else digest(*map(_overflow, values))
         pairs.update(digest(f"{rest} {seed}") % 2**16 for seed in range(FEW_PAIRS + 1))
-    plain = [] if is_partial else list(filterfalse(is_figure, words))
+    plain = [] if is_partial else without_figures(words)
     strings = [value for value in values if isinstance(value, str)]
     return Plan(
         tool=call.tool,
@@ -75,7 +75,7 @@ def plan_of(call: Call) -> Plan:
         is_phrase=len(strings) == 1 and not is_command and _is_phrase(strings[0]) and len(plain) > 1,
         text=text,
         words=words,
-        codes=codes_of(words),
+        codes=codes,
         pairs=pairs,
     )
 

@@ -1,8 +1,9 @@
 """What a lineage has seen and tried so far, as digests. It is built from assessments alone."""
 
 from collections import deque
+from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
-from itertools import chain, islice
+from itertools import islice
 
 from msgspec import Struct
 
@@ -74,7 +75,7 @@ class Seen:
 
     def new_pairs(self, plan: Plan) -> int:
         """How many of the call's pairs of words no recent call had."""
-        return len(plan.pairs.difference(*(unpacked(trace.pairs) for trace in self._traces)))
+        return len(plan.pairs.difference(unpacked(b"".join({trace.pairs for trace in self._traces}))))
 
     def new_words(self, plan: Plan) -> set[int]:
         """The codes of the call's words that no call has had."""
@@ -103,10 +104,10 @@ class Seen:
     def is_recent_shape(self, plan: Plan) -> bool:
         return any(trace.shape == plan.shape or not plan.stems.isdisjoint(trace.stems) for trace in self._traces)
 
-    def known_words(self, plan: Plan) -> set[int]:
-        """The codes of the words that are not new in this call's result."""
+    def known_words(self, plan: Plan, others: Iterable[int]) -> set[int]:
+        """The codes of the words that are not new in this call's result, and `others`."""
         own = self._results_of.get(plan.shape) or self._results_of.get(plan.intent, [])
-        return set(unpacked(b"".join(chain(own, islice(reversed(self._results), RECENT_RESULTS)))))
+        return {*others, *unpacked(b"".join({*own, *islice(reversed(self._results), RECENT_RESULTS)}))}
 
     def is_next_target(self, plan: Plan) -> bool:
         """Whether the call puts one name where a recent one had another, and both come from the same list."""

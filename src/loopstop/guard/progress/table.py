@@ -9,7 +9,7 @@ from loopstop.guard.progress.content import Content
 from loopstop.guard.progress.novelty import Novelty, novelty_of
 from loopstop.guard.progress.plans import FEW_PAIRS, Plan
 from loopstop.guard.progress.seen import Earlier, Seen
-from loopstop.guard.progress.words import words_of
+from loopstop.guard.progress.words import words_in
 
 EXTRA_ATTEMPTS = 2  # after a failure that looks transient
 LITTLE = 16  # new words: in the result of a known call, this many are not yet progress
@@ -77,7 +77,7 @@ def _novelty_in(attempt: Attempt, seen: Seen, enough: int) -> Novelty:
     pieces, plan = attempt.content.unseen.values(), attempt.plan
     if not pieces:
         return Novelty(0)
-    return novelty_of(pieces, seen.known_words(plan) | plan.codes, seen.noise, plan.shape, enough)
+    return novelty_of(pieces, seen.known_words(plan, plan.codes), seen.noise, plan.shape, enough)
 
 
 def _of_known_call(attempt: Attempt, earlier: Earlier, settings: ToolPolicy, seen: Seen) -> Appraisal:
@@ -89,7 +89,7 @@ def _of_known_call(attempt: Attempt, earlier: Earlier, settings: ToolPolicy, see
         return Appraisal(StepKind.CONTENT)
     if novelty.count > LITTLE:
         return Appraisal(_learned(attempt))
-    if novelty.words >= BARE and novelty.words >= NO_NOISE * len(words_of(content.data.decode(errors="replace"))):
+    if novelty.words >= BARE and novelty.words >= NO_NOISE * len(words_in(content.data)):
         return Appraisal(StepKind.DETAIL)
     is_recheck = seen.tried_new_shape > earlier.clock  # so a difference is an effect, and no noise
     times = 0 if moved_on else earlier.times

@@ -10,11 +10,19 @@ _STATES = (
     r"|initiali[sz]ing|loading|scheduled|submitted|updating|rendering|indexing|transcoding|syncing"
     r"|downloading|uploading|installing|compiling|remaining|eta"
 )
-_NOT_YET = re.compile(
-    rf"still (?:{_STATES}|working|busy)|not (?:yet|ready|finished|done|complete)|no (?:new|\w{{1,20}} yet)|\byet\W*$"
-    r"|please wait|process running|(?:ready|done|finished|completed?)\W{1,3}false"
-    r"|(?:진행|처리|대기|실행|준비) ?중|(?:进行|处理|运行|等待|排队|処理|実行)中"
-)
+# Each pattern starts with a fixed text, which is found many times faster than one of several.
+_NOT_YET = [
+    re.compile(pattern).search
+    for pattern in (
+        rf"still (?:{_STATES}|working|busy)",
+        r"no(?:t (?:yet|ready|finished|done|complete)| (?:new|\w{1,20} yet))",
+        r"yet(?<!\wyet)\W*$",
+        "please wait",
+        "process running",
+    )
+]
+_NOT_READY = re.compile(r"(?:ready|done|finished|completed?)\W{1,3}false")
+_ONGOING = re.compile(r"(?:진행|처리|대기|실행|준비) ?중|(?:进行|处理|运行|等待|排队|処理|実行)中")
 _STATE = re.compile(rf"\b(?:{_STATES})\b")
 _STATUS = re.compile(rf"(?:status|state|phase)\W{{1,4}}(?:{_STATES})\b")
 _SLEEP = re.compile(r"\b(?:sleep|wait)[ (\[]\s?(?:seconds=)?(?:[1-9]|0\.[5-9])")
@@ -28,6 +36,8 @@ def sleeps(tool: str, arguments: str) -> bool:
 
 def is_pending(result: str, *, failed: bool) -> bool:
     head = result[:HEAD].lower()
-    if _NOT_YET.search(head):
+    if any(search(head) for search in _NOT_YET) or ("false" in head and _NOT_READY.search(head)):
+        return True
+    if not head.isascii() and _ONGOING.search(head):
         return True
     return not failed and (_STATE if len(result) <= SHORT else _STATUS).search(head) is not None

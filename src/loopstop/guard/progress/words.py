@@ -14,6 +14,7 @@ _SPACED = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in ra
 _DENSE = "\u0e00-\u0e7f\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7af"  # Thai, Japanese, Chinese and Korean
 _MARKS = "\u0080-\u00bf\u2000-\u3040\u30fb\ufe00-\uff0f\uff1a-\uff20\U0001f000-\U0001ffff"  # punctuation and symbols
 _UNSPACED = re.compile(f"[{_DENSE}{_MARKS}](?:(?<=[{_DENSE}])[{_DENSE}]+|(?<=[{_MARKS}])([{_MARKS}]*))?")
+_SIZES = {"H": 2, "I": 4}
 _DIGIT = re.compile(rb"\d")
 
 
@@ -22,6 +23,11 @@ def words_of(text: str) -> list[bytes]:
     if not text.isascii():
         text = _UNSPACED.sub(_set_apart, text.lower())
     return encoded(text).translate(_SPACED).split()
+
+
+def words_in(data: bytes) -> list[bytes]:
+    """The same for text in UTF-8, which may be cut anywhere."""
+    return data.translate(_SPACED).split() if data.isascii() else words_of(data.decode(errors="replace"))
 
 
 def _set_apart(found: re.Match[str]) -> str:
@@ -41,12 +47,13 @@ def packed(codes: Iterable[int], form: str = "H") -> bytes:
 
 
 def unpacked(data: bytes, form: str = "H") -> tuple[int, ...]:
-    return struct.unpack(f"<{len(data) // struct.calcsize(form)}{form}", data)
+    return struct.unpack(f"<{len(data) // _SIZES[form]}{form}", data)
 
 
-def pairs_of(words: Sequence[bytes]) -> set[int]:
-    """A code for each pair of adjacent words, and for the first word."""
-    return set(map(crc_hqx, words, [0, *map(crc_hqx, words, repeat(0))]))
+def codes_and_pairs_of(first: bytes, words: Sequence[bytes]) -> tuple[set[int], set[int]]:
+    """The codes of the words, and a code for `first` and for each pair of adjacent words from there on."""
+    start, codes = crc_hqx(first, 0), list(map(crc_hqx, words, repeat(0)))
+    return set(codes), {start, *map(crc_hqx, words, [start, *codes])}
 
 
 def has_all(data: bytes, codes: AbstractSet[int]) -> bool:
@@ -65,3 +72,8 @@ def is_figure(word: bytes) -> bool:
     if word.isalpha():
         return len(word) > 3 and not word.strip(b"abcdef")
     return word.isascii() or _DIGIT.search(word) is not None
+
+
+def without_figures(words: Iterable[bytes]) -> list[bytes]:
+    """Most words have a letter that no id has, and need no closer look."""
+    return [word for word in words if (word.isalpha() and word.strip(b"abcdef")) or not is_figure(word)]
