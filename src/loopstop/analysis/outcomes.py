@@ -1,7 +1,7 @@
 """What the guard would have done to each run of a transcript, under each thing that an opinion could have said.
 
 Replay has no model to ask. So it goes on as if no opinion had come, and from the first point where that matters it
-also plays the run with every opinion WORKING, and with every opinion STUCK. A stop is sure if it comes even so late.
+also plays the run with every opinion WORKING, and with every opinion STUCK. A stop is sure if all three have it.
 """
 
 from array import array
@@ -31,6 +31,10 @@ class Play(IntEnum):
     ASSUMED = 1  # as the caller says, or else without an opinion
     LATEST = 2
     EARLIEST = 4
+
+
+_PLAYS = tuple(Play)
+EVERY_PLAY = sum(Play)
 
 
 class Stop(Struct, frozen=True):
@@ -116,9 +120,6 @@ class _Plays:
         for play in _PLAYS:
             moments = [moment for _, moment in self._forks[play].insist()] if play in self._forks else assumed
             yield from ((play, moment) for moment in moments)
-
-
-_PLAYS = tuple(Play)
 
 
 class _Notes:

@@ -53,11 +53,16 @@ class RecordedTurn(Struct, frozen=True, kw_only=True):
     key: int
     asked_at: float
     answered_at: float
-    sequel: Task | Step  # the step that the answer and its results make, or the task that follows it
+    uses_tools: bool  # the conversation does, so far
     usage: Usage
     growth: int  # tokens of its prompt that the request before did not have
     charge: Charge
     spend: Spend  # with that of side requests, and without the wait before it
+
+    @property
+    def sequel(self) -> Task | Step:
+        """The step that the answer and its results make, or the task that follows it."""
+        return steps_of(self.messages, self.uses_tools)[-1]
 
     @property
     def is_followed_by_user(self) -> bool:
@@ -124,7 +129,7 @@ def turns_of(
             key=exchange.key,
             asked_at=exchange.asked_at,
             answered_at=exchange.answered_at,
-            sequel=steps_of(exchange.messages, uses_tools)[-1],
+            uses_tools=uses_tools,
             usage=usage,
             growth=growth,
             charge=charge,

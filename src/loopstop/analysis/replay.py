@@ -34,6 +34,7 @@ from loopstop.guard.wording.partial import mark
 EmbedFunction = Callable[[Sequence[str]], "Vectors | None"]
 
 TURNS_KEPT = 64  # of a session's history, besides its opening: the guard looks back less far
+_CLOSING = Answer("I could not finish.")  # a recording has no closing answer
 _SESSION = StoredSession("", "")
 
 
@@ -188,9 +189,10 @@ class Player:
         return self._open(start, turn, guard.turn.evidence)
 
     def _open(self, start: _Start, turn: RecordedTurn, evidence: Evidence | None) -> "_Request":
+        opening, history = self._opening, self._history  # and not the player, which would then outlive its use
         incoming = IncomingRequest(
             messages=start.messages,
-            history=lambda: [*self._opening, *chain.from_iterable(self._history)],
+            history=lambda: [*opening, *chain.from_iterable(history)],
             traits=RequestTraits(has_tools=self._recording.has_tools),
             size=turn.usage.input * BYTES_PER_TOKEN,
         )
@@ -272,7 +274,9 @@ class _Request:
         self.has_refused = False
         while True:
             match self._decisions.send(reply):
-                case commands.Ask() if turn and guard.turn.run_state.state is not State.FINISHING:
+                case commands.Ask() if guard.turn.run_state.state is State.FINISHING:
+                    reply = commands.Answered([_CLOSING], at=self._now)
+                case commands.Ask() if turn:
                     is_answered, last_word = True, surroundings.is_last_word(turn.answer)
                     reply = commands.Answered([turn.answer], turn.usage.output, last_word, at=turn.answered_at)
                 case commands.Release():

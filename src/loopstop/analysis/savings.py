@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from operator import add, sub
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
-from loopstop.analysis.outcomes import UNPRICED, Outcome, Play, Run
+from loopstop.analysis.outcomes import EVERY_PLAY, UNPRICED, Outcome, Play, Run
 from loopstop.analysis.repeats import Repeats
 
 
@@ -16,12 +18,10 @@ class Amount(Struct, frozen=True):
     unpriced: int = 0  # those of the tokens that `money` leaves out
 
     def __add__(self, other: "Amount") -> "Amount":
-        return Amount(
-            self.steps + other.steps,
-            self.tokens + other.tokens,
-            self.money + other.money,
-            self.unpriced + other.unpriced,
-        )
+        return Amount(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(*map(sub, astuple(self), astuple(other)))
 
 
 class TouchedRun(Struct):
@@ -33,8 +33,15 @@ class TouchedRun(Struct):
     run: Run
     # The step at which a run is stopped is still paid for, as its closing answer.
     saved: dict[Play, Amount]
-    # What the assumed and the earliest play save beyond the latest.
-    saved_beyond: dict[Play, Amount]
+    surely_saved: Amount = Amount()  # in every play; part of each of those
+
+    def is_ended(self, play: Play) -> bool:
+        """It may be the stop of an earlier run that ends this one, where the plays differ about the runs."""
+        return play in self.run.stops or self.saved[play].steps > 0
+
+    @property
+    def is_surely_ended(self) -> bool:
+        return all(map(self.is_ended, Play))
 
 
 class Share(Struct, frozen=True):
@@ -87,8 +94,7 @@ class Savings:
             return touched
         if not run.stops and not any(is_new[position] for position in run.acts):
             return None
-        nothing = dict.fromkeys(Play, Amount())
-        touched = TouchedRun(outcome.id, outcome.recorded_outcome, len(is_new), run, nothing, nothing.copy())
+        touched = TouchedRun(outcome.id, outcome.recorded_outcome, len(is_new), run, dict.fromkeys(Play, Amount()))
         self.touched.append(touched)
         if key:
             self._by_first_step[key] = touched
@@ -97,12 +103,10 @@ class Savings:
 
 def _add_savings(touched: TouchedRun, outcome: Outcome, positions: list[int]) -> Amount:
     """Returns what the assumed play saves."""
-    amounts, flags = {}, outcome.skipped
-    for play in Play:
-        skipped = [position for position in positions if flags[position] & play]
-        amounts[play] = _amount(outcome, skipped)
-        touched.saved[play] += amounts[play]
-        touched.saved_beyond[play] += _amount(outcome, (each for each in skipped if not flags[each] & Play.LATEST))
+    flags = outcome.skipped
+    amounts = {play: _amount(outcome, (each for each in positions if flags[each] & play)) for play in Play}
+    touched.saved = {play: touched.saved[play] + amounts[play] for play in Play}
+    touched.surely_saved += _amount(outcome, (each for each in positions if flags[each] == EVERY_PLAY))
     return amounts[Play.ASSUMED]
 
 

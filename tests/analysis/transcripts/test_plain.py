@@ -4,20 +4,11 @@ import random
 
 import pytest
 
-from loopstop.analysis.transcripts import Transcript, UnreadablePart, files, read_transcripts
+from loopstop.analysis.transcripts import Transcript, UnreadablePart, files
 from tests import saved
 
 STEPS = saved.assessment(3)
 ONE = saved.chat(STEPS, id="one")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        (path := tmp_path / "saved").write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_transcripts(path))
-
-    return read
 
 
 def steps_in(transcript):

@@ -1,5 +1,6 @@
 """Shares the reading among processes: a session's file goes to one whole, and other files in batches of values."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -32,6 +33,7 @@ MAX_WORKERS = 8  # each may load the embedding model
 MIN_SHARE = 2**20  # bytes on disk for each worker; less is read sooner than a process starts
 BATCH = 2**19  # bytes
 MAX_BYTES_WAITING, MAX_JOBS_WAITING = 16 * 2**20, 512
+GC_THRESHOLD = 20_000  # objects; a worker makes many, and hardly any cycles
 REDRAW = 0.1  # seconds
 
 Progress = Callable[[File, int], None]
@@ -144,6 +146,8 @@ _worker: tuple[Job[Any], Any]  # in a worker: its job, and the shared count of b
 def _start_worker(job: Job[Any], shared: Any) -> None:
     global _worker
     _worker = job, shared
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends its workers itself...
     Thread(target=_exit_with_parent, daemon=True).start()  # ...unless it is killed
 

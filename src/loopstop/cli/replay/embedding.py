@@ -1,8 +1,9 @@
 """The embedding model for a replay: loaded when the guard first wants it, and never fetched."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+
+from structlog.testing import capture_logs
 
 from loopstop.config import EmbedderSettings
 from loopstop.guard.signals.base import Vectors
@@ -27,10 +28,9 @@ class LocalEmbedding:
 
     def _load(self) -> None:
         from loopstop.embeddings.embedder import Embedder
-        from loopstop.telemetry.log import configure_logging
 
-        configure_logging(logging.ERROR)
         embedder = Embedder(self._settings)
-        if embedder.load(download=False):
-            self._vector = lru_cache(TEXTS_KEPT)(lambda text: embedder.embed_now([text]))
+        with capture_logs():  # the command says what is wrong, once
+            if embedder.load(download=False):
+                self._vector = lru_cache(TEXTS_KEPT)(lambda text: embedder.embed_now([text]))
         self.problem = embedder.problem

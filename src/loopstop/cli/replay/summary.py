@@ -35,15 +35,16 @@ def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
         yield f"  {REASONS[run.reason]}: {printable(run.finding)}"
     for play, word in ((Play.EARLIEST, "STUCK"), (Play.LATEST, "WORKING")):
         if (other := run.stops.get(play)) != stop:
-            result = f"stop at step {other.position + 1}{_saving(touched, play)}" if other else "no stop"
-            yield f"  If the opinion is {word}: {result}"
+            without = "ended already" if touched.is_ended(play) else "no stop"
+            result = f"stop at step {other.position + 1}" if other else without
+            yield f"  If the opinion is {word}: {result}{_saving(touched, play)}"
 
 
 def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterator[str]:
     """Each run is in one group. What may be saved is given on top of what is sure."""
     spent, about = savings.spent, "about " if savings.is_estimated else ""
-    ended = [each for each in savings.touched if Play.LATEST in each.run.stops]
-    others = [each for each in savings.touched if Play.LATEST not in each.run.stops]
+    ended = [each for each in savings.touched if each.is_surely_ended]
+    others = [each for each in savings.touched if not each.is_surely_ended]
     asked = [each for each in others if each.run.asked is not None or each.run.stops]
     yield click.style(f"{_read(savings)}, {plural(spent.steps, 'step')}, {policy.profile} profile", bold=True)
     yield f"  Spent: {about}{_cost(spent)}"
@@ -52,10 +53,11 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
     if not savings.touched:
         yield "  The guard would have done nothing, and saved nothing."
         return
+    sure = sum((each.surely_saved for each in ended), Amount())
     heading = f"Ended, if each opinion says {opinion.name}" if opinion else "Surely ended"
     yield f"  {heading}: {plural(len(ended), 'run')}{_reasons(ended)}"
     if ended:
-        yield f"    Saved: {_saved(sum((each.saved[Play.LATEST] for each in ended), Amount()), spent, about)}"
+        yield f"    Saved: {_saved(sure, spent, about)}"
         yield from _by_outcome(savings, ended)
     if asked:
         remark = "." if opinion else ". Replay has no model to ask."
@@ -64,8 +66,8 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
         (Play.ASSUMED, "If none comes, as on a subscription"),
         (Play.EARLIEST, "If each is STUCK"),
     ):
-        more = sum((each.saved_beyond[play] for each in savings.touched), Amount())
-        runs = sum(play in each.run.stops for each in asked)
+        more = sum((each.saved[play] for each in savings.touched), Amount()) - sure
+        runs = sum(each.is_ended(play) for each in asked)
         if runs or more.steps or (asked and not opinion):
             saving = f", saving a further {_saved(more, spent, about)}" if more.steps else ""
             yield f"{'    ' if asked else '  '}{assumption}: {runs:,} more ended{saving}"
@@ -83,7 +85,7 @@ def _read(savings: Savings) -> str:
 
 
 def _reasons(ended: Sequence[TouchedRun]) -> str:
-    reasons = Counter(REASONS[each.run.stops[Play.LATEST].reason].lower() for each in ended)
+    reasons = Counter(REASONS[each.run.reason].lower() for each in ended)
     return f" ({', '.join(f'{reason} {runs:,}' for reason, runs in reasons.most_common())})" if ended else ""
 
 
