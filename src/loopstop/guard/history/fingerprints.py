@@ -18,7 +18,7 @@ _PROGRAM = re.compile(
     r"\s*+(?:(?:cd|source|export) [^;&\n]*+[;&\s]++|\w++=\S*+\s++|(?:sudo|env|time|nohup)\s++"
     r"|(?:timeout|sleep) \S++[;&\s]++|\S*sh -l?c ['\"]?)*+([^\s;&|]*)"
 )
-_NESTED = (dict, list)
+_NESTED = frozenset((dict, list))
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -44,12 +44,16 @@ def arguments_of(call: Call) -> dict[str, object]:
     return parsed if isinstance(parsed, dict) else {"": text}
 
 
-def values_in(arguments: dict[str, object]) -> Iterator[object]:
+def values_in(arguments: dict[str, object]) -> Iterable[object]:
     """Each single value, however deep it lies."""
+    return arguments.values() if _NESTED.isdisjoint(map(type, arguments.values())) else _nested_values(arguments)
+
+
+def _nested_values(arguments: dict[str, object]) -> Iterator[object]:
     pending: list[object] = [arguments]
     while pending:
         value = pending.pop()
-        if isinstance(value, _NESTED):
+        if isinstance(value, dict | list):
             pending += reversed(value.values() if isinstance(value, dict) else value)
         else:
             yield value

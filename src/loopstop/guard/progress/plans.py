@@ -56,7 +56,7 @@ def plan_of(call: Call) -> Plan:
     } or given
     intent = fingerprint if len(arguments) == len(given) else fingerprint_of(call.tool, arguments)
     values = list(islice(values_in(arguments), MAX_VALUES + 1))
-    whole = " ".join(map(str, values))
+    whole = " ".join(texts := list(map(str, values)))
     words = words_of(text := whole[:REACH])
     codes, pairs = codes_and_pairs_of(call.tool.encode(errors="replace"), words)
     is_partial = call.fingerprint or len(whole) > REACH or len(values) > MAX_VALUES
@@ -71,7 +71,7 @@ def plan_of(call: Call) -> Plan:
         circuit=circuit_of(call.tool, given),
         intent=intent,
         shape=intent if is_partial else digest(call.tool) ^ crc32(b" ".join(plain)),
-        stems=_stems(call.tool, values, strings),
+        stems=_stems(call.tool, texts, strings),
         is_phrase=len(strings) == 1 and not is_command and _is_phrase(strings[0]) and len(plain) > 1,
         text=text,
         words=words,
@@ -80,8 +80,8 @@ def plan_of(call: Call) -> Plan:
     )
 
 
-def _stems(tool: str, values: list[object], strings: list[str]) -> set[int]:
-    whole = reduce(xor, map(crc32, map(encoded, map(str, values))), crc32(encoded(tool)))
+def _stems(tool: str, texts: list[str], strings: list[str]) -> set[int]:
+    whole = reduce(xor, map(crc32, map(encoded, texts)), crc32(encoded(tool)))
     remarks = [text for text in strings if _is_phrase(text)][:MAX_REMARKS] if len(strings) > 1 else []
     return {whole, *(whole ^ crc32(encoded(text)) for text in remarks)}
 

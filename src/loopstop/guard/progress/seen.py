@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -18,6 +19,8 @@ RECENT_RESULTS = 4  # whose words are not new in any result
 OWN_RESULTS = 8  # of one shape of call, likewise
 LISTS = 64  # results in which a target may have been named
 MAX_NAME = 8  # words
+
+_SHAPE, _STEMS, _PAIRS = attrgetter("shape"), attrgetter("stems"), attrgetter("pairs")
 
 
 class Earlier(Struct, frozen=True):
@@ -61,7 +64,7 @@ class Seen:
             earlier = self.calls.get(trace.intent)
             if not earlier:
                 self.tried_new_call = self.clock
-                if trace.is_novel and all(trace.shape != recent.shape for recent in self._traces):
+                if trace.is_novel and trace.shape not in map(_SHAPE, self._traces):
                     self.tried_new_shape = self.clock
             results = earlier.results[1 - OWN_RESULTS :] if earlier else ()
             self.calls[trace.intent] = Earlier(self.clock, assessment.number, trace.times + 1, (*results, trace.result))
@@ -75,7 +78,7 @@ class Seen:
 
     def new_pairs(self, plan: Plan) -> int:
         """How many of the call's pairs of words no recent call had."""
-        return len(plan.pairs.difference(unpacked(b"".join({trace.pairs for trace in self._traces}))))
+        return len(plan.pairs.difference(unpacked(b"".join(set(map(_PAIRS, self._traces))))))
 
     def new_words(self, plan: Plan) -> set[int]:
         """The codes of the call's words that no call has had."""
@@ -102,7 +105,8 @@ class Seen:
         )
 
     def is_recent_shape(self, plan: Plan) -> bool:
-        return any(trace.shape == plan.shape or not plan.stems.isdisjoint(trace.stems) for trace in self._traces)
+        stems = chain.from_iterable(map(_STEMS, self._traces))
+        return plan.shape in map(_SHAPE, self._traces) or not plan.stems.isdisjoint(stems)
 
     def known_words(self, plan: Plan, others: Iterable[int]) -> set[int]:
         """The codes of the words that are not new in this call's result, and `others`."""

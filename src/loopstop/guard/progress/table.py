@@ -116,20 +116,27 @@ def _of_new_call(attempt: Attempt, settings: ToolPolicy, seen: Seen) -> Appraisa
         return Appraisal(StepKind.REWORDED, is_novel=True)
     if new_words > FEW_WORDS and not has_other_figures:
         return Appraisal(_learned(attempt), is_novel=True)
-    is_known_failure = attempt.failure in seen.pieces
-    new_pairs, is_novel = seen.new_pairs(plan), bool(seen.new_words(plan))
+    is_known_failure, is_novel = attempt.failure in seen.pieces, bool(seen.new_words(plan))
+    if settings.polling:
+        return Appraisal(StepKind.POLL, is_novel=is_novel)
+    if content.size <= RECEIPT and seen.is_next_target(plan):
+        return Appraisal(StepKind.NAMED, is_novel=is_novel)
+    if attempt.failure and not is_known_failure:
+        return Appraisal(StepKind.NEW_FAILURE, is_novel=is_novel)
+    if new_words and not is_known_failure:
+        is_altered = has_other_figures and len(content.data.split()) >= BARE
+        return Appraisal(StepKind.ALTERED if is_altered else StepKind.DETAIL, is_novel=is_novel)
+    return _of_call_without_news(attempt, seen, is_novel=is_novel)
+
+
+def _of_call_without_news(attempt: Attempt, seen: Seen, *, is_novel: bool) -> Appraisal:
+    """The result of a new call has nothing new, so the call itself must tell."""
+    plan, content = attempt.plan, attempt.content
+    new_pairs = seen.new_pairs(plan)
     is_other_work = (
         (is_novel or new_pairs > ONE_WORD) and plan.circuit not in seen.circuits and not seen.is_recent_shape(plan)
     )
-    if settings.polling:
-        kind = StepKind.POLL
-    elif content.size <= RECEIPT and seen.is_next_target(plan):
-        kind = StepKind.NAMED
-    elif attempt.failure and not is_known_failure:
-        kind = StepKind.NEW_FAILURE
-    elif new_words and not is_known_failure:
-        kind = StepKind.ALTERED if has_other_figures and len(content.data.split()) >= BARE else StepKind.DETAIL
-    elif attempt.sent_back and new_pairs:
+    if attempt.sent_back and new_pairs:
         kind = StepKind.FRUITLESS if new_pairs <= SHORT_ANSWER else StepKind.CONTENT
     elif (attempt.is_dialogue and new_pairs) or (is_other_work and content.size <= RECEIPT and not attempt.failure):
         kind = StepKind.CHANGE
