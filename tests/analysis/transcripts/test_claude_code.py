@@ -61,6 +61,14 @@ def test_side_chains_among_the_sessions_lines_are_agents_of_their_own(read):
     assert {each.origin.session for each in found} == {session.id}
 
 
+def test_the_stream_that_claude_code_prints_is_read_too(read):
+    lines = [(line, None) for line in ClaudeCode().task(saved.TASK, STEPS).lines]
+    lines[3:3] = [(line, "toolu_1") for line in ClaudeCode().task("Look.", STEPS[:1]).lines]
+    stream = [{"type": line["type"], "message": line["message"], "parent_tool_use_id": call} for line, call in lines]
+
+    assert [len(each.recording.turns) for each in read(saved.json_lines(*stream))] == [4, 2]
+
+
 def test_what_the_harness_adds_in_mid_run_is_part_of_the_step(turns):
     session = ClaudeCode().say(saved.TASK).work(STEPS[:1]).say("The skill says: read on.", isMeta=True).work(STEPS[1:2])
     session.add("attachment", attachment={"type": "queued_command", "prompt": "Also page 9."}).answer("Done.")

@@ -125,3 +125,9 @@ def test_a_scratchpad_in_one_prompt_is_read_as_its_steps(read):
     [transcript] = read(json.dumps([{"role": "user", "content": f"Question: Who wrote it?{pad}\nThought:"}]))
 
     assert len(transcript.recording.turns) == 3
+
+
+def test_a_log_of_requests_is_not_taken_for_a_session(read):
+    [transcript] = read(json.dumps({"type": "request", "sessionId": "1", "request": ONE}))
+
+    assert steps_in(transcript) == STEPS

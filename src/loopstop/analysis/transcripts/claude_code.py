@@ -9,16 +9,17 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.json import Decoder
 
 from loopstop.analysis.recording import Exchange, Pricing
+from loopstop.analysis.transcripts import plain
 from loopstop.analysis.transcripts.base import Origin, Transcript
 from loopstop.analysis.transcripts.files import SESSION_ID
 from loopstop.analysis.transcripts.lineage import UNIQUE_ID, Lineage, session_recording
 from loopstop.analysis.transcripts.values import SessionLines
 from loopstop.dialects import codec
-from loopstop.dialects.codec import ABSENT, Json, mapping, string
+from loopstop.dialects.codec import ABSENT, Json, fields_of, mapping, string
 from loopstop.dialects.content import text_of
 from loopstop.dialects.messages.history import answer_of, message_of
 from loopstop.dialects.usage import anthropic_usage
@@ -38,6 +39,7 @@ class _Line(Struct, rename="camel", gc=False):
     parent_uuid: str | None = ""  # None at the start of a conversation, and after a compaction
     session_id: str | None = None
     agent_id: str | None = None
+    parent_call: str | None = field(default=None, name="parent_tool_use_id")  # a sub-agent's, in `claude -p` output
     request_id: Any = None
     timestamp: Any = None
     is_sidechain: Any = False
@@ -63,10 +65,12 @@ _LINE, _ANSWER, _ATTACHMENT = Decoder(_Line), Decoder(_Answer), Decoder(_Attachm
 
 
 def is_line(fields: Json) -> bool:
-    if "type" not in fields or "messages" in fields or "role" in fields:
+    if "type" not in fields:
         return False
-    has_message = "message" in fields and codec.value_of(fields["type"]) in _SPEAKERS
-    return has_message or not fields.keys().isdisjoint(("parentUuid", "leafUuid", "sessionId", "isSnapshotUpdate"))
+    has_message = codec.value_of(fields["type"]) in _SPEAKERS and "role" in fields_of(fields.get("message", ABSENT))
+    # A log of requests may have a type and a session too.
+    has_session = "sessionId" in fields and not plain.is_line(fields)
+    return has_message or has_session or not fields.keys().isdisjoint(("parentUuid", "leafUuid", "isSnapshotUpdate"))
 
 
 def read(file: SessionLines, pricing: Pricing) -> Iterator[Transcript]:
@@ -164,7 +168,7 @@ class _Agents:
         self.by_name: dict[str, _Agent] = {}
 
     def of(self, line: _Line) -> _Agent:
-        name = (line.agent_id or self._chain_of(line)) if line.is_sidechain else ""
+        name = (line.agent_id or self._chain_of(line)) if line.is_sidechain else line.parent_call or ""
         if name not in self.by_name:
             self.by_name[name] = _Agent(name)
         return self.by_name[name]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from loopstop.analysis.outcomes import Outcome, Play, Run
 from loopstop.analysis.savings import Amount, Share
+from loopstop.dialects.codec import encodable
 from loopstop.guard.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 
@@ -50,7 +51,7 @@ def row_of(outcome: Outcome, share: Share) -> Row:
     runs, spent, saved = list(map(_run_row, share.runs)), share.spent, share.saved
     telling = next((run for run in runs if run.stop is not None), runs[-1] if runs else None)
     return Row(
-        id=outcome.id,
+        id=encodable(outcome.id),
         notice=_first(run.notice for run in runs),
         asked=_first(run.asked for run in runs),
         refusal=_first(run.refusal for run in runs),
@@ -67,7 +68,7 @@ def row_of(outcome: Outcome, share: Share) -> Row:
         unpriced_tokens=spent.unpriced,
         saved_unpriced_tokens=saved.unpriced,
         repeated_steps=share.repeated_steps,
-        session=outcome.origin.session or None,
+        session=encodable(outcome.origin.session) or None,
         runs=runs,
     )
 
