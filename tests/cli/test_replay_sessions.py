@@ -107,16 +107,36 @@ def test_a_loop_is_followed_through_compactions(folder, rows, writer):
     assert rows()[0]["stop"] < 80
 
 
-def test_a_hook_that_never_lets_go_makes_three_stops_and_not_hundreds(folder, rows):
+def test_a_loop_through_a_hook_is_stopped(folder, rows):
     session = ClaudeCode().say(saved.TASK)
-    for _ in range(300):
+    for _ in range(12):
         session.answer("I am done.").say("Stop hook feedback: keep going.", 0.1, isMeta=True)
     session.save(folder)
 
     [row] = rows(*STUCK)
 
-    assert sum(each["stop"] is not None for each in row["runs"]) == 3
-    assert row["saved_steps"] > 200
+    assert (row["reason"], row["stop"] is not None, row["saved_steps"]) == ("loop", True, 0)
+
+
+def test_a_healthy_task_after_many_stops_is_not_counted_as_saved(folder, rows):
+    session = ClaudeCode()
+    for _ in range(5):
+        session.task(saved.TASK, loop(30))
+    session.save(folder)
+    [before] = rows(*STUCK)
+    session.task(NEXT, HEALTHY).save(folder)
+
+    [after] = rows(*STUCK)
+
+    assert (len(after["runs"]), after["saved_steps"]) == (5, before["saved_steps"])
+
+
+def test_a_sessions_budget_ends_it_once(folder, rows):
+    ClaudeCode().task(saved.TASK, HEALTHY).task(NEXT, HEALTHY).task("And more.", HEALTHY).save(folder)
+
+    [row] = rows(config="[policy.session]\nrounds = 5")
+
+    assert ([each["stop"] for each in row["runs"]], row["saved_steps"]) == ([4], 22)
 
 
 @every_format

@@ -1,6 +1,6 @@
 """What the guard would have done to each run of a transcript, under each thing that an opinion could have said.
 
-Replay has no model to ask. So it goes on as if no opinion had come, and from the first point where that matters it
+Replay has no model to ask. So it goes on as if no opinion had come, and from the first one that is sought it
 also plays the run with every opinion WORKING, and with every opinion STUCK. A stop is sure if all three have it.
 """
 
@@ -23,6 +23,9 @@ from loopstop.guard.verdicts import Reason
 
 TASK_SHOWN = 100  # characters
 UNPRICED = -1
+MAX_DEFERRED = 256  # turns
+
+_MILD = (Action.PASS, Action.NOTICE)
 
 
 class Play(IntEnum):
@@ -93,32 +96,41 @@ def outcome_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | No
 
 
 class _Plays:
-    """A play that has not parted from the assumed one costs nothing."""
+    """The other plays part from the assumed one at the first opinion, and join it again where it starts afresh."""
 
     def __init__(self, player: Player, *, may_fork: bool) -> None:
-        self._player, self._may_fork, self._has_asked = player, may_fork, False
+        self._player, self._may_fork = player, may_fork
         self._forks: dict[Play, Player] = {}
+        self._deferred: list[RecordedTurn] = []  # that the latest play has not been offered yet
+        self._has_refused = False  # the assumed play has refused or stopped since they parted
 
     def offer(self, turn: RecordedTurn) -> dict[Play, ReplayedAnswer]:
         moment = self._player.offer(turn)
-        if moment.is_fresh:
-            self._forks, self._has_asked = {}, False
         moments = dict.fromkeys(_PLAYS, moment)
-        for play, fork in self._forks.items():
-            moments[play] = fork.offer(turn)
-        self._has_asked |= moment.asked
-        if self._may_fork and self._has_asked:
-            if Play.EARLIEST not in self._forks:
-                self._forks[Play.EARLIEST], moments[Play.EARLIEST] = self._player.fork(Opinion.STUCK)
-            # WORKING only lengthens the leash.
-            if Play.LATEST not in self._forks and moment.action not in (Action.PASS, Action.NOTICE):
-                self._forks[Play.LATEST], moments[Play.LATEST] = self._player.fork(Opinion.WORKING)
+        if moment.is_fresh:
+            self._forks, self._deferred, self._has_refused = {}, [], False
+        if self._forks:
+            moments[Play.EARLIEST] = self._forks[Play.EARLIEST].offer(turn)
+            self._deferred.append(turn)
+            # WORKING only holds the guard back, so that play matters only once the assumed one refuses or stops.
+            self._has_refused |= moment.action not in _MILD
+            if self._has_refused or len(self._deferred) == MAX_DEFERRED:
+                moments[Play.LATEST] = self._catch_up()
+        elif moment.asked and self._may_fork:
+            for play, opinion in ((Play.EARLIEST, Opinion.STUCK), (Play.LATEST, Opinion.WORKING)):
+                self._forks[play], moments[play] = self._player.fork(opinion)
         return moments
+
+    def _catch_up(self) -> ReplayedAnswer:
+        *_, moment = map(self._forks[Play.LATEST].offer, self._deferred)
+        self._deferred = []
+        return moment
 
     def insist(self) -> Iterable[tuple[Play, ReplayedAnswer]]:
         assumed = [moment for _, moment in self._player.insist()]
         for play in _PLAYS:
-            moments = [moment for _, moment in self._forks[play].insist()] if play in self._forks else assumed
+            is_apart = play in self._forks and not (play is Play.LATEST and self._deferred)
+            moments = [moment for _, moment in self._forks[play].insist()] if is_apart else assumed
             yield from ((play, moment) for moment in moments)
 
 

@@ -131,7 +131,7 @@ class Player:
             was_stopped = request is not None and request.has_ended and turn.opening is None
             moment = self._begin(turn).answer(turn, position)
             self._note_assessment()
-            if was_stopped and last and moment.action is Action.STOP:  # by the lock, or by the session's budget
+            if was_stopped and last and moment.action is Action.STOP:  # the session's budget is used up
                 moment = _skipped_after(last[1])
         elif request.has_ended:
             moment = _skipped_after(last[1])
@@ -148,17 +148,14 @@ class Player:
             yield self._last
 
     def fork(self, opinion: Opinion) -> tuple["Player", ReplayedAnswer]:
-        """A player at the same turn, had every opinion been this one, and what became of that turn there.
-
-        Only the latest request is played again, so no earlier opinion may have made a difference yet.
-        """
+        """A player at the same turn that gets this opinion from the latest request on, and what became of the turn."""
         assert self._request
         assert self._last
         other = Player(self._recording, replace(self._surroundings, opinion=lambda *_: opinion))
         other._opening, other._history, evidence = self._opening, self._history.copy(), Evidence()
-        for each in self._assessments:
-            other._assessments.append(replace(each, opinion=opinion) if each.opinion is Opinion.FAILED else each)
-            evidence.add(other._assessments[-1])
+        other._assessments = self._assessments.copy()
+        for assessment in self._assessments:
+            evidence.add(assessment)
         start, (first, *others) = self._request.start, self._request.offered
         moment = other._open(start, first, evidence).answer(first, start.position)
         other._last = first, moment
@@ -263,9 +260,9 @@ class _Request:
     def as_previous(self, last: RecordedTurn) -> PreviousTurn:
         """`last` is the turn that the next request follows in the recording."""
         guard, turn = self.guard, self.offered[-1]
-        finished = not self.has_ended and not turn.answer.calls and self._surroundings.is_last_word(turn.answer)
         run = StoredRun(guard.position.run.id, last.answered_at, spend=self._run_spent)
-        return PreviousTurn(guard.turn_state(turn.usage, run.spend, finished=finished), guard.position.steps, run)
+        # The lock after several stops only makes the user wait, so it is left out: it would save nothing for sure.
+        return PreviousTurn(replace(guard.turn_state(turn.usage, run.spend), stops=0), guard.position.steps, run)
 
     def _follow(self, turn: RecordedTurn | None, position: int) -> bool:
         """Until the turn is let through or refused, or the run is ended. Returns whether an opinion was sought."""

@@ -130,7 +130,7 @@ def _of_new_call(attempt: Attempt, settings: ToolPolicy, seen: Seen) -> Appraisa
 
 
 def _of_call_without_news(attempt: Attempt, seen: Seen, *, is_novel: bool) -> Appraisal:
-    """The result of a new call has nothing new, so the call itself must tell."""
+    """A new call got nothing new or a known failure, so the call itself must tell."""
     plan, content = attempt.plan, attempt.content
     new_pairs = seen.new_pairs(plan)
     is_other_work = (
