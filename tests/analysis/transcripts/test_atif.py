@@ -25,6 +25,17 @@ def test_a_recorded_cost_counts_and_a_step_without_metrics_is_free(turns):
     assert charges == [(0, 0), (TOKENS, DOLLAR // 4), (TOKENS, None)]
 
 
+def test_totals_alone_are_shared_out_among_the_steps(turns):
+    session = Atif().task(saved.TASK, STEPS)
+    session.lines = [line | {"metrics": None} for line in session.lines]
+    session.fields["final_metrics"] = {"total_prompt_tokens": 9_000, "total_completion_tokens": 77, "total_cost_usd": 2}
+
+    found = turns(session)
+
+    assert (sum(turn.spend.tokens for turn in found), sum(turn.spend.money for turn in found)) == (9_077, 2 * DOLLAR)
+    assert found[0].usage.input < found[-1].usage.input
+
+
 def test_an_agent_that_acts_in_text_gets_its_observation_as_the_reply(read):
     session = Atif().say(saved.TASK).answer("```bash\nls\n```", observation={"results": [{"content": "report.txt"}]})
 

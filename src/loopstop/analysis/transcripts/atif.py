@@ -5,8 +5,9 @@ be told from the time that the next answer took.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
-from loopstop.analysis.recording import Pricing
+from loopstop.analysis.recording import Exchange, Pricing, turns_of
 from loopstop.analysis.transcripts.base import Origin, Transcript, UnreadablePart
 from loopstop.analysis.transcripts.lineage import Lineage, session_recording
 from loopstop.analysis.transcripts.values import Value
@@ -44,7 +45,9 @@ def read(value: Value, pricing: Pricing) -> Iterator[Transcript | UnreadablePart
         has_tools = bool(agent.get("tool_definitions")) or any(step.get("tool_calls") for step in trajectory["steps"])
         for chain, steps in agents.items():
             id_ = f"{name}/agent-{chain}" if chain else name
-            exchanges = _lineage_of(steps, string(agent.get("model_name")), id_, has_tools).close()
+            exchanges = list(_lineage_of(steps, string(agent.get("model_name")), id_, has_tools).close())
+            if len(agents) == 1 and not any(exchange.usages for exchange in exchanges):
+                _share_out(mapping(trajectory.get("final_metrics")), exchanges)
             origin = Origin(FORMAT, session, is_subagent=bool(chain) or trajectory is not root)
             yield Transcript(id_, session_recording(exchanges, pricing, has_tools=has_tools), origin)
         for number, each in enumerate(mappings(trajectory.get("subagent_trajectories")), 1):
@@ -104,8 +107,32 @@ def _observed(step: Json, calls: Sequence[Call], has_tools: bool) -> Iterator[Me
             yield Message(Role.TOOL, text)
 
 
+def _share_out(final_metrics: Json, exchanges: Sequence[Exchange]) -> None:
+    """Where only the totals are reported, each step gets a share by its size."""
+    total = _usage_in({name.removeprefix("total_"): value for name, value in final_metrics.items()})
+    if total is None:
+        return
+    sizes = [turn.usage for turn in turns_of(exchanges, has_tools=True)]
+    prompts, outputs = [size.input for size in sizes], [size.output for size in sizes]
+    columns = _shares(total.input, prompts), _shares(total.output, outputs), _shares(total.cache_read, prompts)
+    for exchange, money, input_, output, cached in zip(
+        exchanges, _shares(total.money or 0, prompts), *columns, strict=True
+    ):
+        known = None if total.money is None else money
+        exchange.usages = [Usage(input_, output, min(cached, input_), money=known, estimated=True)]
+
+
+def _shares(amount: int, weights: Sequence[int]) -> list[int]:
+    """They add up to the amount."""
+    whole = sum(weights) or 1
+    return [end - start for start, end in pairwise(amount * part // whole for part in accumulate(weights, initial=0))]
+
+
 def _usage_of(step: Json) -> Usage | None:
+    return _usage_in(mapping(step.get("metrics")))
+
+
+def _usage_in(metrics: Json) -> Usage | None:
     """A cost of 0 is what exporters write where they know no price."""
-    metrics = mapping(step.get("metrics"))
     counts = {name: metrics.get(name) for name in ("prompt_tokens", "completion_tokens", "cached_tokens")}
     return openai_usage(mapping(metrics.get("extra")) | counts | {"cost": metrics.get("cost_usd") or None})
