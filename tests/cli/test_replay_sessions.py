@@ -75,8 +75,11 @@ def test_the_summary_keeps_sure_stops_apart_from_those_that_depend_on_an_opinion
     assert f"Spent: ${382 * DOLLARS:.2f} and 3.86M tokens" in summary
     assert f"Surely ended: 1 run (loop 1)\n    Saved: {sure} steps, ${sure * DOLLARS:.2f} and " in summary
     assert "Opinion asked: 2 other runs" in summary
-    assert f"subscription: 1 more ended, saving a further {leash - sure} steps" in summary
-    assert f"STUCK: 2 more ended, saving a further {most - sure} steps, ${(most - sure) * DOLLARS:.2f}" in summary
+    assert f"subscription: 1 more ended and 1 sooner, saving a further {leash - sure} steps" in summary
+    assert (
+        f"STUCK: 2 more ended and 1 sooner, saving a further {most - sure} steps, ${(most - sure) * DOLLARS:.2f}"
+        in summary
+    )
 
 
 @every_format

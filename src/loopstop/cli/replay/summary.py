@@ -70,7 +70,9 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
         runs = sum(each.is_ended(play) for each in asked)
         if runs or more.steps or (asked and not opinion):
             saving = f", saving a further {_saved(more, spent, about)}" if more.steps else ""
-            yield f"{'    ' if asked else '  '}{assumption}: {runs:,} more ended{saving}"
+            sooner = sum(each.saved[play] != each.surely_saved for each in ended)
+            result = f"{runs:,} more ended" + (f" and {sooner:,} sooner" if sooner else "")
+            yield f"{'    ' if asked else '  '}{assumption}: {result}{saving}"
     if steered := len(others) - len(asked):
         yield f"  Only a notice or a refusal: {plural(steered, 'other run')}"
     yield from _largest(savings.touched)
