@@ -1,5 +1,5 @@
 """Tasks solved and tokens used by SmolLM2-360M, with no guard, with stops only, with notices, and with a rescue by
-SmolLM2-1.7B. It installs llama.cpp with micromamba and fetches both models.
+SmolLM2-1.7B. It installs llama.cpp with micromamba, fetches both models, and needs 14 GB of memory.
 
 python -m bench.rescue [--tasks 36] [--seed 1]
 """
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
 
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession, ClientTimeout, web
 from aiohttp.test_utils import TestServer
 
 from bench.rescue.provider import Provider
@@ -25,19 +25,21 @@ from bench.rescue.tasks import ANSWER_TOOL, Task, generate
 from loopstop.config import Options
 from loopstop.guard.records import ENDINGS, Record
 from loopstop.proxy.server import serving
+from loopstop.proxy.sessions.matching import session_id
 from loopstop.telemetry.log import configure_logging
 from tests.clients.llama import llama_server
 
 WEAK, STRONG = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-MAX_STEPS = 25  # the agent's own limit
+MAX_STEPS = 15  # the agent's own limit
 Z = 1.96  # for 95%
 
-# Neither model gives a usable opinion, so the leash confirms loops. Under "stop only" the provider rejects notices.
+# Neither model gives a usable opinion, and `strict` needs none. Under "stop only" the provider rejects notices.
+GUARDED = {"profile": "strict", "contract": "when_needed"}
 CONDITIONS = {
     "no guard": {"profile": "observe"},
-    "stop only": {},
-    "notices": {},
-    "notices and rescue": {"rescue": {"model": STRONG}},
+    "stop only": GUARDED,
+    "notices": GUARDED,
+    "notices and rescue": GUARDED | {"rescue": {"model": STRONG}},
 }
 
 
@@ -67,27 +69,31 @@ async def solve(client: ClientSession, url: str, task: Task) -> bool:
 
 
 async def measure(client: ClientSession, upstream: str, policy: dict, tasks: Sequence[Task]) -> list[Outcome]:
-    outcomes, records = [], list[Record]()
+    """All tasks run at once, each in a session of its own, since llama.cpp is quicker on batches."""
+    records = list[Record]()
     with tempfile.TemporaryDirectory() as folder:
-        overrides = {"policy": policy | {"opinion": {"enabled": False}}, "dashboard": {"token_file": f"{folder}/token"}}
+        overrides = {"policy": policy, "dashboard": {"token_file": f"{folder}/token"}, "upstream_timeout": "1h"}
         options = Options(upstream=upstream, port=0, db=f"{folder}/store.db", overrides=overrides)
         async with serving.running(options, records.append) as proxy:
-            for task in tasks:
-                records.clear()
-                solved = await solve(client, proxy.url, task)
-                acted = [record for record in records if record.enforced]
-                strong_tokens = sum(record.rescue.tokens for record in records if record.rescue)
-                outcomes.append(
-                    Outcome(
-                        solved,
-                        sum(record.spend.tokens for record in records),
-                        strong_tokens,
-                        noticed=any(record.notices for record in acted),
-                        rescued=strong_tokens > 0,
-                        stopped=any(record.action in ENDINGS for record in acted),
-                    )
-                )
-    return outcomes
+            solving = (solve(client, f"{proxy.url}/s/{number}", task) for number, task in enumerate(tasks))
+            results = await asyncio.gather(*solving)
+    return [
+        outcome_of(solved, [record for record in records if record.session == session_id(record.key, str(number))])
+        for number, solved in enumerate(results)
+    ]
+
+
+def outcome_of(solved: bool, records: Sequence[Record]) -> Outcome:
+    acted = [record for record in records if record.enforced]
+    strong_tokens = sum(record.rescue.tokens for record in records if record.rescue)
+    return Outcome(
+        solved,
+        sum(record.spend.tokens for record in records),
+        strong_tokens,
+        noticed=any(record.notices for record in acted),
+        rescued=strong_tokens > 0,
+        stopped=any(record.action in ENDINGS for record in acted),
+    )
 
 
 def wilson(successes: int, count: int) -> tuple[float, float]:
@@ -117,7 +123,7 @@ def row(condition: str, outcomes: Sequence[Outcome]) -> str:
 async def main(servers: dict[str, str], tasks: Sequence[Task]) -> None:
     print(f"| | Solved of {len(tasks)} | Tokens a task | Of those, 1.7B | Got a notice | Rescued | Stopped |")
     print("|---" * 7 + "|")
-    async with ClientSession() as client:
+    async with ClientSession(timeout=ClientTimeout()) as client:
         provider, app = Provider(servers, client), web.Application()
         app.router.add_post("/v1/chat/completions", provider.complete)
         async with TestServer(app) as server:
@@ -135,8 +141,8 @@ if __name__ == "__main__":
     os.environ["LOOPSTOP_CLIENTS"] = "llama-cpp"
     configure_logging(logging.ERROR)
     with (
-        llama_server(WEAK, quantized=True, threads=args.threads) as weak,
-        llama_server(STRONG, quantized=True, threads=args.threads) as strong,
+        llama_server(WEAK, quantized=True, threads=args.threads, slots=args.tasks) as weak,
+        llama_server(STRONG, quantized=True, threads=args.threads, slots=args.tasks) as strong,
     ):
         asyncio.run(main({WEAK: weak, STRONG: strong}, generate(args.tasks, args.seed)))
     print(f"\nThe intervals are at 95%. It took {(time.monotonic() - started) / 60:.0f} minutes.")

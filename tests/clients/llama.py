@@ -11,16 +11,19 @@ from huggingface_hub import snapshot_download
 
 from tests.clients.installs import installed
 
+SLOT_TOKENS = 1280
+
 
 @contextlib.contextmanager
-def llama_server(model, *, quantized=False, threads=1):
-    """Yields its origin. `model` is a name on Hugging Face."""
+def llama_server(model, *, quantized=False, threads=1, slots=1):
+    """Yields its origin. `model` is a name on Hugging Face. It answers `slots` requests at once."""
     install = installed("llama-cpp")
     command = [install / "bin/llama-server", "--model", _weights(install, model, quantized)]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --parallel 1 --ctx-size 4096 --temp 0"
-    with subprocess.Popen([*command, *options.split(), "--log-verbosity", "1"]) as server:
+    options = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --temp 0 --log-verbosity 1"
+    sizes = f"--parallel {slots} --ctx-size {max(4096, slots * SLOT_TOKENS)} --cache-ram 0"
+    with subprocess.Popen([*command, *options.split(), *sizes.split()]) as server:
         try:
             origin = f"http://127.0.0.1:{port}"
             while not _is_up(origin):
