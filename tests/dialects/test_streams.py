@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -156,3 +157,24 @@ async def test_an_error_event_makes_the_sdk_raise(dialect, hear):
     with pytest.raises(Exception, match="It broke off"):
         await hear(passed + request.keep_alive + request.error_event(502, "broke_off", "It broke off."), streamed=True)
     assert json.loads(DIALECTS[dialect].error_body(402, "spent", "No more."))["error"]["message"] == "No more."
+
+
+PIECES = ["a", " b", "", '"', "\\", '","', "\n\n", "é", "😀", "\ud83d", "\ude00", '"text":"', "}", "{", "data:"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_burst_of_tokens_reads_as_its_events_do_one_by_one(dialect, seed):
+    chance = random.Random(seed)
+    events = []
+    for event in answered(dialect, streamed=True).split(b"\n\n")[:-1]:
+        events.append(event + b"\n\n")
+        if token := re.search(rb'"(?:content|arguments|text|thinking|partial_json|delta)": ?("[^"]+")', event):
+            pieces = chance.choices(chance.sample(PIECES, 4), k=chance.randrange(12))
+            before, after = event[: token.start(1)], event[token.end(1) :]
+            endings = [after] * 20 + [after[:-1] + b',"pad":"x"}', b',"name":"other"' + after]
+            events += [before + json.dumps(piece).encode() + chance.choice(endings) + b"\n\n" for piece in pieces]
+    together, given = read(request_of(dialect), b"".join(events))
+    singly, _ = read(request_of(dialect), *events)
+    assert given == b"".join(events)
+    assert together.answers() == singly.answers()
+    assert (together.written, together.events, together.tail(50)) == (singly.written, len(events), singly.tail(50))

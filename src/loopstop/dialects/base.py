@@ -99,6 +99,7 @@ class Reader(ABC):
     usage: Usage | None = None  # the provider's last word so far
     model: str = ""
     written: int = 0  # characters of text, reasoning and arguments so far, over all choices
+    events: int = 0  # of a stream so far, not counting comments
     ended: bool = False  # the model has finished writing; usage may still follow
     over: bool = False  # the event that ends the stream has come
     broken: bool = False  # the answer carried an error, or (after `close`) ended before it was whole

@@ -1,15 +1,22 @@
 """What all readers share: splitting the body into events, and holding back those that must wait."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from enum import Enum, auto
 from io import StringIO
 from typing import Generic, TypeVar
 
 from loopstop.dialects.base import Reader
+from loopstop.dialects.bursts import MIN_BURST, tokens_like
 from loopstop.dialects.sse import Splitter, data_of
 from loopstop.guard.history.steps import Answer
 
 Snapshot = TypeVar("Snapshot")
+
+
+class Event(Enum):
+    TOKEN = auto()  # it brought one more token and nothing else, so the next ones may be the same
+    HIDDEN = auto()  # the client must not get it
+    OTHER = auto()
 
 
 class HoldingReader(Reader, Generic[Snapshot]):
@@ -22,6 +29,7 @@ class HoldingReader(Reader, Generic[Snapshot]):
         self._writing: list[str] = []
         # For `tail`, by the id of a list of pieces: the list, how many of them have been joined, and their text.
         self._joined: dict[int, tuple[list[str], int, StringIO]] = {}
+        self._has_bursts = True  # until one is sought in vain
         self._closed = False
 
     def feed(self, data: bytes) -> bytes:
@@ -31,11 +39,16 @@ class HoldingReader(Reader, Generic[Snapshot]):
         passing: list[bytes] = []
         events, start = self._splitter.feed(data), 0
         while start < len(events):
-            end = self._skim(events, start)
-            (passing if self._shown is None else self._held).extend(events[start:end])
-            if end < len(events) and not self._read_event(data_of(events[end])):
-                (passing if self._shown is None else self._held).append(events[end])
-            start = end + 1
+            event, end, written = events[start], start + 1, self.written
+            kind = self._read_event(payload := data_of(event))
+            if len(events) - end >= MIN_BURST and kind is Event.TOKEN and self._has_bursts and self.written > written:
+                tokens = tokens_like(event, events[end:])
+                self._write(self._writing, "".join(tokens))
+                end, self._has_bursts = end + len(tokens), bool(tokens)
+            if kind is not Event.HIDDEN:
+                (passing if self._shown is None else self._held).extend(events[start:end])
+            self.events += end - start if payload else 0
+            start = end
         return b"".join(passing)
 
     def close(self) -> None:
@@ -46,7 +59,7 @@ class HoldingReader(Reader, Generic[Snapshot]):
         if self._splitter is None:
             self._held = [b"".join(self._held)]
             self._read_body(self._held[0])
-        elif (rest := self._splitter.rest()) and not self._read_event(data_of(rest)):
+        elif (rest := self._splitter.rest()) and self._read_event(data_of(rest)) is not Event.HIDDEN:
             self._held.append(rest)
         self.broken = self.broken or not self.ended
 
@@ -62,13 +75,9 @@ class HoldingReader(Reader, Generic[Snapshot]):
         text.seek(max(text.tell() - size, 0))
         return text.read()
 
-    def _skim(self, events: Sequence[bytes], start: int) -> int:
-        """Read the events from `start` on that only add a token, if there is a quick way. Returns their end."""
-        return start
-
     @abstractmethod
-    def _read_event(self, data: bytes) -> bool:
-        """Read one event, calling `_hold` first if it must wait. True hides it from the client."""
+    def _read_event(self, data: bytes) -> Event:
+        """Read one event, calling `_hold` first if it must wait."""
 
     @abstractmethod
     def _read_body(self, body: bytes) -> None:

@@ -4,7 +4,7 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -99,7 +99,9 @@ class Evidence:
         return sorted({call.tool for step in stale for call in step.calls})
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
-        return [each for found in self._ask_each(lambda signal: [*signal.verdicts(policy)], policy) for each in found]
+        found: list[Verdict] = []
+        self._ask_each(lambda signal: found.extend(signal.verdicts(policy)), policy)
+        return found
 
     def verdict_on_stream(self, written: int, tail: Callable[[int], str], policy: Policy) -> Verdict | None:
         return next(filter(None, self._ask_each(lambda signal: signal.verdict_on_stream(written, tail), policy)), None)
@@ -131,8 +133,10 @@ class Evidence:
         self.confirmation.add(assessment)
         self._ask_each(lambda signal: signal.add(assessment) if signal.spans_runs or not is_task else None)
 
-    def _active(self, policy: Policy | None) -> Iterator[Signal]:
-        return (signal for name, signal in self._signals.items() if not policy or name not in policy.signals_off)
+    def _active(self, policy: Policy | None) -> Iterable[Signal]:
+        if policy is None or not policy.signals_off:
+            return self._signals.values()
+        return [signal for name, signal in self._signals.items() if name not in policy.signals_off]
 
     def _ask_each(self, question: Callable[[Signal], T], policy: Policy | None = None) -> list[T]:
         """Without a policy, even the signals that are turned off are asked."""

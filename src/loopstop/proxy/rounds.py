@@ -56,7 +56,6 @@ class Round:
             self._destination = for_model(self._destination, model)
         self._most = SMALL_READ if tight else None
         self._held: list[bytes] = []
-        self._events = 0
         self._whole = self._abandoned = False
 
     @property
@@ -139,7 +138,6 @@ class Round:
         response, size = self._context.response, 0
         while data := await (_last_bytes(reply) if reader.over else reply.read(self._most)):
             self._moved(size := size + len(data))
-            self._events += data.count(b"data:")
             passing = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
             if passing and not self._held_whole and not (reader.over and reply.is_drained):
@@ -161,7 +159,7 @@ class Round:
 
     def _output_so_far(self, reader: Reader) -> int:
         """Text that tokenizes badly still comes at no more than one event a token."""
-        return max(tokens_in(reader.written), self._events - BARE_EVENTS)
+        return max(tokens_in(reader.written), reader.events - BARE_EVENTS)
 
     def _moved(self, held: int) -> None:
         self._context.cancel_scope.moved()

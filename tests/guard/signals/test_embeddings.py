@@ -73,3 +73,15 @@ def test_a_replica_rebuilds_the_index_from_stored_readings(embed):
         replica.add(assessment)
     assert fold(items[-1:], embed=embed, evidence=replica)[1] == [last]
     assert last.kind is StepKind.REWORDED
+
+
+def test_drift_is_found_after_other_words_for_the_task_and_the_task_is_embedded_once(embed):
+    asked = []
+
+    def noting(texts):
+        asked.extend(texts)
+        return embed(texts)
+
+    [verdict] = verdicts_after(browsing([*ON_COURSE[:3], *ASTRAY[:5]]), task=TASK, embed=noting)
+    assert verdict.reason is Reason.DRIFT
+    assert asked == [ON_COURSE[2], TASK, *ASTRAY[2:5]]

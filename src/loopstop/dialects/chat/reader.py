@@ -11,7 +11,7 @@ from loopstop.dialects.chat.history import ChatCall, ChatMessage, Function, answ
 from loopstop.dialects.chat.tokens import decode_token
 from loopstop.dialects.chat.writer import ChatSnapshot, ChatWriter
 from loopstop.dialects.codec import MALFORMED, arguments_of, mapping, read, string
-from loopstop.dialects.holding import HoldingReader
+from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.spend import Usage
@@ -102,36 +102,28 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
     def _snapshot(self) -> dict[int, ChatSnapshot]:
         return {index: ChatSnapshot("".join(draft.text), draft.has_role) for index, draft in self._drafts.items()}
 
-    def _skim(self, events: Sequence[bytes], start: int) -> int:
+    def _read_token(self, data: bytes) -> bool:
+        """The quick way to read an event. False if it does more than bring a token."""
         draft = self._drafts.get(0)
         if draft is None or not self._id or self.ended:
-            return start
-        pieces, written, end = self._writing, 0, start
-        token: str | None
+            return False
         try:
-            for end in range(start, len(events)):
-                delta = decode_token(events[end].removeprefix(b"data:")).choices[0].delta
-                if delta.tool_calls:
-                    (fragment,) = delta.tool_calls
-                    if delta.content or delta.reasoning_content or not (call := draft.latest.get(fragment.index)):
-                        break
-                    target, token = call.arguments, fragment.function.arguments
-                elif not delta.reasoning_content:
-                    target, token = draft.text, delta.content
-                elif not delta.content:
-                    target, token, self.has_reasoning_content = draft.reasoning, delta.reasoning_content, True
-                else:
-                    break
-                if token:
-                    (pieces := target).append(token)
-                    written += len(token)
-            else:
-                end = len(events)
+            delta = decode_token(data).choices[0].delta
         except (*MALFORMED, RecursionError):
-            pass  # this event is read in full
-        self._writing = pieces
-        self.written += written
-        return end
+            return False
+        if delta.tool_calls:
+            (fragment,) = delta.tool_calls
+            if delta.content or delta.reasoning_content or not (call := draft.latest.get(fragment.index)):
+                return False
+            self._write(call.arguments, fragment.function.arguments)
+        elif not delta.reasoning_content:
+            self._write(draft.text, delta.content or "")
+        elif not delta.content:
+            self._write(draft.reasoning, delta.reasoning_content)
+            self.has_reasoning_content = True
+        else:
+            return False
+        return True
 
     def _read_body(self, body: bytes) -> None:
         completion = read(_COMPLETION, body) or _Completion()
@@ -145,13 +137,15 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
         for answer in self._answers:
             self._write_whole(answer)
 
-    def _read_event(self, data: bytes) -> bool:
+    def _read_event(self, data: bytes) -> Event:
+        if self._read_token(data):
+            return Event.TOKEN
         if len(data) < 16 and data.strip() == b"[DONE]":
             self._hold()
             self.ended = self.over = True
-            return False
+            return Event.OTHER
         if not data or (chunk := read(_CHUNK, data)) is None:
-            return False
+            return Event.OTHER
         if not self._id and (head := read(_IDENTITY, data)):  # Azure's first chunk has blanks
             self._id, self.model = string(head.id), string(head.model) or self.model
         if chunk.error:
@@ -169,8 +163,9 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
         self._tier = chunk.service_tier or self._tier
         if chunk.usage or chunk.x_groq:
             self.usage = openai_usage(chunk.usage or mapping(chunk.x_groq).get("usage"), self._tier) or self.usage
-            return self._hides_usage and bool(chunk.usage) and not choices and not chunk.error
-        return False
+            if self._hides_usage and chunk.usage and not choices and not chunk.error:
+                return Event.HIDDEN
+        return Event.OTHER
 
     def _finish(self, choice: _ChunkChoice) -> None:
         self._hold()

@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, mapping, mappings, object_of, read, string
-from loopstop.dialects.holding import HoldingReader
+from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.messages.history import answer_of, compaction_in
 from loopstop.dialects.messages.writer import MessagesSnapshot, MessagesWriter
 from loopstop.dialects.stored import id_of
@@ -81,13 +81,14 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         self._read_message(message)
         self._add_summary_handle()
 
-    def _read_event(self, data: bytes) -> bool:
+    def _read_event(self, data: bytes) -> Event:
         if not data or (event := read(_EVENT, data)) is None:
-            return False
+            return Event.OTHER
         kind = event.type
         if kind == "content_block_delta":
             if (delta := event.delta) and (block := self._blocks.get(event.index)):
                 self._write(block.pieces, delta.text or delta.thinking or delta.partial_json or string(delta.content))
+                return Event.TOKEN
         elif kind == "content_block_start":
             start = mapping(event.content_block)
             if start.get("type") == "tool_use":
@@ -107,7 +108,7 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         elif kind == "error" or event.error:
             self._hold()
             self.broken = True
-        return False
+        return Event.OTHER
 
     def _read_message(self, message: Json) -> None:
         """A whole message or the start of one, which can already have calls."""

@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 from loopstop.dialects import request_type
 from loopstop.dialects.base import Reader, Rendered
 from loopstop.dialects.codec import Json, count, mapping, read, string
-from loopstop.dialects.holding import HoldingReader
+from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.metered.paths import is_response, may_stream_unannounced
@@ -87,9 +87,9 @@ class _UsageReader(HoldingReader[bool]):
     def _snapshot(self) -> bool:
         return True
 
-    def _read_event(self, data: bytes) -> bool:
+    def _read_event(self, data: bytes) -> Event:
         self._read_body(data)
-        return False
+        return Event.OTHER
 
     def _read_body(self, body: bytes) -> None:
         self.ended = True

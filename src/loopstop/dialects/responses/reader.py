@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import ABSENT, Json, mapping, mappings, read, string
-from loopstop.dialects.holding import HoldingReader
+from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.responses.items import answer_of, compaction_in, is_call, kind_of
 from loopstop.dialects.responses.writer import ResponsesSnapshot, ResponsesWriter, Stage
 from loopstop.dialects.usage import openai_usage
@@ -98,17 +98,17 @@ class ResponsesReader(HoldingReader[ResponsesSnapshot]):
         self.ended = self.pending or type(response.output) is list
         self._write_whole(self.answers()[0])
 
-    def _read_event(self, data: bytes) -> bool:
+    def _read_event(self, data: bytes) -> Event:
         if not data or (event := read(_EVENT, data)) is None:
             if data.strip() == b"[DONE]":
                 self._hold()
-            return False
+            return Event.OTHER
         if type(event.delta) is not str:
             self._read_structure(event)
         elif (item := self._items.get(event.output_index)) and "audio" not in event.type:
             self._write(item.pieces, event.delta)
         self._sequence = self._sequence + 1 if event.sequence_number is None else event.sequence_number
-        return False
+        return Event.OTHER  # each has its own number, so no two are alike
 
     def _read_structure(self, event: _ResponsesEvent) -> None:
         kind = event.type

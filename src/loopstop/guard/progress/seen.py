@@ -124,5 +124,5 @@ class Seen:
 
     def _lists(self, codes: AbstractSet[int]) -> bool:
         """Whether the task, or any one of the latest results, has all of these words."""
-        sample = packed([min(codes)])
+        sample = packed({min(codes)})
         return codes <= self.task or any(has_all(names, codes) for names in self._results if sample in names)

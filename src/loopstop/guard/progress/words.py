@@ -40,10 +40,9 @@ def codes_of(words: Iterable[bytes]) -> set[int]:
     return set(map(crc_hqx, words, repeat(0)))
 
 
-def packed(codes: Iterable[int], form: str = "H") -> bytes:
-    """Codes, or with the form "I" 32-bit digests, as they are stored: sorted, so that their order is not kept."""
-    ordered = sorted(codes)
-    return struct.pack(f"<{len(ordered)}{form}", *ordered)
+def packed(codes: AbstractSet[int], form: str = "H") -> bytes:
+    """Codes, or with the form "I" 32-bit digests, as they are stored. A set does not keep the order of the text."""
+    return struct.pack(f"<{len(codes)}{form}", *codes)
 
 
 def unpacked(data: bytes, form: str = "H") -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 TASK_EMBEDDED = 500  # characters
 SUBGOAL = 200  # characters of the thought, and as many of the arguments
 MIN_WORDS = 3
-SUSPECT = 3  # steps running without a word of the task; from the last of them on, each is embedded
+SUSPECT = 3  # steps running without a word of the task; the last of them is embedded, and each after one that is far
 CONFIRMED = 3  # embedded steps running that are far
 GIVEN_UP = 8  # after this many steps without a word of the task, no more are embedded
 FAR = 0.1  # cosine; unrelated sentences score about 0 with all-MiniLM-L6-v2, and steps towards a task above 0.15
@@ -57,19 +57,24 @@ class Drift(Signal):
         self._off_task = 0
         self._far = 0
         self._task = ""  # the one text that is kept, and only in memory: without it, drift is never confirmed
+        self._task_vector: Vectors | None = None
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
         if isinstance(item, Task):
-            self._task = item.text[:TASK_EMBEDDED]
+            self._task, self._task_vector = item.text[:TASK_EMBEDDED], None
             return ()
         suspect = assessment.off_task and not any(trace.waits for trace in assessment.traces)
-        if not (self._task and suspect and SUSPECT <= self._off_task + 1 <= GIVEN_UP):
+        steps = self._off_task + 1
+        if not (self._task and suspect and steps <= GIVEN_UP and (self._far or steps % SUSPECT == 0)):
             return ()
         calls, thought = planned_in(item.answer)
-        return subgoal_of(thought, plan_of(calls[0])), self._task
+        subgoal = subgoal_of(thought, plan_of(calls[0]))
+        return (subgoal, self._task) if self._task_vector is None else (subgoal,)
 
     def refine(self, assessment: StepAssessment, vectors: Vectors) -> StepAssessment:
-        return replace(assessment, far=bool(vectors[0] @ vectors[1] < FAR))
+        if self._task_vector is None:
+            self._task_vector = vectors[1]
+        return replace(assessment, far=bool(vectors[0] @ self._task_vector < FAR))
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.off_task is not None:

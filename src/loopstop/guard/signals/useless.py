@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from importlib.resources import files
 
 from loopstop.guard.confirmation import LEASH
@@ -51,15 +52,19 @@ def judgment_of(answer: Answer) -> Judgment:
 def own_word(answer: Answer) -> tuple[Judgment, bool]:
     """What the first two sentences of an answer say of the result before it, and if that only reports an absence."""
     for thought in filter(None, (answer.text, answer.reasoning)):
-        opening = "; ".join(_SENTENCE_END.split(thought[:REACH].lstrip(), 2)[:2]).lower()
-        opening = opening.replace("\u2019", "'").replace("n't", " not")
-        opening = _INTENTION.sub("", opening)
-        useless, absent, useful = _PATTERNS[opening.isascii()]
-        if (is_verdict := useless.search(opening)) or absent.search(opening):
-            return Judgment.USELESS, not is_verdict
-        if useful.search(opening):
-            return Judgment.USEFUL, False
+        if said := _said_in(thought[:REACH]):
+            return said
     return Judgment.NONE, False
+
+
+@lru_cache(maxsize=256)  # an answer is read when it is relayed, and again when the next request brings its result
+def _said_in(thought: str) -> tuple[Judgment, bool] | None:
+    opening = "; ".join(_SENTENCE_END.split(thought.lstrip(), 2)[:2]).lower()
+    opening = _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
+    useless, absent, useful = _PATTERNS[opening.isascii()]
+    if (is_verdict := useless.search(opening)) or absent.search(opening):
+        return Judgment.USELESS, not is_verdict
+    return (Judgment.USEFUL, False) if useful.search(opening) else None
 
 
 class Useless(Signal):

@@ -13,6 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from loopstop.config import ConfigSource
+from loopstop.proxy.http.transport import HeadJoiningTransport
 
 MAX_HEAD = 2**20  # bytes
 GRACE = 1.0  # seconds in which the app can answer a stalled upload with an error, before its connection is closed
@@ -41,7 +42,7 @@ class NoUpgradeProtocol(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
         self.transports.add(transport)
-        self._uvicorn.connection_made(transport)
+        self._uvicorn.connection_made(HeadJoiningTransport(transport))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transports.discard(self._transport)

@@ -15,7 +15,7 @@ class CachedLineage:
         self.link: Link | None = None  # its latest answer
         self.before: Link | None = None  # the one before, for a retry while the store is down
         self.folded = 0  # the turn that the evidence stands at
-        self.evidence = Evidence()
+        self.evidence: Evidence | None = None
         self.notices: dict[int, Sequence[str]] = {}  # by turn
         # The rest is text, which the store does not have. It is kept only for an answer with handles or keys.
         self.handles: Sequence[int] = ()
@@ -26,12 +26,13 @@ class CachedLineage:
     @property
     def weight(self) -> int:
         text = len(self.answer.text) + sum(len(call.arguments) for call in self.answer.calls) + len(self.detour)
-        return _BARE_WEIGHT + self.evidence.weight + text + 1000 * len(self.recent) + 500 * len(self.notices)
+        evidence = self.evidence.weight if self.evidence else 0
+        return _BARE_WEIGHT + evidence + text + 1000 * len(self.recent) + 500 * len(self.notices)
 
     def catch_up(self, ancestors: Sequence[Ancestor], folded: int) -> None:
         """Fold the turns that this process has not seen. Its evidence stands at the turn `folded`."""
         start = max((at for at, ancestor in enumerate(ancestors) if ancestor.turn_state.fresh), default=None)
-        if start is not None or not ancestors or ancestors[0].parent != folded:
+        if not self.evidence or start is not None or not ancestors or ancestors[0].parent != folded:
             self.evidence = Evidence()
         for ancestor in ancestors[start:]:
             for assessment in decode_assessments(ancestor.assessments):
@@ -63,16 +64,19 @@ class LineageCache:
                 yield lineage.before, ()
 
     def take(self, lineage_id: int) -> CachedLineage:
-        lineage, weight = self._lineages.pop(lineage_id) if lineage_id in self._lineages else (CachedLineage(), 0)
-        self._weight -= weight
-        return lineage
+        return self._remove(lineage_id) or CachedLineage()
 
     def put(self, lineage: CachedLineage) -> None:
         if lineage.link is None:
             return
-        self.take(lineage.link.lineage)
+        self._remove(lineage.link.lineage)
         weight = lineage.weight
         while self._lineages and self._weight + weight > self._capacity:
-            self.take(next(iter(self._lineages)))
+            self._remove(next(iter(self._lineages)))
         self._lineages[lineage.link.lineage] = lineage, weight
         self._weight += weight
+
+    def _remove(self, lineage_id: int) -> CachedLineage | None:
+        lineage, weight = self._lineages.pop(lineage_id, (None, 0))
+        self._weight -= weight
+        return lineage

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from loopstop import frameworks
 from loopstop.dialects.base import Amendments, Request, Tool
 from loopstop.dialects.codec import mapping
+from loopstop.dialects.ids import TRACE
 from loopstop.guard.breaker import Breaker
 from loopstop.guard.budgets import Allowance
 from loopstop.guard.commands import Commands, Placement
@@ -227,8 +228,8 @@ class GuardedRequest:
         cached, before = self.cached, self.guard.before
         # The provider keeps the notices of a history that it holds, so those are not put back.
         positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX and not at.by_rescue]
-        # A history never seen may hold anything.
-        unknown = (not self.match or self.match.bridge is not None) and len(self.request) > 2
+        # A history never seen may hold an answer of ours too.
+        is_unknown = (not self.match or self.match.bridge is not None) and len(self.request) > 2
         detour = (cached.detour or before.detour) if self._own_detour is None else self._own_detour
         self.detour = detour if self.request.previous else b""
         # The provider does hold an answer of the stronger model, so its detour is only for when that is rejected.
@@ -238,7 +239,7 @@ class GuardedRequest:
             notices=tuple((at.index, text) for at in positions for text in cached.notices.get(at.turn, ())),
             joined=frozenset(at.index for at in positions if at.joined),
             add_tool=FINISH if self.has_finish and self.request.has_tools else None,
-            scrub=before.scrub or unknown,
+            scrub=before.scrub or (is_unknown and TRACE in self.request.body),
             detour=b"" if is_spare else self.detour,
         )
 
