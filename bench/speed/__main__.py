@@ -1,9 +1,9 @@
-"""Measures what the proxy costs, beside nginx and Portkey.
+"""Measures what the proxy costs, beside a bare relay and Portkey, and how long its commands take.
 
     python -m bench.speed CORPUS [SCENARIO...]
 
-CORPUS is a folder with tau2.jsonl.gz, swebench-deepseek.jsonl.gz and swebench-java.jsonl.gz. It needs
-nginx, npm, PostgreSQL, `ip` and the right to make a network namespace, in which only loopback exists.
+CORPUS is a folder under which tau2, mcpmark, codex-deepswe and swebench-java lie, each as NAME.jsonl.gz. It needs
+npm, PostgreSQL, `ip` and the right to make a network namespace, in which only loopback exists.
 """
 
 import argparse
@@ -14,9 +14,11 @@ from pathlib import Path
 
 import uvloop
 
+from bench.speed import scenarios, waits
 from bench.speed.proxies import install_portkey
-from bench.speed.scenarios import SCENARIOS
 from loopstop.proxy.server.serving import raise_file_limit
+
+SCENARIOS = scenarios.SCENARIOS | waits.SCENARIOS
 
 
 def shown(value):

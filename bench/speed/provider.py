@@ -1,4 +1,7 @@
-"""A scripted provider in a process of its own. It gives the answer whose number the request carries."""
+"""A scripted provider in a process of its own. It gives the answer whose number the request carries.
+
+Every opinion is WORKING, so that runs go on.
+"""
 
 import asyncio
 import multiprocessing
@@ -42,10 +45,11 @@ async def _serve(runs, dialect, gap, ready):
         number: wire.answer(dialect, run.messages[at], sum(sizes[id(run)][:at]) // 4)
         for number, (run, at) in numbered_answers(runs).items()
     }
+    opinion = wire.answer(dialect, {"role": "assistant", "content": "WORKING"}, 1000)
 
     async def reply(request):
         body = await request.content.read()
-        whole, events = answers[int(_NUMBER.search(body)[1])]
+        whole, events = opinion if "x-loopstop-aside" in request.headers else answers[int(_NUMBER.search(body)[1])]
         if b'"stream":true' not in body:
             return web.Response(body=whole, content_type="application/json")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})

@@ -91,25 +91,5 @@ def portkey():
     return _started(lambda _: ["node", script, f"--port={PORT}", "--headless"], headers)
 
 
-def nginx():
-    def command(folder):
-        (folder / "nginx.conf").write_text(f"""
-            daemon off;
-            master_process off;
-            pid {folder}/pid;
-            events {{}}
-            http {{
-                access_log off;
-                client_body_buffer_size 8m;
-                upstream model {{ server 127.0.0.1:{provider.PORT}; keepalive 64; }}
-                server {{
-                    listen 127.0.0.1:{PORT};
-                    proxy_buffering off;
-                    proxy_http_version 1.1;
-                    proxy_set_header connection "";
-                    location / {{ proxy_pass http://model; }}
-                }}
-            }}""")
-        return ["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]
-
-    return _started(command)
+def bare_relay():
+    return _started(lambda _: [sys.executable, "-m", "bench.speed.bare_relay", str(PORT), UPSTREAM.removesuffix("/v1")])

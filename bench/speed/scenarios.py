@@ -1,4 +1,4 @@
-"""What is measured. Each scenario yields rows of figures."""
+"""What is measured of the proxy. Each scenario yields rows of figures."""
 
 import asyncio
 import statistics
@@ -11,6 +11,7 @@ from bench.speed.agents import agents_of
 from bench.speed.provider import providing
 from tests.stores import Postgres, postgres_binaries
 
+SOURCES = ("tau2", "mcpmark", "codex-deepswe")
 AGENTS = 16
 SECONDS = 8
 MODES = {"plain": False, "streamed": True}
@@ -27,24 +28,24 @@ async def _cost(target, runs, dialect="chat", modes=MODES, agents=AGENTS):
 
 
 async def cpu(corpus):
-    for source in ("tau2", "swebench-deepseek"):
-        runs = workloads.recorded(corpus / f"{source}.jsonl.gz")
+    for source in SOURCES:
+        runs = workloads.recorded(corpus, source)
         with providing(runs):
-            for start in (proxies.nginx, proxies.portkey, proxies.loopstop):
+            for start in (proxies.bare_relay, proxies.portkey, proxies.loopstop):
                 with start() as target:
                     yield {"runs": source, "proxy": start.__name__} | await _cost(target, runs)
 
 
 async def dialects(corpus):
-    for source in ("tau2", "swebench-deepseek"):
-        runs = workloads.recorded(corpus / f"{source}.jsonl.gz")
-        for dialect in ("responses", "messages"):
+    for source in SOURCES:
+        runs = workloads.recorded(corpus, source)
+        for dialect in ("chat", "responses", "messages"):
             with providing(runs, dialect), proxies.loopstop() as target:
                 yield {"runs": source, "dialect": dialect} | await _cost(target, runs, dialect)
 
 
 async def paced(corpus):
-    runs = workloads.recorded(corpus / "tau2.jsonl.gz")
+    runs = workloads.recorded(corpus, "tau2")
     with providing(runs, gap=0.02):
         for start in (proxies.portkey, proxies.loopstop):
             with start() as target:
@@ -52,7 +53,7 @@ async def paced(corpus):
 
 
 async def looping(corpus):
-    runs = workloads.recorded(corpus / "swebench-java.jsonl.gz", "exhausted")
+    runs = workloads.recorded(corpus, "swebench-java", "exhausted")
     with providing(runs):
         for start in (proxies.portkey, proxies.loopstop):
             with start() as target:
@@ -60,7 +61,7 @@ async def looping(corpus):
 
 
 async def postgres(corpus):
-    runs, server = workloads.recorded(corpus / "tau2.jsonl.gz"), Postgres(postgres_binaries())
+    runs, server = workloads.recorded(corpus, "tau2"), Postgres(postgres_binaries())
     server.start()
     try:
         url = server.new_url()
@@ -80,7 +81,7 @@ async def postgres(corpus):
 
 
 async def latency(corpus):
-    runs = workloads.recorded(corpus / "tau2.jsonl.gz")
+    runs = workloads.recorded(corpus, "tau2")
 
     async def median(target):
         """Of 25 agents that start 20 ms apart, and each ask twice a second."""
@@ -95,13 +96,13 @@ async def latency(corpus):
 
     with providing(runs, gap=0.001):
         direct = await median(proxies.DIRECT)
-        for start in (proxies.nginx, proxies.loopstop):
+        for start in (proxies.bare_relay, proxies.loopstop):
             with start() as target:
                 yield {"proxy": start.__name__, "added ms": await median(target) - direct}
 
 
 async def streams(corpus):
-    runs = [workloads.recorded(corpus / "tau2.jsonl.gz")[0]]
+    runs = [workloads.recorded(corpus, "tau2")[0]]
     runs = [runs[0]._replace(messages=[runs[0].messages[0], *workloads.talking(40).messages])]
     with providing(runs, gap=0.5), proxies.loopstop() as target:
         async with agents_of(target, runs) as load:
@@ -115,7 +116,7 @@ async def streams(corpus):
 
 async def length(_):
     for steps in (100, 1000):
-        runs = [workloads.assessment(steps)]
+        runs = [workloads.reading(steps)]
         with providing(runs), proxies.loopstop("--config", "bench/speed/unlimited.toml") as target:
             async with agents_of(target, runs, stream=False) as load:
                 seconds = await load.cpu_of(2, runs=1000 // steps)
@@ -123,7 +124,7 @@ async def length(_):
 
 
 async def large(_):
-    runs = [workloads.talking(3000), workloads.assessment(1, size=10 * 2**20)]
+    runs = [workloads.talking(3000), workloads.reading(1, size=10 * 2**20)]
     with providing(runs, gap=0.002), proxies.loopstop() as target:
         async with agents_of(target, runs) as bystander, agents_of(target, runs) as sender:
             bodies = [body for _ in range(5) for body in sender.requests_of(runs[1])]
@@ -139,7 +140,7 @@ async def large(_):
 
 
 async def sessions(_):
-    runs = [workloads.assessment(1)]
+    runs = [workloads.reading(1)]
     with providing(runs), proxies.loopstop() as target:
         async with agents_of(target, runs, stream=False) as load:
             for count in range(20_000, 100_001, 20_000):

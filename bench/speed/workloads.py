@@ -16,13 +16,19 @@ class Run(NamedTuple):
     messages: list
 
 
-def recorded(path, outcome="success"):
-    with gzip.open(path) as lines:
+def file_of(corpus, source):
+    if not (path := next(corpus.rglob(f"{source}.jsonl.gz"), None)):
+        raise SystemExit(f"there is no {source}.jsonl.gz under {corpus}")
+    return path
+
+
+def recorded(corpus, source, outcome="success"):
+    with gzip.open(file_of(corpus, source)) as lines:
         runs = [Run(run["tools"], run["messages"]) for run in map(decode, lines) if run["outcome"] == outcome]
     return random.Random(1).sample(runs, min(len(runs), MAX_RUNS))
 
 
-def assessment(steps, size=1000):
+def reading(steps, size=1000):
     """A healthy run that reads a new page of `size` bytes at each step."""
     chance = random.Random(steps)
     words = ["".join(chance.choices(string.ascii_lowercase, k=7)) for _ in range(5000)]
