@@ -35,7 +35,7 @@ class Ends(Link):
 
     def __init__(self, policy):
         super().__init__(policy)
-        self.relay = Relay(Server("library", self, Breakers()), ToolList())
+        self.relay = Relay(Server("library", self, Breakers(), "client"), ToolList())
         self.to_client, self.to_server, self.events = [], [], Counter()
 
     def client(self, message):

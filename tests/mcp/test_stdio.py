@@ -18,6 +18,7 @@ from loopstop.mcp.messages import MAX_MESSAGE
 from loopstop.mcp.stdio.bridge import EXIT_SECONDS
 from loopstop.store import opened_store
 from tests.commands import LOOPSTOP, finish, loopstop, start
+from tests.mcp.stored import open_breakers
 from tests.mcp.wire import OUTAGE, call, error_text, line, notification, request, response, result
 from tests.processes import until
 
@@ -243,3 +244,19 @@ def test_it_starts_without_the_proxys_libraries():
     script = "import sys, loopstop.cli.mcp; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"aiohttp", "litestar", "numpy", "prometheus_client", "uvicorn", "loopstop.dialects"} & set(loaded)
+
+
+async def test_an_open_breaker_is_listed_until_it_closes_or_the_relay_exits(wrap, tmp_path, db):
+    config = tmp_path / "loopstop.toml"
+    config.write_text('[policy.tools."*"]\nattempts = 1\nbreaker = { outages = 1, cooldown = "10ms" }')
+    relay = await wrap("--config", config, "--db", db)
+    await relay.ask(response(0, serverInfo={"name": "acme/library"}))
+    for tool in ("read", "search"):
+        await relay.ask(call(1, tool, error=OUTAGE))
+    assert [each.server for each in await open_breakers(db, 2)] == ["acme/library"] * 2
+
+    await relay.ask(call(2, "read"))
+    assert [each.tool for each in await open_breakers(db, 1)] == ["search"]
+
+    await relay.close()
+    assert await open_breakers(db, 0) == []

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from loopstop.guard.breaker import Breaker
 from loopstop.mcp.recent import Recent
+from loopstop.mcp.recorder import Recorder
 from loopstop.store import Store, StoreError, tool_breakers
 from loopstop.store.tool_breakers import Change, Key
 
@@ -18,7 +19,7 @@ FORGET_AFTER = 86_400.0  # seconds without a change
 
 
 class Breakers:
-    """Only a circuit with outages running has one."""
+    """A circuit has a breaker only while its latest call was an outage."""
 
     def __init__(self) -> None:
         self.current: Recent[Key, Breaker] = Recent(MAX_BREAKERS)
@@ -33,6 +34,26 @@ class Breakers:
         if after := change(before):
             self.current.put(key, after)
         return _has_opened(before, after)
+
+
+class ProcessBreakers(Breakers):
+    """Those of one `loopstop mcp` process. The store gets a copy of each open one, only so that reports can list it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
+        before = self.current.get(key)
+        super().change(key, change, on_open)
+        if _is_open(after := self.current.get(key)) or _is_open(before):
+            self._recorder.copy_breaker(key, after)
+
+    def close(self) -> None:
+        """They end with the process, so their copies go too."""
+        for key, breaker in self.current.items():
+            if _is_open(breaker):
+                self._recorder.copy_breaker(key, None)
 
 
 class _Unsaved(Struct, frozen=True):
@@ -57,7 +78,7 @@ class SharedBreakers(Breakers):
         self._unsaved.append(_Unsaved(key, change, on_open, self._apply(key, change)))
         self._changed.set()
 
-    async def keep_in_step(self, is_wanted: Callable[[], bool]) -> None:
+    async def keep_in_sync(self, is_wanted: Callable[[], bool]) -> None:
         """Runs until it is cancelled."""
         while True:
             self._changed.clear()
@@ -90,4 +111,8 @@ class SharedBreakers(Breakers):
 
 
 def _has_opened(before: Breaker | None, after: Breaker | None) -> bool:
-    return after is not None and after.open_until is not None and (before is None or before.open_until is None)
+    return _is_open(after) and not _is_open(before)
+
+
+def _is_open(breaker: Breaker | None) -> bool:
+    return breaker is not None and breaker.open_until is not None

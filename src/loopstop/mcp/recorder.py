@@ -1,4 +1,4 @@
-"""Counts events in memory and adds them to the store behind the calls' backs, so that no call waits for it."""
+"""Collects what the relay records, and writes it to the store in the background, so that no call waits for that."""
 
 import asyncio
 import time
@@ -9,8 +9,10 @@ from itertools import islice
 
 import structlog
 
-from loopstop.store import Store, StoreError, tool_events
+from loopstop.guard.breaker import Breaker
+from loopstop.store import Store, StoreError, tool_breakers, tool_events
 from loopstop.store.accounts import day_of
+from loopstop.store.tool_breakers import Change, Key
 from loopstop.store.tool_events import Counted, ToolEvent
 
 log = structlog.get_logger()
@@ -18,7 +20,7 @@ log = structlog.get_logger()
 WRITE_EVERY = 0.2  # seconds
 RETRY_AFTER = 2.0  # seconds, while the store is down
 CLOSE_SECONDS = 1.0  # for the last write; clients kill a server that takes two seconds to exit
-MAX_UNWRITTEN = 10_000  # distinct counts that wait for the store
+MAX_UNWRITTEN = 10_000  # distinct counts, and breakers, that wait for the store
 BATCH = 200  # rows in a transaction
 MAX_NAME = 128  # characters, as the specification advises for a tool
 
@@ -28,6 +30,7 @@ class Recorder:
         """`store` is called before each write, and may raise `StoreError`."""
         self._store = store
         self._counts: Counter[Counted] = Counter()
+        self._breakers: dict[Key, Change] = {}
         self._writer: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._is_failing = False
@@ -38,8 +41,13 @@ class Recorder:
             self._counts[counted] += 1
         if event is not ToolEvent.CALL:
             log.info("tool", kind=event.value, server=counted.server, tool=counted.tool, enforced=enforced)
-        if self._writer is None:
-            self._writer = asyncio.create_task(self._keep_writing())
+        self._start_writing()
+
+    def copy_breaker(self, key: Key, breaker: Breaker | None) -> None:
+        """Replace the store's copy of a breaker. None removes it."""
+        if len(self._breakers) < MAX_UNWRITTEN or key in self._breakers:
+            self._breakers[key] = lambda _: breaker
+        self._start_writing()
 
     async def close(self) -> None:
         self._closing.set()
@@ -47,8 +55,12 @@ class Recorder:
             await asyncio.wait([writer], timeout=CLOSE_SECONDS)
             writer.cancel()
 
+    def _start_writing(self) -> None:
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._keep_writing())
+
     async def _keep_writing(self) -> None:
-        while self._counts:
+        while self._counts or self._breakers:
             with suppress(TimeoutError):
                 async with asyncio.timeout(RETRY_AFTER if self._is_failing else WRITE_EVERY):
                     await self._closing.wait()
@@ -69,3 +81,6 @@ class Recorder:
             batch = Counter(dict(islice(self._counts.items(), BATCH)))
             await tool_events.add(store, batch)
             self._counts -= batch
+        if written := self._breakers.copy():
+            await tool_breakers.change(store, [*written.items()])
+            self._breakers = {key: change for key, change in self._breakers.items() if change is not written.get(key)}

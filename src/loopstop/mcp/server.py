@@ -1,7 +1,7 @@
-"""One server, as one credential sees it: which calls its breakers admit, and what is recorded under its name."""
+"""One server, as one client sees it: which calls its breakers admit, and what is recorded under its name."""
 
 import time
-from functools import partial
+from functools import cached_property, partial
 
 from loopstop.guard.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
@@ -13,12 +13,17 @@ from loopstop.store.tool_events import ToolEvent
 
 
 class Server:
-    def __init__(self, name: str, recorder: Recorder, breakers: Breakers, owner: str = "") -> None:
-        """`owner` tells its breakers from those of other servers and credentials."""
+    def __init__(self, name: str, recorder: Recorder, breakers: Breakers, client: str) -> None:
+        """`client` is a digest or a random id. Each client has breakers of its own."""
         self.name = name
         self._recorder = recorder
         self._breakers = breakers
-        self._owner = owner
+        self._client = client
+
+    @cached_property
+    def _owner(self) -> str:
+        """Reports read the server's name from this. It stays the same if the server gives another name later."""
+        return f"{self._client}/{self.name[:MAX_NAME]}"
 
     def record(self, call: Call, event: ToolEvent) -> None:
         self._recorder.add(self.name, call.tool, event, call.enforced)
@@ -52,7 +57,7 @@ class Server:
             self._change(call, partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now))
 
     def _breaker(self, call: Call) -> Breaker | None:
-        """Mostly there is none at all, and the call's arguments need not be read."""
+        """Usually no tool has a breaker, and then the call's arguments need not be read."""
         return self._breakers.current.get((self._owner, call.circuit)) if self._breakers.current else None
 
     def _change(self, call: Call, change: Change) -> None:

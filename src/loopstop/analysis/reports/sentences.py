@@ -228,4 +228,6 @@ def keys(names: Sequence[str]) -> str:
 
 
 def shared_by(breaker: OpenBreaker) -> str:
+    if breaker.server is not None:
+        return f"MCP server {breaker.server}" + f", for {breaker.clients:,} clients" * (breaker.clients > 1)
     return f"session {breaker.session_name or breaker.session}" if breaker.session else "all runs"

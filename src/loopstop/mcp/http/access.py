@@ -28,11 +28,11 @@ def check_site(config: Config, headers: Mapping[str, str]) -> None:
     if not is_own_host(config, host):
         raise DeniedError(403, "unknown_host", "Loopstop is not served under this name. Add it to dashboard.hosts.")
     if origin is not None and not is_own_origin(config, host, origin):
-        raise DeniedError(403, "other_origin", "This request came from another site.")
+        raise DeniedError(403, "other_origin", "Loopstop refuses requests whose Origin header names another site.")
 
 
 async def policy_for(config: Config, headers: Mapping[str, str], store: Store) -> Policy:
-    """That of the key in `KEY_HEADER`, since the usual headers hold the server's credentials. Raises `DeniedError`."""
+    """The policy of the key in `KEY_HEADER`; the usual headers hold the server's credentials. Raises `DeniedError`."""
     key = headers.get(KEY_HEADER, "")
     if not key and config.unknown_keys == "refuse":
         raise DeniedError(401, "missing_key", f"This proxy needs one of its keys in the {KEY_HEADER} header.")
@@ -54,7 +54,7 @@ def headers_for_server(config: Config, headers: Headers) -> Headers:
     ]
 
 
-def owner_of(name: str, url: str, headers: Headers) -> str:
+def client_of(name: str, url: str, headers: Headers) -> str:
     """A digest that is the same for all requests to one server with the same credentials."""
     credentials = sorted(b"%b:%b" % header for header in headers if _CREDENTIAL_HEADER.match(header[0]))
     return hashlib.sha256(b"\n".join([name.encode(), url.encode(), *credentials])).hexdigest()

@@ -24,7 +24,7 @@ from loopstop.proxy.routing.keys import DeniedError
 from loopstop.store import Store
 
 PREFIX = "/mcp/"
-LAST_WORDS_SECONDS = 1.0  # what interrupted requests get at shutdown to end their responses
+END_RESPONSE_SECONDS = 1.0  # that an interrupted request gets at shutdown to end its response
 _SHUTTING_DOWN = "Loopstop is shutting down, and did not wait for the answer."
 
 
@@ -38,7 +38,7 @@ class Endpoint:
         self._client = client
         self._recorder = Recorder(opened)
         breakers = SharedBreakers(store)
-        self._sharing = asyncio.create_task(breakers.keep_in_step(lambda: bool(source.current.mcp)))
+        self._sharing = asyncio.create_task(breakers.keep_in_sync(lambda: bool(source.current.mcp)))
         self._sessions = Sessions(self._recorder, breakers)
         self._scopes = CancelScopes()
         self._held = HeldBytes()
@@ -46,7 +46,7 @@ class Endpoint:
         self._notifying: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
-        # Silence is no fault here: a stream of notifications is mostly that, and each call has its own clock.
+        # No limit on silence: a stream of notifications is mostly silent, and each call has its own timeout.
         response, cancel_scope = ClientResponse(send, b"", b""), CancelScope(inf)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         body = RequestBody(receive, cancel_scope, self._held)
@@ -75,7 +75,7 @@ class Endpoint:
         await _until(lambda: all(each.is_listening for each in self._exchanges), self._source.current.drain)
         for cancel_scope in self._scopes.open:
             cancel_scope.interrupt(Cause.SHUTDOWN)
-        await _until(lambda: not (self._scopes.open or self._notifying), LAST_WORDS_SECONDS)
+        await _until(lambda: not (self._scopes.open or self._notifying), END_RESPONSE_SECONDS)
         self._sharing.cancel()
         await asyncio.wait([self._sharing])
         await self._recorder.close()
@@ -85,10 +85,11 @@ class Endpoint:
         config, raw_headers = self._source.current, list(scope["headers"])
         access.check_site(config, headers)
         if "via" in headers and self._client.has_relayed(raw_headers):
-            raise DeniedError(508, "server_is_loopstop", "The URL of this MCP server is Loopstop's own.")
+            raise DeniedError(508, "server_is_loopstop", "The url under [mcp.NAME] leads back to Loopstop itself.")
         policy = await access.policy_for(config, headers, self._store)
         name, url = _server_at(config, scope)
-        session = self._sessions.find(name, access.owner_of(name, url, raw_headers), headers.get("mcp-session-id", ""))
+        client = access.client_of(name, url, raw_headers)
+        session = self._sessions.find(name, client, headers.get("mcp-session-id", ""))
         upstream = Upstream(self._client, url, access.headers_for_server(config, raw_headers))
         return Exchange(policy, session, upstream, self._in_background)
 
@@ -119,7 +120,8 @@ def _server_at(config: Config, scope: HTTPScope) -> tuple[str, str]:
     """Its name and URL. Nothing of the request's own path or query reaches it. Raises `DeniedError`."""
     name = scope["path"].removeprefix(PREFIX).removesuffix("/")
     if name not in config.mcp:
-        raise DeniedError(404, "unknown_server", "No MCP server has this name. Give it a url under [mcp.NAME].")
+        advice = f"Each one is served at exactly {PREFIX}NAME, and needs a url under [mcp.NAME] in the configuration."
+        raise DeniedError(404, "unknown_server", f"Loopstop has no MCP server at {scope['path'][:200]}. {advice}")
     if scope["query_string"]:  # it may ask for less, as in `?read_only=true`, so it cannot just be left out
         raise DeniedError(400, "query", "This path takes no query. Put it in the server's url under [mcp.NAME].")
     return name, config.mcp[name]

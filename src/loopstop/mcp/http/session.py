@@ -12,7 +12,7 @@ from loopstop.mcp.tool_list import ToolList
 if TYPE_CHECKING:
     from loopstop.mcp.http.exchange import Exchange
 
-MAX_SESSIONS = 10_000  # and as many owners
+MAX_SESSIONS = 10_000  # and as many clients
 
 
 class Session:
@@ -25,13 +25,13 @@ class Sessions:
     def __init__(self, recorder: Recorder, breakers: Breakers) -> None:
         self._recorder = recorder
         self._breakers = breakers
-        self._tools: Recent[str, ToolList] = Recent(MAX_SESSIONS)  # by owner, for requests without a session
+        self._tools: Recent[str, ToolList] = Recent(MAX_SESSIONS)  # by client, for requests without a session
         self._sessions: Recent[tuple[str, str], Session] = Recent(MAX_SESSIONS)
 
-    def find(self, name: str, owner: str, session_id: str) -> Session:
+    def find(self, name: str, client: str, session_id: str) -> Session:
         """A request without a session's id gets one to itself, since other clients use the same request ids."""
-        server = Server(name, self._recorder, self._breakers, owner)
+        server = Server(name, self._recorder, self._breakers, client)
         if not session_id:
-            return Session(server, self._tools.put(owner, self._tools.get(owner) or ToolList()))
-        key = owner, session_id  # each session may have other tools
+            return Session(server, self._tools.put(client, self._tools.get(client) or ToolList()))
+        key = client, session_id  # each session may have other tools
         return self._sessions.put(key, self._sessions.get(key) or Session(server, ToolList()))

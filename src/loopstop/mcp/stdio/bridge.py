@@ -1,6 +1,7 @@
 """Joins this process's standard streams to a server's, through the relay, for as long as the server lives."""
 
 import asyncio
+import secrets
 import time
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from loopstop.config import Config
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import messages, wording
-from loopstop.mcp.breakers import Breakers
+from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Link
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, object_of, parse
@@ -47,7 +48,9 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
         return store
 
     recorder = Recorder(opened)
-    status = await Bridge(child, Server(name, recorder, Breakers()), config.policy).run()
+    breakers = ProcessBreakers(recorder)
+    status = await Bridge(child, Server(name, recorder, breakers, secrets.token_hex(8)), config.policy).run()
+    breakers.close()
     await recorder.close()
     if store:
         await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSE_STORE_SECONDS)
@@ -61,7 +64,7 @@ class Bridge(Link):
         self._server = server
         self._relay = Relay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
-        self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # those that are no calls
+        self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # unanswered requests other than calls
         self._paused: set[Clock] = set()
         self._to_client = Writer(STDOUT, self._regulate)
         self._to_server = Writer(child.stdin.fileno(), self._regulate)
@@ -94,7 +97,7 @@ class Bridge(Link):
         """All answers come through the same pipe, so there is nothing to close."""
 
     def call_ended(self) -> None:
-        """Only `_let_server_exit` waits for that, and it looks for itself."""
+        """Nothing to do: `_let_server_exit` polls `calls`."""
 
     def _client_line(self, line: bytes | Oversized) -> None:
         if isinstance(line, Oversized):
@@ -111,11 +114,11 @@ class Bridge(Link):
             self._refuse_from_server(line.envelope)
         else:
             parsed = parse(line)
-            _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
             for message in parsed:
                 if not message.method and message.id is not None:
                     self._open_requests.pop(message.id, None)
                     self._learn_name(message.result)
+            _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
 
     def _refuse_from_client(self, envelope: Message) -> None:
         """Whoever waits for the message, or for its answer, gets an error."""
@@ -135,7 +138,7 @@ class Bridge(Link):
             self.answer(error_response(envelope.id, wording.ANSWER_TOO_LARGE))
 
     def _learn_name(self, result: messages.Result) -> None:
-        """The command line is no name for the store: it may hold a secret, and `npx` starts half of all servers."""
+        """Records use the server's own name: its command line may hold a secret, and many start with `npx`."""
         info = result.server_info or object_of(result.meta).get(f"{messages.RESERVED}serverInfo")
         if type(name := object_of(info).get("name")) is str and name:
             self._server.name = name
@@ -146,7 +149,7 @@ class Bridge(Link):
         self._regulate()
 
     def _regulate(self) -> None:
-        """Back-pressure. A server that reads nothing has hung, so its client is read for longer, to be answered."""
+        """Back-pressure. The client is still read while the server reads nothing, so that its calls can time out."""
         is_client_behind = self._to_client.unsent > MAX_UNREAD
         self._from_server.set_reading(not is_client_behind)
         self._from_client.set_reading(max(self._to_server.unsent, self._to_client.unsent) <= MAX_MESSAGE)

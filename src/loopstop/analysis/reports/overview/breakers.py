@@ -1,9 +1,10 @@
-"""The breakers that are open."""
+"""The breakers that are open, in the proxy and in the MCP relays."""
 
 from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.analysis.reports.key_names import Key
 from loopstop.analysis.reports.units import moment
@@ -19,24 +20,32 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
     # A few digits that tell apart the hosts and programs behind a general tool, whose names are not stored.
     # Empty if the whole tool is cut off.
     target: str
-    key: str
-    session: str | None  # None if all of the key's runs share it
-    session_name: str
+    key: str = ""  # empty in an MCP relay
+    session: str | None = None  # None if all of the key's runs share it, and in an MCP relay
+    session_name: str = ""
+    server: str | None = None  # in an MCP relay: the server's name
+    clients: int = 1  # in an MCP relay: how many processes or credentials have this breaker open
     outages: int
     open_until: datetime  # after this, one call may probe the tool
 
 
 async def read_open_breakers(store: Store, names: Mapping[str, Key], now: float) -> list[OpenBreaker]:
     """One whose probe has long been due is left out: nobody is calling that tool."""
+    since = now - ACTIVE_FOR
+    breakers = [*await _in_proxy(store, names, since), *await _in_relays(store, since)]
+    return sorted(breakers, key=lambda each: (each.tool, each.target, each.server or "", each.session_name))
+
+
+async def _in_proxy(store: Store, names: Mapping[str, Key], since: float) -> list[OpenBreaker]:
     rows = await store.read(
         f"""SELECT tool, circuit, key, owner, (SELECT name FROM sessions WHERE id = owner), outages, open_until
         FROM breakers WHERE open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
-        now - ACTIVE_FOR,
+        since,
     )
-    breakers = [
+    return [
         OpenBreaker(
             tool=tool,
-            target="" if circuit == tool_key(tool) else f"{circuit % 16**4:04x}",
+            target=_target(tool, circuit),
             key=names.get(key, Key(key)).label,
             session=None if owner == key else owner,
             session_name=session_name or "",
@@ -45,4 +54,26 @@ async def read_open_breakers(store: Store, names: Mapping[str, Key], now: float)
         )
         for tool, circuit, key, owner, session_name, outages, open_until in rows
     ]
-    return sorted(breakers, key=lambda breaker: (breaker.tool, breaker.target, breaker.session_name))
+
+
+async def _in_relays(store: Store, since: float) -> list[OpenBreaker]:
+    """An owner is a client's id, a slash and the server's name. A server's clients share one row for each circuit."""
+    rows = await store.read(
+        f"""SELECT owner, tool, circuit, outages, open_until FROM tool_breakers
+        WHERE open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
+        since,
+    )
+    found: dict[tuple[str, int], OpenBreaker] = {}
+    for owner, tool, circuit, outages, until in rows:
+        server = owner.partition("/")[2]
+        if latest := found.get((server, circuit)):
+            found[server, circuit] = replace(latest, clients=latest.clients + 1)
+        else:
+            found[server, circuit] = OpenBreaker(
+                tool=tool, target=_target(tool, circuit), server=server, outages=outages, open_until=moment(until)
+            )
+    return list(found.values())
+
+
+def _target(tool: str, circuit: int) -> str:
+    return "" if circuit == tool_key(tool) else f"{circuit % 16**4:04x}"
