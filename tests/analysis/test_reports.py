@@ -92,7 +92,8 @@ async def test_runs_are_found_by_what_an_operator_has_at_hand(store):
     run = await add_run(store, key="Research", session="abc", name="Nightly_50%", model="claude-x", stop="useless")
     await add_run(store, name="Nightly-500")
 
-    for text in ("nightly_", "50%", "CLAUDE", "resear", "abc", str(run), sha256("Research")[:12]):
+    ids = (str(run), str(run)[-6:], f"Run …{str(run)[-6:]}")
+    for text in ("nightly_", "50%", "CLAUDE", "resear", "abc", *ids, sha256("Research")[:12]):
         assert await found(store, search=text) == [run], text
     assert await found(store, key="Research") == await found(store, key=sha256("Research")[:12]) == [run]
     assert await found(store, reason=Reason.USELESS) == await found(store, session="abc") == [run]

@@ -77,3 +77,30 @@ async def test_a_history_first_met_half_way_shows_every_step(provider, proxy, ma
     _, page = await events(operator, proxy, 1)
 
     assert re.findall(r'id="step-(\d+)"', page) == ["1", "2", "3"]
+
+
+async def test_a_rescue_stands_before_the_refusals_of_its_own_answers(provider, start_proxy, make_agent, operator):
+    proxy = await start_proxy(policy={"rescue": {"model": "gpt-4o"}})
+    provider.script = stubborn()
+    agent = make_agent(proxy)
+    await agent.run()
+
+    kinds, page = await events(operator, proxy, len(agent.heard))
+
+    assert kinds[-7:] == ["refusal", "notice", "rescue", "refusal", "refusal", "rescue", "stop"]
+    assert "Rescue ended: gpt-4o made no progress" in page
+
+
+async def test_the_overview_leads_to_the_runs_that_were_rescued(provider, start_proxy, make_agent, operator):
+    proxy = await start_proxy(policy={"rescue": {"model": "gpt-4o"}})
+    provider.script = lambda asked: Reply("Found.") if asked.model == "gpt-4o" else stubborn()(asked)
+    await make_agent(proxy).run()
+    rescued = proxy.records[-1].run
+    provider.script = diligent()
+    await make_agent(proxy).run()
+
+    link = re.search(r'href="/loopstop([^"]+)">Their runs', (await operator.get("")).text)[1]
+    page = (await operator.get(html.unescape(link))).text
+
+    assert re.findall(r'<tr id="run-(\d+)"', page) == [str(rescued)]
+    assert "<span>Rescued</span>" in page

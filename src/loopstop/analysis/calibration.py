@@ -29,7 +29,7 @@ Budget = dict[str, int]  # by the fields of `Spend`
 
 
 class RunHealth(IntEnum):
-    """Of several that make one sample, the highest holds."""
+    """Where several runs make one sample, it has the highest of their values."""
 
     HEALTHY = auto()
     CUT_SHORT = auto()  # stopped while it seemed healthy, so it may have needed any amount

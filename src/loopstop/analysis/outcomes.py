@@ -29,11 +29,11 @@ _MILD = (Action.PASS, Action.NOTICE)
 
 
 class Play(IntEnum):
-    """Each is a bit. Where the caller says what the opinions are, all three are the same."""
+    """A way to play a run, as a bit. Where the caller says what the opinions are, all three are the same."""
 
     ASSUMED = 1  # as the caller says, or else without an opinion
-    LATEST = 2
-    EARLIEST = 4
+    LATEST = 2  # every opinion is WORKING
+    EARLIEST = 4  # every opinion is STUCK
 
 
 _PLAYS = tuple(Play)
@@ -69,7 +69,7 @@ class Run(Struct):
 
 
 class Outcome(Struct):
-    """It has a few numbers for each step, and no text but the start of a task."""
+    """What replay made of one transcript: a few numbers for each step, and the runs that the guard touched."""
 
     id: str
     origin: Origin

@@ -1,4 +1,4 @@
-"""Tells the steps that an earlier file had too, as in a resumed or forked session, from the new ones."""
+"""Finds the steps that an earlier file had too, as a resumed or forked session does."""
 
 from collections.abc import Sequence
 

@@ -39,7 +39,7 @@ _SESSION = StoredSession("", "")
 
 
 class Surroundings(Struct, frozen=True):
-    """What stands in for all that the proxy would have at hand."""
+    """The policy, and stand-ins for the proxy's embedder, its knowledge of the client and its second opinions."""
 
     policy: Policy
     embed: EmbedFunction | None = None
@@ -62,7 +62,7 @@ class ReplayedAnswer(Struct):
 
 
 class Replay(Struct, frozen=True):
-    """Positions count the assistant messages from 0. Each is that of the first one that was touched so."""
+    """Positions count the assistant messages from 0. Each is that of the first answer that this happened to."""
 
     moments: Sequence[ReplayedAnswer]
     notice: int | None
@@ -221,7 +221,7 @@ class _Request:
         self.offered: list[RecordedTurn] = []
         self.has_ended = self.has_refused = False
         self._surroundings, self._policy, self._now = surroundings, surroundings.policy, turn.asked_at
-        self._told = 0  # notices that an earlier answer was credited with
+        self._told = 0  # how many notices have been reported with earlier answers
         self.guard = guard = Guard(
             self._policy,
             incoming,

@@ -52,7 +52,7 @@ def _health_of_stopped(reason: str, review: str | None, enforced: bool) -> RunHe
 
 
 class TranscriptSample(Struct, frozen=True):
-    """It is not yet known which of its steps other files have too."""
+    """One transcript's sample, before the steps that other files repeat are taken out."""
 
     origin: Origin
     sample: Sample

@@ -11,7 +11,7 @@ REASONS = {
     Reason.DRIFT: "Drift from the task",
     Reason.BABBLE: "Babble",
     Reason.ATTEMPTS: "Failed attempts",
-    Reason.FAILURES: "Failures running",
+    Reason.FAILURES: "Failures in a row",
     Reason.TIMEOUT: "Tool timeout",
     Reason.BREAKER: "Open breaker",
     Reason.ROUNDS: "Round budget",

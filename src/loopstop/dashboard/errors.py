@@ -35,7 +35,7 @@ def _explain(error: Exception) -> tuple[int, str]:
         case HTTPException() if error.status_code < 500:
             return error.status_code, error.detail
         case StoreError():
-            return 503, f"The store is not working, so the guard is degraded: {error}"
+            return 503, f"The dashboard cannot use the store: {error}"
         case ConfigError():  # not quoted, since whoever asks has shown no token
             return 503, "The admin token's file cannot be used. The proxy said why when it started."
     structlog.get_logger().error("the dashboard failed", exc_info=error)

@@ -58,12 +58,21 @@ async def run_filter(
     key: Text = "",
     session: Text = "",
     search: Text = "",
-    days: Annotated[int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Started in the last so many.")] = None,
+    days: Annotated[int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Started in this many days.")] = None,
     asked: Annotated[bool, QueryParameter(description="Under observe, only an opinion would have been asked.")] = False,
     finished: Annotated[bool, QueryParameter(description="The agent finished, whatever the status.")] = False,
+    rescue: Annotated[bool, QueryParameter(description="A rescue began, would have, or could not.")] = False,
 ) -> RunFilter:
     return RunFilter(
-        status=status, reason=reason, key=key, session=session, search=search, days=days, asked=asked, finished=finished
+        status=status,
+        reason=reason,
+        key=key,
+        session=session,
+        search=search,
+        days=days,
+        asked=asked,
+        finished=finished,
+        rescue=rescue,
     )
 
 

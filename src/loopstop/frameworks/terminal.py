@@ -70,7 +70,7 @@ def is_terminal(name: str, request: Request, policy: Policy) -> bool:
 
 
 class TerminalAction(Struct, frozen=True):
-    """browser-use and its kin answer with a list of actions, such as {"action": [{"done": {"text": "…"}}]}."""
+    """browser-use and similar agents answer with a list of actions, such as {"action": [{"done": {"text": "…"}}]}."""
 
     answer: ObjectSchema
     listing: str  # the field with the list

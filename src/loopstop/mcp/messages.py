@@ -112,14 +112,14 @@ class Message:
 
 
 def parse(data: bytes) -> list[Message]:
-    """The message, or those of a batch, as 2025-03-26 has them. What is no JSON-RPC has neither id nor method."""
+    """One message, or those of a batch (2025-03-26). Anything but JSON-RPC gives one without id and method."""
     if _BATCH.match(data) and (elements := _read(_ELEMENTS, data)):
         return [Message(bytes(element)) for element in elements]
     return [Message(data)]
 
 
 def joined(data: bytes, parsed: Sequence[Message], passed: Sequence[Message]) -> bytes:
-    """What to send in place of `data`, of whose messages these have passed. It is `data` itself if all did."""
+    """The bytes that carry the `passed` messages. They are `data` itself if all that were `parsed` have passed."""
     if passed == parsed:
         return data
     joint = b",".join(message.data for message in passed)

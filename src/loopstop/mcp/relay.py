@@ -124,7 +124,7 @@ class Relay:
     def _try(self, call: Call, *, fresh_id: bool) -> Message:
         call.tries += 1
         call.sent = call.request.with_id(messages.own_id()) if fresh_id else call.request
-        if call.settings.timeout is None:  # progress buys time, but no more than a whole run has
+        if call.settings.timeout is None:  # progress extends the time, up to a run's time budget
             total, silence = call.link.policy.run.seconds or inf, DEFAULT_SILENCE
         else:
             total, silence = call.settings.timeout, inf

@@ -10,7 +10,7 @@ from loopstop.mcp.recent import Recent
 
 MAX_TOOLS = 20_000
 FRESH_FOR = 300.0  # seconds; a client that does not listen for changes of the list never shows us one
-ASK_SECONDS = 2.0  # that a failed call waits for the list
+ASK_SECONDS = 2.0  # how long a failed call waits for the list
 
 
 class ToolList:

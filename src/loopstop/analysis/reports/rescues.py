@@ -6,7 +6,8 @@ from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spend import DOLLAR
 from loopstop.store.base import Store
 
-NOT_BEGUN = (RescueEnd.BUDGET, RescueEnd.NO_PRICE, RescueEnd.STORED, RescueEnd.PROVIDER)
+# What keeps a rescue from beginning, or from going on.
+OBSTACLES = (RescueEnd.BUDGET, RescueEnd.NO_PRICE, RescueEnd.STORED, RescueEnd.PROVIDER)
 
 
 class Rescues(Struct, frozen=True):
@@ -18,7 +19,7 @@ class Rescues(Struct, frozen=True):
     tokens: int
     dollars: float
     would_begin: int  # under observe
-    given_up: dict[RescueEnd, int]  # by the obstacle that kept one from beginning, or from going on
+    given_up: dict[RescueEnd, int]  # runs, for each of the `OBSTACLES`
 
 
 class RescueTurn(Struct, frozen=True):
@@ -45,7 +46,7 @@ async def read_rescues(store: Store, *, first_run: int, last_run: int = 2**63 - 
         *(first_run, last_run),
     )
     sql = "SELECT ended, COUNT(*) FROM rescues WHERE run BETWEEN ? AND ? GROUP BY ended ORDER BY ended"
-    given_up = {RescueEnd(end): count for end, count in await store.read(sql, first_run, last_run) if end in NOT_BEGUN}
+    given_up = {RescueEnd(end): count for end, count in await store.read(sql, first_run, last_run) if end in OBSTACLES}
     rescues, runs, finished, stopped, steps, tokens = (int(each or 0) for each in sums)
     dollars = int(money or 0) / DOLLAR
     return Rescues(rescues, runs, finished, stopped, steps, tokens, dollars, int(would_begin or 0), given_up)

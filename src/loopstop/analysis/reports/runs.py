@@ -21,14 +21,16 @@ from loopstop.store.turns import ACTIVE_FOR
 
 PAGE = 50
 MAX_PAGE = 1_000
-ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"  # an opinion would have been, and nothing would have ended it
-SPENT_SINCE = [f"{measure} - prior_{measure}" for measure in accounts.MEASURES]  # its stop, or `asked_step`
+# Under observe: an opinion would have been asked, and nothing would have ended the run.
+ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"
+SPENT_SINCE = [f"{measure} - prior_{measure}" for measure in accounts.MEASURES]  # since the stop or `asked_step`
 
 # The SQL for each field of `Run` that is not simply the column of its name.
 _DERIVED = {
     "session_name": "COALESCE((SELECT name FROM sessions WHERE sessions.id = runs.session), '')",
     "key_sha256": "key",
     "key": "key_name",
+    "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND began = 1 AND rescues.enforced = 1)",
     # After a resume, an agent may well begin another conversation in its session.
     "followed_by": f"""COALESCE(followed_by, CASE WHEN resumed_at IS NOT NULL THEN (
         SELECT later.id FROM runs later WHERE later.session = runs.session
@@ -71,6 +73,7 @@ class Run(Struct, frozen=True, kw_only=True):
     followed_by: str | None  # the run in which the agent went on after this one's stop
     asked_step: int | None  # under observe: where an opinion would first have been asked
     finished: bool  # the agent ended the run with its latest answer
+    rescued: bool  # a stronger model has answered in it
     failed_status: int | None  # of its latest request, if the provider failed that
     awaited_tool: str | None
     due_at: datetime | None
@@ -88,6 +91,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     days: int | None = None  # it started in these, today included
     asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
     finished: bool = False  # by the agent's own choice, whatever its status
+    rescue: bool = False  # a rescue began, would have begun, or could not be begun
 
 
 class RunPage(Struct, frozen=True):
@@ -139,6 +143,8 @@ async def list_runs(
         conditions.append((ASKED, ()))
     if wanted.finished:
         conditions.append(("finished = 1", ()))
+    if wanted.rescue:
+        conditions.append(("id IN (SELECT run FROM rescues)", ()))
     if wanted.reason:
         conditions.append(("reason = ?", (wanted.reason.value,)))
     if wanted.key:

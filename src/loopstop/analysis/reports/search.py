@@ -13,12 +13,14 @@ Condition = tuple[str, tuple[object, ...]]
 
 MAX_ID = 2**63 - 1
 MAX_HASHES = 10_000  # of keys that one search stands for; a statement takes only so many arguments
-MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some stranger's hash
+MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some other key's hash
 
 # A day keeps only the last name that a key had on it, so the runs are asked.
 _NAMES_USED = "SELECT DISTINCT key, key_name FROM runs"
 # Alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
 _RUN_ID = re.compile(r"(?:^\W*|\bloopstop\s+\w+\s+|\b(?:show|run)\s+|/runs/)([0-9]{19})(?![\w-])", re.IGNORECASE)
+# As the pages name a run whose session has no name: "Run …123456".
+_END_OF_ID = re.compile(r"(?:run\s*)?[….]*([0-9]{6,18})", re.IGNORECASE)
 _SESSION_IN_LINK = re.compile(r"/loopstop/(?:runs\?(?:.*&)?session=|api/sessions/)([^&#/\s]+)")
 
 
@@ -52,8 +54,10 @@ async def matching(store: Store, config: Config | None, text: str) -> Condition:
         return "id = ?", (run,)
     keys, of_keys = await _of_keys(store, config, text, lambda name: folded(text) in folded(name))
     named, patterns = sessions_named(text, in_part=True)
+    end = _END_OF_ID.fullmatch(text)
+    by_id = f"id % {10 ** len(end[1])} = {int(end[1])}" if end else "1 = 0"
     return (
-        f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys}
+        f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys} OR {by_id}
         OR session IN (SELECT id FROM sessions WHERE {named})""",
         (session_id_in(text), f"%{_literal(text)}%", *of_keys, *patterns),
     )

@@ -29,10 +29,9 @@ STATUSES = {
     Status.WOULD_STOP: "Would stop",
 }
 RESCUE_ENDS = {
-    RescueEnd.NO_PROGRESS: "it brought no progress",
     RescueEnd.BUDGET: "the budget could not pay for it",
     RescueEnd.NO_PRICE: "it has no price",
-    RescueEnd.STORED: "the provider would have stored its answer",
+    RescueEnd.STORED: "the provider stores this conversation, so an answer cannot be taken back",
     RescueEnd.PROVIDER: "the provider rejected the request, or gave no answer",
 }
 _ADVICE = {
@@ -48,7 +47,7 @@ class Note(Struct, frozen=True):
     tone: str  # good, info, warn or bad
     heading: str
     text: str
-    run: str | None = None  # one to go on to; the text then ends where its id or a link belongs
+    run: str | None = None  # a run to link to; its id completes the text
     key: str | None = None  # whose runs it is about
 
 
@@ -112,6 +111,8 @@ def why(run: Run) -> tuple[str, str]:
         return "Provider error", f"Its latest request failed with HTTP {run.failed_status}."
     if run.asked_step is not None:
         return "Would have asked", f"An opinion would have been asked after step {run.asked_step}."
+    if run.rescued:
+        return "Rescued", f"A stronger model took over. {run.finding}".strip()
     return (f"{REASONS[run.reason]}, {run.state}", run.finding) if run.reason else ("", "")
 
 
@@ -177,7 +178,7 @@ def _trouble(run: Run, now: datetime) -> Iterator[Note]:
     if run.stopped_at:
         return
     if run.status is Status.STALLED and run.due_at:
-        beyond = "The tool runs in the agent's process, where the proxy cannot interrupt it."
+        beyond = "The proxy cannot interrupt a tool. The MCP relay can, for one that is served over MCP."
         yield Note("warn", "Stalled.", f"The result of {run.awaited_tool} was due {ago(run.due_at, now)}. {beyond}")
     elif run.status is Status.IDLE and run.due_at and run.due_at < now:
         yield Note("info", "Idle.", f"The result of {run.awaited_tool} never came, so the agent has probably ended.")
@@ -186,7 +187,7 @@ def _trouble(run: Run, now: datetime) -> Iterator[Note]:
     if run.failed_status:
         yield Note("bad", "Provider error.", f"{why(run)[1]} {_ADVICE.get(run.failed_status, '')}".strip())
     if run.asked_step is not None:
-        text = f"Only the answer STUCK could have led to a stop there. {sequel(run)}".strip()
+        text = f"That could have led to a stop only if it had said STUCK. {sequel(run)}".strip()
         yield Note("info", f"An opinion would have been asked after step {run.asked_step}.", text)
 
 

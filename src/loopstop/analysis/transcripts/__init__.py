@@ -30,13 +30,13 @@ __all__ = [
 HEAD_LINES = 1_000  # in which a session's file must show what it is...
 HEAD_SIZE = 16 * 2**20  # ...and bytes
 
-Reader = Callable[[SessionLines, Pricing], Iterator[Transcript]]
+SessionReader = Callable[[SessionLines, Pricing], Iterator[Transcript]]
 
 
 class SessionFile:
     """An open file that a coding agent wrote. It makes sense only as a whole."""
 
-    def __init__(self, reader: Reader, lines: SessionLines) -> None:
+    def __init__(self, reader: SessionReader, lines: SessionLines) -> None:
         self._reader, self._lines = reader, lines
 
     def transcripts(self, pricing: Pricing) -> Iterator[Transcript | UnreadablePart]:
@@ -78,7 +78,7 @@ def transcripts_in(
         yield plain.read(part, fields)
 
 
-def _session_reader(lines: Iterable[bytes], head: list[bytes]) -> Reader | None:
+def _session_reader(lines: Iterable[bytes], head: list[bytes]) -> SessionReader | None:
     """Read into `head` until a line shows the format. Lines of unknown kinds may come first."""
     size = 0
     for line in lines:
@@ -95,7 +95,7 @@ def _session_reader(lines: Iterable[bytes], head: list[bytes]) -> Reader | None:
 
 
 def _fields(line: bytes) -> Json:
-    """None for a line inside an indented value."""
+    """Empty for a line inside an indented value."""
     try:
         return {} if line.startswith((b"  ", b"\t")) else fields_of(line)
     except TooDeepError:

@@ -59,7 +59,7 @@ def _fault_in(steps: object) -> str:
         return 'a trajectory must have a list of "steps"'
     for number, step in enumerate(steps, 1):
         if mapping(step).get("source") not in _SOURCES:
-            return f'step {number} must have a "source" of {", ".join(_SOURCES)}'
+            return f'step {number} must have a "source" that is one of: {", ".join(_SOURCES)}'
     return ""
 
 

@@ -37,7 +37,7 @@ class Lineage:
             self.current.messages.append(message)
 
     def hear_harness(self, text: str, timestamp: Any) -> None:
-        """Add what comes without the user's having waited for the answer: it stands beside results, if any are due."""
+        """Add a message that the harness injected. In the middle of a step it goes with the results, and is no task."""
         is_mid_run = self._opening is None and self.current and self.current.messages[0].calls
         self.hear(Message(Role.TOOL if is_mid_run else Role.USER, text), timestamp)
 

@@ -74,7 +74,7 @@ class Fetch:
             self._fail(str(error), Outcome.FAILURE)
         except Exception:
             log.exception("the MCP relay failed on a reply")
-            self._fail("Loopstop failed on the MCP server's reply.", None)
+            self._fail("Loopstop had an internal error while it read the MCP server's reply.", None)
         finally:
             self._exchange.fetch_ended(self)
 

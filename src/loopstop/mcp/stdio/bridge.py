@@ -34,7 +34,7 @@ EXIT_SECONDS = 3.0  # that a server has to exit by itself, once its input has en
 SLOW_EXIT_SECONDS = 60.0  # the same while another request is open, as when npx is still installing the server
 CLOSED_EXIT_SECONDS = 0.5  # the same, once it has closed its output
 CLOSE_STORE_SECONDS = 0.5
-FLUSH_SECONDS = 10.0  # for which a client may read nothing of what a dead server left
+FLUSH_SECONDS = 10.0  # after the server's exit, how long a client may take to read more of its output
 CHECK_EVERY = 0.1  # seconds, while closing
 
 

@@ -18,9 +18,9 @@ from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store.base import Store
 from loopstop.store.controls import Mark
 
-_PASTE = "Paste it into the configuration. Where the file has one of these tables already, set the lines there."
-_CUT_SHORT = "The run did not finish, so what it needs is not known, and this leaves it ample room."
-_NARROWER = 'Budgets still apply. For only some calls of a tool, add a pattern, as in "bash(kubectl wait *)".'
+_PASTE = "Paste it into the configuration. If the file already has one of these tables, add the lines to that table."
+_CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
+_NARROWER = 'Budgets still apply. To allow only some calls of a tool, add a pattern, as in "bash(kubectl wait *)".'
 
 
 class Remedy(Struct, frozen=True):
@@ -32,7 +32,7 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
     """None unless the run's stop is marked wrong."""
     if run.review is not Mark.WRONG or run.reason is Reason.OPERATOR:
         return None
-    run = await _behind_lock(store, config, now, run)
+    run = await _stop_before_lock(store, config, now, run)
     key = await read_key(store, config, run.key_sha256)
     settings = await higher_limits(store, key, run)
     if run.reason not in BUDGET_REASONS:
@@ -41,12 +41,12 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
     if run.stop_scope is Scope.COMMAND:
         options = (f"--{name.replace('_', '-')} {value}" for (_, name), value in settings.items())
         command = " ".join(["loopstop run", *options]).replace('"', "")
-        return Remedy(command, " ".join(["The limit was the command's.", *notes]))
+        return Remedy(command, " ".join(["The limit that stopped it was an option of `loopstop run`.", *notes]))
     notes += [_NARROWER] if any(path[0] == "tools" for path in settings) else []
     return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
 
 
-async def _behind_lock(store: Store, config: Config | None, now: float, run: Run) -> Run:
+async def _stop_before_lock(store: Store, config: Config | None, now: float, run: Run) -> Run:
     """A run that the lock turned away did nothing itself, so the stop before it is the one to prevent."""
     if run.spend.rounds or run.steps or run.stop_scope:
         return run

@@ -1,4 +1,4 @@
-"""The settings that allow what a run did on its way to a stop that was no budget's."""
+"""The settings that would have prevented a stop by a signal, as opposed to one by a budget."""
 
 import glob
 import re
@@ -21,9 +21,9 @@ from loopstop.guard.signals.loop import WITHOUT_CONTENT
 from loopstop.guard.verdicts import Reason
 from loopstop.store.base import Store
 
-STEPS_BEFORE = 200  # the stop that are read: no leash is longer
+STEPS_BEFORE = 200  # steps before the stop that are read; no leash is longer
 MAX_TURNS = 2_000
-SUSPECT = 3  # stale steps without new content between them, after an observed stop, that might have led to another
+SUSPECT = 3  # stale steps in a row that, after an observed stop, might have led to another stop
 MAX_NAME = 200  # characters of a tool's name that are spelled out
 
 _SIGNALS = {Reason.USELESS: "useless", Reason.BABBLE: "babble", Reason.DRIFT: "drift", Reason.TIMEOUT: "timeout"}
@@ -31,7 +31,7 @@ _REPEATED = (Progress.STALE, Progress.REFUSED)
 
 
 async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
-    """One signal is often only the first to speak, so every tool that repeated is allowed to."""
+    """Every tool that repeated is allowed to: with only one allowed, another signal would often stop the run."""
     stop = run.stopped_step or 0
     sql = f"SELECT readings FROM turns WHERE run = ? AND step > ? {IN_ORDER} LIMIT {MAX_TURNS}"
     rows = await store.read(sql, int(run.id), stop - STEPS_BEFORE)
@@ -55,7 +55,7 @@ async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
 
 
 def _suspect_stretches(assessments: Sequence[StepAssessment], stop: int) -> Iterator[list[StepAssessment]]:
-    """Of the stretches without new content, which clears suspicion: the one before the stop, and later such."""
+    """New content clears suspicion. Yields the steps since the last of it before the stop, and later such ones."""
     stretches: list[list[StepAssessment]] = [[]]
     for each in assessments:
         if each.is_step and each.kind is StepKind.CONTENT:
@@ -67,7 +67,7 @@ def _suspect_stretches(assessments: Sequence[StepAssessment], stop: int) -> Iter
 
 
 def _for_tools(steps: Sequence[StepAssessment], reason: Reason) -> Settings:
-    """`polling` is preferred to `exempt`, under which nothing is progress, but excuses no reworded call that fails."""
+    """`polling` is the milder setting. Only `exempt` allows a reworded call that keeps failing."""
     made = [pair for step in steps for pair in zip(step.calls, step.traces, strict=False)]
     suspect = [(call, trace) for call, trace in made if _is_suspect(trace, reason)]
     exempt = {entry_for(call) for call, trace in suspect if trace.kind is StepKind.REWORDED and trace.failure}

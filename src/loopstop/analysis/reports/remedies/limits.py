@@ -19,9 +19,9 @@ from loopstop.store.links import decode_turn_state
 
 Settings = dict[SettingPath, str]  # values as TOML spells them, by their place in a policy
 
-MARGIN = 1.5  # over what a run needed that is known to its end
-AMPLE = 20  # over what an unfinished run had needed so far, up to the default limit...
-AT_LEAST = 2  # ...and beyond that, this
+MARGIN = 1.5  # times what a finished run needed
+AMPLE = 20  # times what an unfinished run had needed so far, up to the default limit...
+AT_LEAST = 2  # ...and at least this many times
 
 # In the order of `Spend` and `Limits`. Each value is the name of the setting.
 _MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME)
@@ -36,7 +36,7 @@ async def higher_limits(store: Store, key: Key, run: Run) -> Settings:
     own_limits = UNLIMITED if scope is Scope.COMMAND else key.policy.run
     settings: Settings = {}
     for at, (measure, need, default) in enumerate(zip(_MEASURES, needs, astuple(BALANCED.run), strict=True)):
-        # A need of nothing is one that is not known, as the price of a model is that never answered.
+        # A need of 0 means that it is not known, such as the dollars of a model that never answered.
         room = MARGIN * need if run.finished else max(AT_LEAST * need, min(AMPLE * need or default, default))
         if (limit := astuple(own_limits)[at]) is not None and limit < (need if run.finished or not need else room):
             settings[Scope.RUN.value, measure.value] = _spelled(measure, room)
@@ -49,7 +49,7 @@ async def higher_limits(store: Store, key: Key, run: Run) -> Settings:
 
 
 def _had_default_dollars(key: Key, run: Run) -> bool:
-    """What it spent must say so too, since a command may have been given no configuration."""
+    """Its spend is checked too, since a command that was given no configuration sees only the defaults."""
     default = BALANCED.run.money or 0
     was_near = AT_LEAST * run.spend.dollars * DOLLAR > default
     return was_near and key.policy.run.money == default and not key.policy.needs_price

@@ -1,11 +1,10 @@
 """A timeline in reading order: each step, followed by what the proxy did about it, where that is worth a line."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.rescues import NOT_BEGUN, RescueTurn
+from loopstop.analysis.reports.rescues import OBSTACLES, RescueTurn
 from loopstop.analysis.reports.sentences import RESCUE_ENDS
 from loopstop.analysis.reports.timeline import Decision, Timeline, TimelineStep
 from loopstop.analysis.wording import dollars, plural
@@ -18,15 +17,15 @@ FAILURES = {  # a tool's own failure is shown on its step
     Failure.UPSTREAM_STATUS: "The provider answered with an error",
     Failure.UPSTREAM_UNREACHABLE: "The provider could not be reached",
     Failure.UPSTREAM_BROKE_OFF: "The provider broke off its answer",
-    Failure.CLIENT_LEFT: "The client left before the answer was whole",
-    Failure.GUARD_ERROR: "The guard failed, and the request was relayed unjudged",
+    Failure.CLIENT_LEFT: "The client disconnected before the end of the answer",
+    Failure.GUARD_ERROR: "The guard had an internal error, and passed the request on unchecked",
 }
 
 _OPINIONS = {
     Opinion.STUCK: "Second opinion: stuck",
     Opinion.WORKING: "Second opinion: working",
     Opinion.FAILED: "The request for a second opinion failed",
-    Opinion.NOT_ASKED: "No second opinion could be sought",
+    Opinion.NOT_ASKED: "No second opinion could be asked",
     Opinion.NOT_NEEDED: "So much repetition needs no second opinion",
 }
 _MODES = {True: "From here on, the key was enforced", False: "From here on, the key was only observed"}
@@ -92,17 +91,22 @@ def _events_after(before: Decision | None, decision: Decision) -> list[TimelineE
     return _events_of(decision)
 
 
-def _rescue_headings(rescue: RescueTurn, *, enforced: bool) -> Iterator[str]:
+def _rescue_answers(rescue: RescueTurn, *, enforced: bool) -> str:
     if not enforced:
-        yield from [f"Would have begun a rescue by {rescue.model}"] * rescue.began
-    elif rescue.steps:
-        what = "Rescue" if rescue.began else "Rescue goes on"
-        price = f" for {dollars(rescue.dollars)}" if rescue.dollars else ""
-        yield f"{what}: {plural(rescue.steps, 'answer')} from {rescue.model}{price}"
-    if rescue.end is RescueEnd.PROGRESS and enforced:
-        yield "Progress, so back to the run's own model"
-    elif rescue.end and (enforced or rescue.end in NOT_BEGUN):
-        yield f"Going on without {rescue.model}: {RESCUE_ENDS[rescue.end]}"
+        return f"Would have begun a rescue by {rescue.model}" if rescue.began else ""
+    what = "Rescue" if rescue.began else "Rescue goes on"
+    price = f" for {dollars(rescue.dollars)}" if rescue.dollars else ""
+    return f"{what}: {plural(rescue.steps, 'answer')} from {rescue.model}{price}" if rescue.steps else ""
+
+
+def _rescue_end(rescue: RescueTurn, *, enforced: bool) -> str:
+    if rescue.end in OBSTACLES:
+        return f"{rescue.model} could not be used: {RESCUE_ENDS[rescue.end]}"
+    if not (rescue.end and enforced):
+        return ""
+    if rescue.end is RescueEnd.PROGRESS:
+        return "Progress, so back to the run's own model"
+    return f"Rescue ended: {rescue.model} made no progress"
 
 
 def _events_of(decision: Decision) -> list[TimelineEvent]:
@@ -121,9 +125,13 @@ def _events_of(decision: Decision) -> list[TimelineEvent]:
         is_preview = decision.opinion is Opinion.NOT_ASKED and not decision.enforced
         heading = "Would have sought a second opinion" if is_preview else _OPINIONS[decision.opinion]
         events.insert(at, TimelineEvent("opinion", heading, "", decision))
-    if decision.rescue:
-        headings = _rescue_headings(decision.rescue, enforced=decision.enforced)
-        events += [TimelineEvent("rescue", heading, "", decision) for heading in headings]
+    if rescue := decision.rescue:
+        # A rescue begins with the last notice. The refusals after that are of the stronger model's answers.
+        after_notices = [at for at, each in enumerate(events, 1) if each.kind == "notice" and rescue.began]
+        if heading := _rescue_answers(rescue, enforced=decision.enforced):
+            events.insert(max(after_notices, default=0), TimelineEvent("rescue", heading, "", decision))
+        if heading := _rescue_end(rescue, enforced=decision.enforced):
+            events.append(TimelineEvent("rescue", heading, "", decision))
     if decision.failure in FAILURES:
         events.append(TimelineEvent("failure", FAILURES[decision.failure], "", decision))
     if ends:
