@@ -5,8 +5,8 @@ import pytest
 
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp.http.events import fields_of, with_data
-from loopstop.mcp.messages import Message, error_result, joined, outcome_of_response, parse
-from loopstop.mcp.stdio.lines import Oversized, Splitter
+from loopstop.mcp.messages import RpcMessage, error_result, joined, outcome_of_response, parse
+from loopstop.mcp.stdio.lines import LineSplitter, Oversized
 from tests.mcp import wire
 
 
@@ -31,13 +31,13 @@ def error(code, text):
     ],
 )
 def test_a_response_has_the_outcome_that_the_guard_would_give_it(response, outcome):
-    assert outcome_of_response(Message(wire.line(response))) is outcome
+    assert outcome_of_response(RpcMessage(wire.line(response))) is outcome
 
 
 @pytest.mark.parametrize("value", [b"NaN", b'"\\ud83d"', b'"\xff"', b"1e999", b"0.10000000000000000001"])
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b" "])
 def test_a_message_that_only_a_lenient_parser_takes_is_still_read(start, value):
-    message = Message(
+    message = RpcMessage(
         b'%b{"id":1,"method":"tools/call","params":{"name":"a","arguments":{"x":%b}}}\r\n' % (start, value)
     )
     assert message.is_call
@@ -46,12 +46,12 @@ def test_a_message_that_only_a_lenient_parser_takes_is_still_read(start, value):
 
 def test_another_id_leaves_the_rest_as_it_was_written():
     params = b'{"name": "a", "arguments": {"price": 1.10, "big": 123456789012345678901234567890}}'
-    assert params in Message(b'{"id":1,"method":"tools/call","params":%b}' % params).with_id("b").data
+    assert params in RpcMessage(b'{"id":1,"method":"tools/call","params":%b}' % params).with_id("b").data
 
 
 def test_each_kind_of_call_gets_a_failure_that_its_client_accepts():
     def failure(request):
-        return json.loads(error_result(Message(wire.line(request)), "No.").data)
+        return json.loads(error_result(RpcMessage(wire.line(request)), "No.").data)
 
     assert failure(wire.call(1)) == wire.result(1, "No.", is_error=True)
     assert failure(wire.call(1, meta=wire.STATELESS))["result"]["resultType"] == "complete"
@@ -78,7 +78,7 @@ def test_lines_are_the_same_wherever_the_stream_is_cut():
     chance = random.Random(2)
     for _ in range(200):
         lines = [b"x" * chance.randrange(60) + chance.choice([b"\n", b"\r\n"]) for _ in range(6)] + [b"last"]
-        stream, splitter, split = b"".join(lines), Splitter(most=40), []
+        stream, splitter, split = b"".join(lines), LineSplitter(most=40), []
         while stream:
             size = chance.randrange(1, 90)
             split += splitter.feed(stream[:size])
@@ -100,7 +100,7 @@ def test_lines_are_the_same_wherever_the_stream_is_cut():
     ],
 )
 def test_an_oversized_line_is_known_by_its_ends(template, id, method):
-    data, splitter = (template % ("x" * 9000)).encode() + b"\n", Splitter(most=4000)
+    data, splitter = (template % ("x" * 9000)).encode() + b"\n", LineSplitter(most=4000)
     [line] = [line for start in range(0, len(data), 7) for line in splitter.feed(data[start : start + 7])]
     assert (line.envelope.id, line.envelope.method) == (id, method)
 

@@ -10,9 +10,9 @@ import pytest
 
 from loopstop.config.policies import layered
 from loopstop.mcp.breakers import Breakers
-from loopstop.mcp.calls import Link
+from loopstop.mcp.calls import Channel
 from loopstop.mcp.messages import cancellation, joined, parse
-from loopstop.mcp.relay import Relay
+from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
 from tests.mcp.wire import (
@@ -30,12 +30,12 @@ from tests.mcp.wire import (
 )
 
 
-class Ends(Link):
+class Ends(Channel):
     """Both ends of a relay, and its recorder."""
 
     def __init__(self, policy):
         super().__init__(policy)
-        self.relay = Relay(Server("library", self, Breakers(), "client"), ToolList())
+        self.relay = ToolRelay(Server("library", self, Breakers(), "client"), ToolList())
         self.to_client, self.to_server, self.events = [], [], Counter()
 
     def client(self, message):

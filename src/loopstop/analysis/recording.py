@@ -32,7 +32,7 @@ def as_reported(model: str, usage: Usage) -> Charge:
     return Charge(usage.money)
 
 
-class Exchange(Struct):
+class RecordedExchange(Struct):
     """One answer and what followed it, as a file has them. Times are in seconds since the epoch, or 0."""
 
     messages: list[Message]  # the answer, and all up to the next one
@@ -48,7 +48,7 @@ class RecordedTurn(Struct, frozen=True, kw_only=True):
     """One request, its answer, and what came of that."""
 
     answer: Answer
-    messages: Sequence[Message]  # this, `opening`, `key` and the times: see `Exchange`
+    messages: Sequence[Message]  # this, `opening`, `key` and the times: see `RecordedExchange`
     opening: Sequence[Message] | None
     key: int
     asked_at: float
@@ -95,14 +95,14 @@ def recording_of(messages: Sequence[Message], *, has_tools: bool, preamble: int 
     """`preamble` is the size in characters of what each request has besides messages, such as tools."""
     starts = [index for index, message in enumerate(messages) if message.role is Role.ASSISTANT] + [len(messages)]
     exchanges = (
-        Exchange(list(messages[start:end]), messages[:start] if start == starts[0] else None)
+        RecordedExchange(list(messages[start:end]), messages[:start] if start == starts[0] else None)
         for start, end in pairwise(starts)
     )
     return Recording(tuple(turns_of(exchanges, has_tools=has_tools, preamble=preamble)), has_tools)
 
 
 def turns_of(
-    exchanges: Iterable[Exchange], *, has_tools: bool, pricing: Pricing = as_reported, preamble: int = 0
+    exchanges: Iterable[RecordedExchange], *, has_tools: bool, pricing: Pricing = as_reported, preamble: int = 0
 ) -> Iterator[RecordedTurn]:
     """Tokens are estimated only while none have been reported. After that, an answer without usage is free."""
     uses_tools, is_reported, prompt, growth = has_tools, False, 0, 0
@@ -138,7 +138,7 @@ def turns_of(
         prompt, growth = usage.input or prompt, sum(map(_tokens, exchange.messages))
 
 
-def _charge_of(exchange: Exchange, pricing: Pricing) -> Charge:
+def _charge_of(exchange: RecordedExchange, pricing: Pricing) -> Charge:
     own, *others = (pricing(exchange.model, usage) for usage in exchange.usages)
     if own.money is None or not others:
         return own

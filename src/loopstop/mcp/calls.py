@@ -1,4 +1,4 @@
-"""A call in flight, and the link by which the relay reaches its two ends."""
+"""A call in flight, and the channel by which the relay reaches its two ends."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -8,28 +8,28 @@ from math import inf
 from loopstop.guard.history.fingerprints import circuit_of, strings_in
 from loopstop.guard.policy import Policy
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import Id, Message, arguments_of
+from loopstop.mcp.messages import Id, RpcMessage, arguments_of
 from loopstop.store.ids import new_id
 
 
-class Link(ABC):
+class Channel(ABC):
     """What a transport offers: the pipes of a process, or one HTTP request with its response. No method may wait."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.calls: set[Call] = set()  # those whose client is waiting on this link
+        self.calls: set[PendingCall] = set()  # those whose client is waiting on this channel
         self.can_send = True
 
     @abstractmethod
-    def answer(self, response: Message) -> None:
+    def answer(self, response: RpcMessage) -> None:
         """Send the client a response that does not come straight from the server."""
 
     @abstractmethod
-    def send(self, request: Message) -> None:
+    def send(self, request: RpcMessage) -> None:
         """Send the server a request of the relay's own."""
 
     @abstractmethod
-    def cancel(self, request: Message, reason: str) -> None:
+    def cancel(self, request: RpcMessage, reason: str) -> None:
         """Tell the server to give up a request."""
 
     @abstractmethod
@@ -41,25 +41,25 @@ class Link(ABC):
         """`calls` has lost one."""
 
 
-class Call:
-    def __init__(self, request: Message, id: Id, link: Link) -> None:
+class PendingCall:
+    def __init__(self, request: RpcMessage, id: Id, channel: Channel) -> None:
         self.request = request  # as the client sent it
         self.id = id
-        self.link = link
+        self.channel = channel
         self.number = new_id()
         self.tool: str = request.params.name
         self.token = request.progress_token
-        self.enforced = link.policy.enforce
-        rule = link.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
-        self.settings = link.policy.tool(rule or self.tool)
+        self.enforced = channel.policy.enforce
+        rule = channel.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
+        self.settings = channel.policy.tool(rule or self.tool)
         self.tries = 0
         self.sent = request  # the latest try, which may have another id
         self.clock: Clock | None = None  # while a try is out
         self.progress: float = -inf  # the highest that the client has been told
         self.retry: asyncio.Task[None] | None = None  # between two tries
-        self.failure: Message | None = None  # the response that the client gets if no other try follows
+        self.failure: RpcMessage | None = None  # the response that the client gets if no other try follows
 
-    def for_client(self, response: Message) -> Message:
+    def for_client(self, response: RpcMessage) -> RpcMessage:
         """The response to the latest try, under the client's id."""
         return response if self.sent is self.request else response.with_id(self.id)
 

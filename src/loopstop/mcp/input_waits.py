@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from loopstop.mcp.calls import Call
+from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import CANCELLED, Id, Message, id_of
+from loopstop.mcp.messages import CANCELLED, Id, RpcMessage, id_of
 
 # A user may have to approve a sampling request, and its time is the client's in any case.
 _ASKING = ("elicitation/create", "sampling/createMessage")
@@ -27,7 +27,7 @@ class InputWaits:
     def __init__(self) -> None:
         self._waits: dict[Id, _Wait] = {}  # by the id of the server's request
 
-    def from_server(self, message: Message, calls: Iterable[Call]) -> None:
+    def from_server(self, message: RpcMessage, calls: Iterable[PendingCall]) -> None:
         """`calls` are those that the message may be about."""
         elicitation = id_of(message.params.elicitation_id)
         if message.method in _ASKING and message.id is not None:
@@ -42,7 +42,7 @@ class InputWaits:
             for id in [id for id, wait in self._waits.items() if wait.elicitation == elicitation]:
                 self._end(id)
 
-    def from_client(self, id: Id, response: Message) -> None:
+    def from_client(self, id: Id, response: RpcMessage) -> None:
         if (wait := self._waits.get(id)) and wait.elicitation is not None and response.result.action == "accept":
             wait.is_at_page = True
         else:

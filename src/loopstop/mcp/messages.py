@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.json import Decoder, encode
 
-from loopstop.guard.history.steps import Result as StepResult
+from loopstop.guard.history.steps import Result
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.progress.failures import outcome_of
 
@@ -41,7 +41,7 @@ _UNREADABLE = (ValueError, RecursionError)
 _Other = list[Any] | str | int | float | bool | None  # any value but an object
 
 
-class Params(Struct, rename="camel"):
+class RpcParams(Struct, rename="camel"):
     name: Any = None
     arguments: Raw = _NULL
     meta: Any = field(default=None, name="_meta")
@@ -52,7 +52,7 @@ class Params(Struct, rename="camel"):
     elicitation_id: Any = None
 
 
-class Result(Struct, rename="camel"):
+class RpcResult(Struct, rename="camel"):
     is_error: Any = None
     result_type: Any = None
     content: Raw = _NULL
@@ -66,12 +66,12 @@ class Result(Struct, rename="camel"):
 class _Envelope(Struct):
     id: Any = None
     method: Any = None
-    params: Params | _Other = None
-    result: Result | _Other = None
+    params: RpcParams | _Other = None
+    result: RpcResult | _Other = None
     error: Any = None
 
 
-_NO_PARAMS, _NO_RESULT, _EMPTY = Params(), Result(), _Envelope()
+_NO_PARAMS, _NO_RESULT, _EMPTY = RpcParams(), RpcResult(), _Envelope()
 _ENVELOPE = Decoder(_Envelope)
 _ELEMENTS = Decoder(list[Raw])
 _FIELDS = Decoder(dict[str, Raw])
@@ -79,7 +79,7 @@ _ANY: Decoder[Any] = Decoder()
 _BATCH = re.compile(rb"\s*\[")
 
 
-class Message:
+class RpcMessage:
     """A request has an id and a method, a notification only a method, and a response only an id."""
 
     __slots__ = ("data", "error", "id", "method", "params", "result")
@@ -89,8 +89,8 @@ class Message:
         self.data = data
         self.id = id_of(envelope.id)
         self.method: str = envelope.method if type(envelope.method) is str else ""
-        self.params = envelope.params if type(envelope.params) is Params else _NO_PARAMS
-        self.result = envelope.result if type(envelope.result) is Result else _NO_RESULT
+        self.params = envelope.params if type(envelope.params) is RpcParams else _NO_PARAMS
+        self.result = envelope.result if type(envelope.result) is RpcResult else _NO_RESULT
         self.error = object_of(envelope.error)
 
     @property
@@ -107,18 +107,18 @@ class Message:
         """The one that this request offers."""
         return id_of(object_of(self.params.meta).get("progressToken"))
 
-    def with_id(self, id: Id) -> "Message":
-        return Message(_with_field(self.data, "id", id))
+    def with_id(self, id: Id) -> "RpcMessage":
+        return RpcMessage(_with_field(self.data, "id", id))
 
 
-def parse(data: bytes) -> list[Message]:
+def parse(data: bytes) -> list[RpcMessage]:
     """One message, or those of a batch (2025-03-26). Anything but JSON-RPC gives one without id and method."""
     if _BATCH.match(data) and (elements := _read(_ELEMENTS, data)):
-        return [Message(bytes(element)) for element in elements]
-    return [Message(data)]
+        return [RpcMessage(bytes(element)) for element in elements]
+    return [RpcMessage(data)]
 
 
-def joined(data: bytes, parsed: Sequence[Message], passed: Sequence[Message]) -> bytes:
+def joined(data: bytes, parsed: Sequence[RpcMessage], passed: Sequence[RpcMessage]) -> bytes:
     """The bytes that carry the `passed` messages. They are `data` itself if all that were `parsed` have passed."""
     if passed == parsed:
         return data
@@ -148,11 +148,11 @@ def objects_in(array: Raw) -> list[dict[str, Any]]:
     return [*map(object_of, values)] if type(values) is list else []
 
 
-def arguments_of(call: Message) -> dict[str, object]:
+def arguments_of(call: RpcMessage) -> dict[str, object]:
     return object_of(_read(_ANY, bytes(call.params.arguments)))
 
 
-def outcome_of_response(response: Message) -> Outcome | None:
+def outcome_of_response(response: RpcMessage) -> Outcome | None:
     """None if the call has no outcome yet: the client is to send it again, with the input that the server wants."""
     if response.result.is_error is True:
         text = "\n".join(str(block["text"]) for block in objects_in(response.result.content) if "text" in block)
@@ -162,18 +162,18 @@ def outcome_of_response(response: Message) -> Outcome | None:
         return Outcome.FAILURE
     else:
         text = str(response.error.get("message"))
-    return outcome_of(StepResult("", text, flagged=True))
+    return outcome_of(Result("", text, flagged=True))
 
 
-def message_of(**fields: object) -> Message:
-    return Message(encode({"jsonrpc": "2.0", **fields}))
+def message_of(**fields: object) -> RpcMessage:
+    return RpcMessage(encode({"jsonrpc": "2.0", **fields}))
 
 
-def error_response(id: Id | None, text: str, code: int = INTERNAL_ERROR) -> Message:
+def error_response(id: Id | None, text: str, code: int = INTERNAL_ERROR) -> RpcMessage:
     return message_of(id=id, error={"code": code, "message": text})
 
 
-def error_result(call: Message, text: str) -> Message:
+def error_result(call: RpcMessage, text: str) -> RpcMessage:
     """A failure that the model gets to read."""
     if call.params.task is not None:  # its client accepts only a task, or an error
         return error_response(call.id, text)
@@ -181,7 +181,7 @@ def error_result(call: Message, text: str) -> Message:
     return message_of(id=call.id, result={"resultType": "complete", **result} if call.is_stateless else result)
 
 
-def cancellation(id: Id | None, reason: str) -> Message:
+def cancellation(id: Id | None, reason: str) -> RpcMessage:
     return message_of(method=CANCELLED, params={"requestId": id, "reason": reason})
 
 

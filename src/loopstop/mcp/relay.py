@@ -14,10 +14,10 @@ from math import inf
 from loopstop.guard.backoff import MAX_DELAY, backoff_delay
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import messages, wording
-from loopstop.mcp.calls import Call, Link
+from loopstop.mcp.calls import Channel, PendingCall
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.input_waits import InputWaits
-from loopstop.mcp.messages import Id, Message, error_result, id_of
+from loopstop.mcp.messages import Id, RpcMessage, error_result, id_of
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
@@ -28,56 +28,56 @@ JITTER = 1.5  # a retry waits between its backoff and this many times as long
 MAX_REMEMBERED = 10_000  # ids that may never be answered
 
 
-class Relay:
+class ToolRelay:
     def __init__(self, server: Server, tools: ToolList) -> None:
         self._server = server
         self._tools = tools
         self._waits = InputWaits()
-        self._calls: dict[Id, Call] = {}  # by the client's id
-        self._tries: dict[Id | None, Call] = {}  # by the id that the server has
-        self._tokens: dict[Id | None, Call] = {}
+        self._calls: dict[Id, PendingCall] = {}  # by the client's id
+        self._tries: dict[Id | None, PendingCall] = {}  # by the id that the server has
+        self._tokens: dict[Id | None, PendingCall] = {}
         self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
         self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)
         self._lists: Recent[Id, None] = Recent(MAX_REMEMBERED)  # the client's requests for the list of tools
 
-    def from_client(self, parsed: Iterable[Message], link: Link) -> list[Message]:
+    def from_client(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the server."""
-        return [passed for message in parsed if (passed := self._from_client(message, link))]
+        return [passed for message in parsed if (passed := self._from_client(message, channel))]
 
-    def from_server(self, parsed: Iterable[Message], link: Link) -> list[Message]:
+    def from_server(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the client."""
-        return [passed for message in parsed if (passed := self._from_server(message, link))]
+        return [passed for message in parsed if (passed := self._from_server(message, channel))]
 
-    def call_sent_as(self, id: Id | None) -> Call | None:
+    def call_sent_as(self, id: Id | None) -> PendingCall | None:
         return self._tries.get(id)
 
     def fail(self, id: Id, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
         """The transport knows that this request will get no answer. Returns False if the relay does not follow it."""
         if call := self._tries.get(id):
             if self._ends_with(call, failure := error_result(call.request, text), outcome, retry_after):
-                call.link.answer(failure)
+                call.channel.answer(failure)
             return True
         return self._response(id, messages.error_response(id, text)) is None
 
-    def end_calls(self, link: Link, text: str, outcome: Outcome | None) -> None:
-        """Answer each call of a link that is closing."""
-        self.stop_retrying(link)
-        for call in sorted(link.calls, key=lambda call: call.number):
+    def end_calls(self, channel: Channel, text: str, outcome: Outcome | None) -> None:
+        """Answer each call of a channel that is closing."""
+        self.stop_retrying(channel)
+        for call in sorted(channel.calls, key=lambda call: call.number):
             self._end(call, outcome)
-            link.answer(error_result(call.request, text))
+            channel.answer(error_result(call.request, text))
 
-    def stop_retrying(self, link: Link) -> None:
-        """Nothing more can be sent on this link, so a call between two tries gets the failure of its last."""
-        link.can_send = False
-        for call in [call for call in link.calls if call.retry]:
+    def stop_retrying(self, channel: Channel) -> None:
+        """Nothing more can be sent on this channel, so a call between two tries gets the failure of its last."""
+        channel.can_send = False
+        for call in [call for call in channel.calls if call.retry]:
             self._give_up(call)
 
-    def forget_calls(self, link: Link) -> None:
-        """The client of this link has gone."""
-        for call in [*link.calls]:
+    def forget_calls(self, channel: Channel) -> None:
+        """The client of this channel has gone."""
+        for call in [*channel.calls]:
             self._end(call, None)
 
-    def _from_client(self, message: Message, link: Link) -> Message | None:
+    def _from_client(self, message: RpcMessage, channel: Channel) -> RpcMessage | None:
         if message.id is None:
             return self._cancelled(message) if message.method == messages.CANCELLED else message
         if not message.method:
@@ -86,13 +86,13 @@ class Relay:
         if self._timed_out_tokens:
             self._timed_out_tokens.pop(message.progress_token, None)
         if message.is_call:
-            return self._begin(Call(message, message.id, link))
+            return self._begin(PendingCall(message, message.id, channel))
         self._timed_out.pop(message.id, None)
         if message.method == messages.LIST:
             self._lists.put(message.id, None)
         return message
 
-    def _from_server(self, message: Message, link: Link) -> Message | None:
+    def _from_server(self, message: RpcMessage, channel: Channel) -> RpcMessage | None:
         if not message.method:
             return message if message.id is None else self._response(message.id, message)
         if message.method == messages.PROGRESS:
@@ -100,16 +100,16 @@ class Relay:
         if message.method == messages.LIST_CHANGED:
             self._tools.clear()
         # On the stream of one call a server asks about that call. Anywhere else it may be about any.
-        self._waits.from_server(message, link.calls or self._calls.values())
+        self._waits.from_server(message, channel.calls or self._calls.values())
         return message
 
-    def _begin(self, call: Call) -> Message | None:
+    def _begin(self, call: PendingCall) -> RpcMessage | None:
         self._server.record(call, ToolEvent.CALL)
         if breaker := self._server.admit(call):
             self._server.record(call, ToolEvent.REFUSAL)
             if call.enforced:
                 wait = (breaker.open_until or 0) - time.time()
-                call.link.answer(error_result(call.request, wording.breaker_open(call.tool, breaker.outages, wait)))
+                call.channel.answer(error_result(call.request, wording.breaker_open(call.tool, breaker.outages, wait)))
                 return None
         # A client may use an id again once it has had an answer, but the server may still be at work on the first.
         is_taken = call.id in self._timed_out or call.id in self._tries
@@ -118,21 +118,21 @@ class Relay:
         self._calls[call.id] = call
         if call.token is not None:
             self._tokens[call.token] = call
-        call.link.calls.add(call)
+        call.channel.calls.add(call)
         return self._try(call, fresh_id=is_taken)
 
-    def _try(self, call: Call, *, fresh_id: bool) -> Message:
+    def _try(self, call: PendingCall, *, fresh_id: bool) -> RpcMessage:
         call.tries += 1
         call.sent = call.request.with_id(messages.own_id()) if fresh_id else call.request
         if call.settings.timeout is None:  # progress extends the time, up to a run's time budget
-            total, silence = call.link.policy.run.seconds or inf, DEFAULT_SILENCE
+            total, silence = call.channel.policy.run.seconds or inf, DEFAULT_SILENCE
         else:
             total, silence = call.settings.timeout, inf
         call.clock = Clock(total, silence, partial(self._expire, call))
         self._tries[call.sent.id] = call
         return call.sent
 
-    def _response(self, id: Id, response: Message) -> Message | None:
+    def _response(self, id: Id, response: RpcMessage) -> RpcMessage | None:
         if call := self._tries.get(id):
             response = call.for_client(response)
             return response if self._ends_with(call, response, messages.outcome_of_response(response)) else None
@@ -147,7 +147,7 @@ class Relay:
             self._tools.add(response)
         return response
 
-    def _progress(self, notification: Message) -> Message | None:
+    def _progress(self, notification: RpcMessage) -> RpcMessage | None:
         token, progress = id_of(notification.params.progress_token), notification.params.progress
         if (call := self._tokens.get(token)) is None:
             return None if token in self._timed_out_tokens else notification
@@ -159,7 +159,7 @@ class Relay:
             call.progress = progress
         return notification
 
-    def _cancelled(self, notification: Message) -> Message:
+    def _cancelled(self, notification: RpcMessage) -> RpcMessage:
         id = id_of(notification.params.request_id)
         if id is None or (call := self._calls.get(id)) is None:
             return notification
@@ -168,7 +168,7 @@ class Relay:
             return notification
         return messages.cancellation(call.sent.id, "The client cancelled the call.")
 
-    def _expire(self, call: Call, seconds: float, is_silence: bool) -> None:
+    def _expire(self, call: PendingCall, seconds: float, is_silence: bool) -> None:
         self._server.record(call, ToolEvent.TIMEOUT)
         self._server.count(call, Outcome.OUTAGE)
         self._end(call, None)
@@ -178,10 +178,12 @@ class Relay:
             self._timed_out.put(call.id, None)
         if call.token is not None:
             self._timed_out_tokens.put(call.token, None)
-        call.link.cancel(call.sent, "The call timed out.")
-        call.link.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
+        call.channel.cancel(call.sent, "The call timed out.")
+        call.channel.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
 
-    def _ends_with(self, call: Call, response: Message, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
+    def _ends_with(
+        self, call: PendingCall, response: RpcMessage, outcome: Outcome | None, retry_after: float = 0.0
+    ) -> bool:
         """A try has ended. Returns whether the call has too; if not, its response is held for a retry."""
         if outcome is Outcome.OUTAGE and retry_after <= MAX_DELAY and self._has_tries_left(call):
             if call.enforced and (self._tools.is_safe(call) or not self._tools.knows(call)):
@@ -193,11 +195,11 @@ class Relay:
         self._end(call, outcome)
         return True
 
-    def _has_tries_left(self, call: Call) -> bool:
+    def _has_tries_left(self, call: PendingCall) -> bool:
         """A probe has none, since its breaker is open."""
-        return call.tries < call.settings.attempts and call.link.can_send and not self._server.open_breaker(call)
+        return call.tries < call.settings.attempts and call.channel.can_send and not self._server.open_breaker(call)
 
-    async def _retry(self, call: Call, retry_after: float) -> None:
+    async def _retry(self, call: PendingCall, retry_after: float) -> None:
         await self._tools.learn_about(call)
         if self._tools.is_safe(call):
             await asyncio.sleep(max(backoff_delay(call.settings, call.tries), retry_after) * random.uniform(1, JITTER))
@@ -205,23 +207,23 @@ class Relay:
         call.retry = None
         if self._tools.is_safe(call) and self._has_tries_left(call):
             self._server.record(call, ToolEvent.RETRY)
-            call.link.send(self._try(call, fresh_id=True))
+            call.channel.send(self._try(call, fresh_id=True))
         else:
             self._give_up(call)
 
-    def _give_up(self, call: Call) -> None:
+    def _give_up(self, call: PendingCall) -> None:
         assert call.failure is not None
         self._end(call, Outcome.OUTAGE)
-        call.link.answer(call.failure)
+        call.channel.answer(call.failure)
 
-    def _end_try(self, call: Call) -> None:
+    def _end_try(self, call: PendingCall) -> None:
         if call.clock:
             del self._tries[call.sent.id]
             call.clock.stop()
             self._waits.try_ended(call.clock)
             call.clock = None
 
-    def _end(self, call: Call, outcome: Outcome | None) -> None:
+    def _end(self, call: PendingCall, outcome: Outcome | None) -> None:
         self._end_try(call)
         if call.retry:
             call.retry.cancel()
@@ -232,5 +234,5 @@ class Relay:
         if outcome is Outcome.OUTAGE:
             self._server.record(call, ToolEvent.OUTAGE)
         self._server.count(call, outcome)
-        call.link.calls.remove(call)
-        call.link.call_ended()
+        call.channel.calls.remove(call)
+        call.channel.call_ended()

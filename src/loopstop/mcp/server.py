@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from loopstop.guard.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
 from loopstop.mcp.breakers import Breakers
-from loopstop.mcp.calls import Call
+from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.recorder import MAX_NAME, Recorder
 from loopstop.store.tool_breakers import Change
 from loopstop.store.tool_events import ToolEvent
@@ -25,14 +25,14 @@ class Server:
         """Reports read the server's name from this. It stays the same if the server gives another name later."""
         return f"{self._client}/{self.name[:MAX_NAME]}"
 
-    def record(self, call: Call, event: ToolEvent) -> None:
+    def record(self, call: PendingCall, event: ToolEvent) -> None:
         self._recorder.add(self.name, call.tool, event, call.enforced)
 
-    def open_breaker(self, call: Call) -> Breaker | None:
+    def open_breaker(self, call: PendingCall) -> Breaker | None:
         breaker, is_on = self._breaker(call), call.settings.breaker.outages and not call.settings.exempt
         return breaker if is_on and breaker and breaker.open_until is not None else None
 
-    def admit(self, call: Call) -> Breaker | None:
+    def admit(self, call: PendingCall) -> Breaker | None:
         """The breaker that refuses this call, if one does. The call may become the probe."""
         breaker, now = self.open_breaker(call), time.time()
         if breaker is None or not breaker.may_probe(now):
@@ -45,7 +45,7 @@ class Server:
         self._change(call, probe)
         return None
 
-    def count(self, call: Call, outcome: Outcome | None) -> None:
+    def count(self, call: PendingCall, outcome: Outcome | None) -> None:
         """Count how a call ended, after all its tries. None says nothing of the tool, as when it was cancelled."""
         if outcome is not Outcome.OUTAGE and not self._breaker(call):
             return
@@ -56,9 +56,9 @@ class Server:
             assessment = CallAssessment(call.tool[:MAX_NAME], 0, 0, call.circuit, outcome)
             self._change(call, partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now))
 
-    def _breaker(self, call: Call) -> Breaker | None:
+    def _breaker(self, call: PendingCall) -> Breaker | None:
         """Usually no tool has a breaker, and then the call's arguments need not be read."""
         return self._breakers.current.get((self._owner, call.circuit)) if self._breakers.current else None
 
-    def _change(self, call: Call, change: Change) -> None:
+    def _change(self, call: PendingCall, change: Change) -> None:
         self._breakers.change((self._owner, call.circuit), change, partial(self.record, call, ToolEvent.BREAKER_OPENED))

@@ -4,8 +4,8 @@ import asyncio
 import time
 from contextlib import suppress
 
-from loopstop.mcp.calls import Call
-from loopstop.mcp.messages import LIST, RESERVED, Id, Message, message_of, object_of, objects_in, own_id
+from loopstop.mcp.calls import PendingCall
+from loopstop.mcp.messages import LIST, RESERVED, Id, RpcMessage, message_of, object_of, objects_in, own_id
 from loopstop.mcp.recent import Recent
 
 MAX_TOOLS = 20_000
@@ -17,9 +17,9 @@ class ToolList:
     def __init__(self) -> None:
         self._tools: Recent[str, tuple[bool, float]] = Recent(MAX_TOOLS)  # whether it is safe, and when that was said
         self._asking = asyncio.Lock()  # of many calls that fail together, one asks
-        self._asked: dict[Id, asyncio.Future[Message]] = {}
+        self._asked: dict[Id, asyncio.Future[RpcMessage]] = {}
 
-    def add(self, page: Message) -> None:
+    def add(self, page: RpcMessage) -> None:
         for tool in objects_in(page.result.tools):
             hints = object_of(tool.get("annotations"))
             is_safe = hints.get("readOnlyHint") is True or hints.get("idempotentHint") is True
@@ -28,29 +28,29 @@ class ToolList:
     def clear(self) -> None:
         self._tools.clear()
 
-    def knows(self, call: Call) -> bool:
+    def knows(self, call: PendingCall) -> bool:
         if call.settings.idempotent:
             return True
         return call.tool in self._tools and time.monotonic() - self._tools[call.tool][1] < FRESH_FOR
 
-    def is_safe(self, call: Call) -> bool:
+    def is_safe(self, call: PendingCall) -> bool:
         """An old declaration stands while the server cannot be asked for a new one."""
         return call.settings.idempotent or (call.tool in self._tools and self._tools[call.tool][0])
 
-    async def learn_about(self, call: Call) -> None:
+    async def learn_about(self, call: PendingCall) -> None:
         """Ask the server if need be. The client may have the list from a cache, or through another worker."""
         if not self.knows(call):
             with suppress(TimeoutError):
                 async with asyncio.timeout(ASK_SECONDS), self._asking:
                     await self._ask(call)
 
-    def answered(self, id: Id, response: Message) -> None:
+    def answered(self, id: Id, response: RpcMessage) -> None:
         """Takes any response to a request of the relay's own."""
         if (asked := self._asked.get(id)) and not asked.done():
             self.add(response)
             asked.set_result(response)
 
-    async def _ask(self, call: Call) -> None:
+    async def _ask(self, call: PendingCall) -> None:
         params: dict[str, object] = {}
         if call.request.is_stateless:
             meta = object_of(call.request.params.meta)
@@ -59,11 +59,11 @@ class ToolList:
             id = own_id()
             self._asked[id] = asyncio.Future()
             try:
-                call.link.send(message_of(id=id, method=LIST, params=params))
+                call.channel.send(message_of(id=id, method=LIST, params=params))
                 page = await self._asked[id]
             finally:
                 del self._asked[id]
-                call.link.drop(id)
+                call.channel.drop(id)
             if page.error:
                 return
             params["cursor"] = page.result.next_cursor

@@ -19,7 +19,7 @@ class KeyStatus(StrEnum):
     OTHER = "other"
 
 
-class Key(Struct, frozen=True):
+class NamedKey(Struct, frozen=True):
     sha256: str  # a budget belongs to an issued key's name, so the latest key of that name stands for them all
     name: str = ""
     status: KeyStatus = KeyStatus.OTHER
@@ -32,7 +32,7 @@ class Key(Struct, frozen=True):
 
 async def read_key_names(
     store: Store, config: Config | None, among_these: Collection[str] | None = None
-) -> dict[str, Key]:
+) -> dict[str, NamedKey]:
     """By the SHA-256 under which each was used. Without a configuration, a key keeps its last name."""
     hashes = list(among_these or ())
     if among_these is not None and not hashes:
@@ -52,18 +52,20 @@ async def read_key_names(
     }
 
 
-def _issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> Key:
+def _issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> NamedKey:
     status = KeyStatus.ISSUED if revoked_at is None else KeyStatus.REVOKED
-    return Key(sha256, name, status, config.policy_of(sha256, name) if config else BALANCED)
+    return NamedKey(sha256, name, status, config.policy_of(sha256, name) if config else BALANCED)
 
 
-def not_issued(config: Config | None, sha256: str, last_name: str) -> Key:
+def not_issued(config: Config | None, sha256: str, last_name: str) -> NamedKey:
     if config is None:
-        return Key(sha256, last_name, KeyStatus.CONFIGURED if last_name else KeyStatus.OTHER)
+        return NamedKey(sha256, last_name, KeyStatus.CONFIGURED if last_name else KeyStatus.OTHER)
     if settings := config.keys_by_sha256.get(sha256):
-        return Key(sha256, settings.name, KeyStatus.CONFIGURED, settings.policy)
-    return Key(sha256, last_name, KeyStatus.REPLACED if last_name in config.keys else KeyStatus.OTHER, config.policy)
+        return NamedKey(sha256, settings.name, KeyStatus.CONFIGURED, settings.policy)
+    return NamedKey(
+        sha256, last_name, KeyStatus.REPLACED if last_name in config.keys else KeyStatus.OTHER, config.policy
+    )
 
 
-async def read_key(store: Store, config: Config | None, sha256: str) -> Key:
+async def read_key(store: Store, config: Config | None, sha256: str) -> NamedKey:
     return (await read_key_names(store, config, [sha256])).get(sha256) or not_issued(config, sha256, "")

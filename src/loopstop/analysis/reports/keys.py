@@ -7,7 +7,7 @@ from datetime import date
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.reports.key_names import Key, KeyStatus
+from loopstop.analysis.reports.key_names import KeyStatus, NamedKey
 from loopstop.analysis.reports.units import Totals, each_totals, midnight, moment, sums, totals_of
 from loopstop.guard.budgets import NEARLY_SPENT
 from loopstop.guard.policy import Policy, Scope
@@ -50,16 +50,16 @@ class KeySpend(Struct, frozen=True, kw_only=True):
     days: list[Day] = []  # of the last `HISTORY_DAYS`, those with any spend
 
 
-async def read_keys(store: Store, names: Mapping[str, Key], now: float, since: date) -> list[KeySpend]:
+async def read_keys(store: Store, names: Mapping[str, NamedKey], now: float, since: date) -> list[KeySpend]:
     """Every key used this month or since `since`, without `days`. Sorted by the fullest budget, then by cost."""
     today = moment(now).date()
     month = today.replace(day=1)
     columns = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month))
     rows = await store.read(f"SELECT key, {columns} FROM key_days WHERE day >= ? GROUP BY key", str(min(since, month)))
-    keys: dict[str, Key] = {}
+    keys: dict[str, NamedKey] = {}
     spent: defaultdict[str, list[Totals]] = defaultdict(lambda: [Totals()] * 3)
     for sha256, *spend in rows:
-        key = names.get(sha256) or Key(sha256)
+        key = names.get(sha256) or NamedKey(sha256)
         keys[key.sha256] = key
         spent[key.sha256] = [one + other for one, other in zip(spent[key.sha256], each_totals(spend), strict=True)]
     stopped = await store.read(
@@ -71,7 +71,7 @@ async def read_keys(store: Store, names: Mapping[str, Key], now: float, since: d
     return sorted((_spend_of(key, spent[sha256], sha256 in met_limit) for sha256, key in keys.items()), key=_urgency)
 
 
-async def with_days(store: Store, names: Mapping[str, Key], keys: list[KeySpend], since: date) -> list[KeySpend]:
+async def with_days(store: Store, names: Mapping[str, NamedKey], keys: list[KeySpend], since: date) -> list[KeySpend]:
     days: dict[str, defaultdict[str, Totals]] = {key.sha256: defaultdict(Totals) for key in keys}
     if hashes := [sha256 for sha256, key in names.items() if key.sha256 in days]:
         sql = f"SELECT key, day, {accounts.TOTALS} FROM key_days WHERE key {among(hashes)} AND day >= ? ORDER BY day"
@@ -83,7 +83,7 @@ async def with_days(store: Store, names: Mapping[str, Key], keys: list[KeySpend]
     ]
 
 
-def _spend_of(key: Key, spent: list[Totals], met_limit: bool) -> KeySpend:
+def _spend_of(key: NamedKey, spent: list[Totals], met_limit: bool) -> KeySpend:
     period, today, month = spent
     budgets = [*_budgets(key.policy, Scope.DAY, today), *_budgets(key.policy, Scope.MONTH, month)]
     budgets = [] if key.status is KeyStatus.REVOKED else sorted(budgets, key=lambda budget: -budget.share)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct, convert
 
 from loopstop.analysis.reports import search
-from loopstop.analysis.reports.key_names import Key, not_issued, read_key_names
+from loopstop.analysis.reports.key_names import NamedKey, not_issued, read_key_names
 from loopstop.analysis.reports.search import Condition
 from loopstop.analysis.reports.units import Totals, each_totals, first_day, midnight
 from loopstop.config import Config
@@ -159,7 +159,7 @@ async def list_runs(
     return RunPage(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
 
-def _run_of(row: Row, config: Config | None, keys: Mapping[str, Key]) -> Run:
+def _run_of(row: Row, config: Config | None, keys: Mapping[str, NamedKey]) -> Run:
     run = dict(zip(_FIELDS, row, strict=False))
     spend, since = each_totals(row[len(_FIELDS) :])
     was_observed = not run["enforced"] if run["stopped_at"] else run["asked_step"] is not None

@@ -7,7 +7,7 @@ be told from the time that the next answer took.
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from loopstop.analysis.recording import Exchange, Pricing, turns_of
+from loopstop.analysis.recording import Pricing, RecordedExchange, turns_of
 from loopstop.analysis.transcripts.base import Origin, Transcript, UnreadablePart
 from loopstop.analysis.transcripts.lineage import Lineage, session_recording
 from loopstop.analysis.transcripts.values import Value
@@ -107,7 +107,7 @@ def _observed(step: Json, calls: Sequence[Call], has_tools: bool) -> Iterator[Me
             yield Message(Role.TOOL, text)
 
 
-def _share_out(final_metrics: Json, exchanges: Sequence[Exchange]) -> None:
+def _share_out(final_metrics: Json, exchanges: Sequence[RecordedExchange]) -> None:
     """Where only the totals are reported, each step gets a share by its size."""
     total = _usage_in({name.removeprefix("total_"): value for name, value in final_metrics.items()})
     if total is None:

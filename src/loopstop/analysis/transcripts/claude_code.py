@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Raw, Struct, field
 from msgspec.json import Decoder
 
-from loopstop.analysis.recording import Exchange, Pricing
+from loopstop.analysis.recording import Pricing, RecordedExchange
 from loopstop.analysis.transcripts import plain
 from loopstop.analysis.transcripts.base import Origin, Transcript
 from loopstop.analysis.transcripts.files import SESSION_ID
@@ -84,14 +84,14 @@ def read(file: SessionLines, pricing: Pricing) -> Iterator[Transcript]:
     agents = _Agents()
     main = agents.of(first)
 
-    def exchanges() -> Iterator[Exchange]:
+    def exchanges() -> Iterator[RecordedExchange]:
         for line in chain([first], lines):
             agents.of(line).add(line)
             while main.complete:
                 yield main.complete.popleft()
         yield from main.close()
 
-    def transcript(agent: _Agent, exchanges: Iterator[Exchange]) -> Transcript:
+    def transcript(agent: _Agent, exchanges: Iterator[RecordedExchange]) -> Transcript:
         name = f"{session}/agent-{agent.name}" if agent.name else session
         return Transcript(name, session_recording(exchanges, pricing), Origin(FORMAT, session, bool(agent.name)))
 

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.analysis.recording import Exchange, Pricing
+from loopstop.analysis.recording import Pricing, RecordedExchange
 from loopstop.analysis.transcripts.base import Origin, Transcript
 from loopstop.analysis.transcripts.lineage import UNIQUE_ID, Lineage, session_recording
 from loopstop.analysis.transcripts.values import SessionLines
@@ -36,7 +36,7 @@ _COUNTS = {  # the names that the API has for Codex's
 }
 
 
-class _Line(Struct, gc=False):
+class _RolloutLine(Struct, gc=False):
     type: Any = None
     timestamp: Any = None
     ordinal: Any = None
@@ -54,7 +54,7 @@ class _Event(Struct, gc=False):
     message: Any = None
 
 
-_RAW, _LINE, _EVENT = Decoder(Raw), Decoder(_Line), Decoder(_Event)
+_RAW, _LINE, _EVENT = Decoder(Raw), Decoder(_RolloutLine), Decoder(_Event)
 
 
 def is_line(fields: Json) -> bool:
@@ -73,9 +73,9 @@ def read(file: SessionLines, pricing: Pricing) -> Iterator[Transcript]:
     parent = string(meta.get("parent_thread_id") or spawn.get("parent_thread_id"))
     is_subagent = bool(parent) or "subagent" in source
     session = (string(meta.get("session_id")) or parent or thread) if is_subagent else thread
-    agent, own_from = _Agent(thread), count(meta.get("subagent_history_start_ordinal")) or 0
+    agent, own_from = _Thread(thread), count(meta.get("subagent_history_start_ordinal")) or 0
 
-    def exchanges() -> Iterator[Exchange]:
+    def exchanges() -> Iterator[RecordedExchange]:
         for line in chain([first], lines):
             if line is first or not own_from or (count(line.ordinal) or own_from) >= own_from:
                 agent.add(line)
@@ -89,15 +89,17 @@ def read(file: SessionLines, pricing: Pricing) -> Iterator[Transcript]:
     yield Transcript(name, session_recording(exchanges(), pricing), Origin(FORMAT, session, is_subagent))
 
 
-def _line_of(raw: Raw) -> _Line:
+def _line_of(raw: Raw) -> _RolloutLine:
     """The first versions wrote bare items, after a line with the thread's id."""
-    line = codec.read(_LINE, raw) or _Line()
+    line = codec.read(_LINE, raw) or _RolloutLine()
     if line.payload is not ABSENT:
         return line
-    return _Line("response_item" if line.type or not line.timestamp else "session_meta", line.timestamp, None, raw)
+    return _RolloutLine(
+        "response_item" if line.type or not line.timestamp else "session_meta", line.timestamp, None, raw
+    )
 
 
-class _Agent(Lineage):
+class _Thread(Lineage):
     def __init__(self, thread: str) -> None:
         super().__init__()
         self._root = thread  # or the first thread that this one is a copy of
@@ -110,7 +112,7 @@ class _Agent(Lineage):
         self._has_records = False  # in this task, each request has a line with its own usage
         self._unclaimed: list[Usage] = []  # reported before its answer, or with none
 
-    def add(self, line: _Line) -> None:
+    def add(self, line: _RolloutLine) -> None:
         if line.type == "response_item":
             self._add_item(object_of(line.payload), line.timestamp)
             return

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from loopstop.analysis.recording import Exchange, Pricing, Recording, turns_of
+from loopstop.analysis.recording import Pricing, RecordedExchange, Recording, turns_of
 from loopstop.guard.history.steps import Answer, Message, Role
 
 UNIQUE_ID = 20  # characters; local servers give shorter ids, such as "call_0", again and again
@@ -15,8 +15,8 @@ _NO_ANSWER = Message(Role.ASSISTANT)
 
 class Lineage:
     def __init__(self) -> None:
-        self.current: Exchange | None = None  # the latest, which may still grow
-        self.complete: deque[Exchange] = deque()  # those before it that have not been taken yet
+        self.current: RecordedExchange | None = None  # the latest, which may still grow
+        self.complete: deque[RecordedExchange] = deque()  # those before it that have not been taken yet
         self._opening: list[Message] | None = []
         self._clock = 0.0
 
@@ -41,11 +41,11 @@ class Lineage:
         is_mid_run = self._opening is None and self.current and self.current.messages[0].calls
         self.hear(Message(Role.TOOL if is_mid_run else Role.USER, text), timestamp)
 
-    def begin_answer(self, model: str) -> Exchange:
+    def begin_answer(self, model: str) -> RecordedExchange:
         """Its request was sent when the last thing was heard."""
         if self.current:
             self.complete.append(self.current)
-        self.current = Exchange([_NO_ANSWER], self._opening, model=model, asked_at=self._clock)
+        self.current = RecordedExchange([_NO_ANSWER], self._opening, model=model, asked_at=self._clock)
         self._opening = None
         return self.current
 
@@ -68,12 +68,12 @@ class Lineage:
         """Whether no answer has come since the start, or since a rewind."""
         return self._opening is not None
 
-    def close(self) -> Iterator[Exchange]:
+    def close(self) -> Iterator[RecordedExchange]:
         """All that has not been taken yet."""
         yield from self.complete
         if self.current:
             yield self.current
 
 
-def session_recording(exchanges: Iterable[Exchange], pricing: Pricing, *, has_tools: bool = True) -> Recording:
+def session_recording(exchanges: Iterable[RecordedExchange], pricing: Pricing, *, has_tools: bool = True) -> Recording:
     return Recording(turns_of(exchanges, has_tools=has_tools, pricing=pricing), has_tools, is_session=True)

@@ -12,8 +12,8 @@ from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
 from loopstop.mcp.http import access
 from loopstop.mcp.http.exchange import Exchange
-from loopstop.mcp.http.session import Sessions
-from loopstop.mcp.http.upstream import Upstream
+from loopstop.mcp.http.session import McpSessions
+from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import INTERNAL_ERROR, INVALID_REQUEST, error_response
 from loopstop.mcp.recorder import Recorder
 from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
@@ -39,7 +39,7 @@ class Endpoint:
         self._recorder = Recorder(opened)
         breakers = SharedBreakers(store)
         self._sharing = asyncio.create_task(breakers.keep_in_sync(lambda: bool(source.current.mcp)))
-        self._sessions = Sessions(self._recorder, breakers)
+        self._sessions = McpSessions(self._recorder, breakers)
         self._scopes = CancelScopes()
         self._held = HeldBytes()
         self._exchanges: set[Exchange] = set()
@@ -90,7 +90,7 @@ class Endpoint:
         name, url = _server_at(config, scope)
         client = access.client_of(name, url, raw_headers)
         session = self._sessions.find(name, client, headers.get("mcp-session-id", ""))
-        upstream = Upstream(self._client, url, access.headers_for_server(config, raw_headers))
+        upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers))
         return Exchange(policy, session, upstream, self._in_background)
 
     async def _respond(self, exchange: Exchange, response: ClientResponse, cancel_scope: CancelScope) -> bytes:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 
 from loopstop.guard.policy import Policy
-from loopstop.mcp.calls import Link
+from loopstop.mcp.calls import Channel
 from loopstop.mcp.http.events import event_of
 from loopstop.mcp.http.fetch import Fetch, Whole
-from loopstop.mcp.http.session import Session
-from loopstop.mcp.http.upstream import Upstream
-from loopstop.mcp.messages import LISTEN, Id, Message, cancellation, joined, parse
+from loopstop.mcp.http.session import McpSession
+from loopstop.mcp.http.upstream import McpUpstream
+from loopstop.mcp.messages import LISTEN, Id, RpcMessage, cancellation, joined, parse
 from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
 
@@ -22,12 +22,12 @@ RESUME_WITHIN = 60.0  # seconds for which a call is kept for a client that has l
 MAX_EVENT_IDS = 100  # of one stream, from which a client can resume with its call still followed
 
 
-class Exchange(Link):
+class Exchange(Channel):
     def __init__(
         self,
         policy: Policy,
-        session: Session,
-        upstream: Upstream,
+        session: McpSession,
+        upstream: McpUpstream,
         in_background: Callable[[Coroutine[None, None, None]], None],
     ) -> None:
         super().__init__(policy)
@@ -91,18 +91,18 @@ class Exchange(Link):
         else:
             self._forget()
 
-    def answer(self, response: Message) -> None:
+    def answer(self, response: RpcMessage) -> None:
         self._responses.append(response.data)
         self._changed.set()
 
-    def send(self, request: Message) -> None:
+    def send(self, request: RpcMessage) -> None:
         assert request.id is not None
         if request.is_call:
             self.refusal = None
         post = partial(self.upstream.post, request.data, request.method)
         self._fetches.add(Fetch(self, post, [request.id], is_hidden=not request.is_call))
 
-    def cancel(self, request: Message, reason: str) -> None:
+    def cancel(self, request: RpcMessage, reason: str) -> None:
         self.drop(request.id)
         if not request.is_stateless:  # before 2026-07-28, a closed connection cancels nothing
             self._in_background(self.upstream.notify(cancellation(request.id, reason)))
@@ -163,7 +163,7 @@ class Exchange(Link):
         interrupted._close_fetches()
         self.begin_stream(EVENT_STREAM)
         for call in self.calls:
-            call.link = self
+            call.channel = self
         if ids := [call.sent.id for call in self.calls if call.sent.id is not None]:
             self._fetches.add(Fetch(self, partial(self.upstream.pass_on, "GET", b""), ids, resumes=last_event_id))
         self.upstream = interrupted.upstream  # a retry needs the headers of the call

@@ -15,7 +15,7 @@ from loopstop.dialects import sse
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
 from loopstop.mcp.http.events import fields_of, with_data
-from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, parse
+from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, parse
 from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
 from loopstop.proxy.http.response import JSON
 
@@ -145,7 +145,7 @@ class Fetch:
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
             self._end_requests(text, outcome, _retry_after(whole.headers))
 
-    def _passed(self, data: bytes, parsed: list[Message]) -> bytes:
+    def _passed(self, data: bytes, parsed: list[RpcMessage]) -> bytes:
         self.waiting.difference_update(message.id for message in parsed if not message.method)
         return joined(data, parsed, self._relay.from_server(parsed, self._exchange))
 

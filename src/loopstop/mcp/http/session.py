@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
-from loopstop.mcp.relay import Relay
+from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
 
@@ -15,23 +15,23 @@ if TYPE_CHECKING:
 MAX_SESSIONS = 10_000  # and as many clients
 
 
-class Session:
+class McpSession:
     def __init__(self, server: Server, tools: ToolList) -> None:
-        self.relay = Relay(server, tools)
+        self.relay = ToolRelay(server, tools)
         self.resumable: dict[bytes, Exchange] = {}  # unfinished calls, by the id of each event that their client got
 
 
-class Sessions:
+class McpSessions:
     def __init__(self, recorder: Recorder, breakers: Breakers) -> None:
         self._recorder = recorder
         self._breakers = breakers
         self._tools: Recent[str, ToolList] = Recent(MAX_SESSIONS)  # by client, for requests without a session
-        self._sessions: Recent[tuple[str, str], Session] = Recent(MAX_SESSIONS)
+        self._sessions: Recent[tuple[str, str], McpSession] = Recent(MAX_SESSIONS)
 
-    def find(self, name: str, client: str, session_id: str) -> Session:
+    def find(self, name: str, client: str, session_id: str) -> McpSession:
         """A request without a session's id gets one to itself, since other clients use the same request ids."""
         server = Server(name, self._recorder, self._breakers, client)
         if not session_id:
-            return Session(server, self._tools.put(client, self._tools.get(client) or ToolList()))
+            return McpSession(server, self._tools.put(client, self._tools.get(client) or ToolList()))
         key = client, session_id  # each session may have other tools
-        return self._sessions.put(key, self._sessions.get(key) or Session(server, ToolList()))
+        return self._sessions.put(key, self._sessions.get(key) or McpSession(server, ToolList()))

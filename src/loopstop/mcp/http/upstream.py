@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 from yarl import URL
 
-from loopstop.mcp.messages import Message
+from loopstop.mcp.messages import RpcMessage
 from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing.routes import Destination
@@ -15,7 +15,7 @@ from loopstop.proxy.routing.routes import Destination
 NOTIFY_SECONDS = 5.0
 
 
-class Upstream(Struct, frozen=True):
+class McpUpstream(Struct, frozen=True):
     """Each method but `notify` raises `UpstreamError`."""
 
     client: UpstreamClient
@@ -38,7 +38,7 @@ class Upstream(Struct, frozen=True):
         headers = self._without(b"content-", b"accept", b"last-event-id")
         return await self._send("GET", [*headers, (b"accept", b"text/event-stream"), (b"last-event-id", event_id)], b"")
 
-    async def notify(self, notification: Message) -> None:
+    async def notify(self, notification: RpcMessage) -> None:
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(NOTIFY_SECONDS):
                 (await self.post(notification.data, notification.method)).close()

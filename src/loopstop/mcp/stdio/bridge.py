@@ -12,16 +12,16 @@ from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import messages, wording
 from loopstop.mcp.breakers import ProcessBreakers
-from loopstop.mcp.calls import Link
+from loopstop.mcp.calls import Channel
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import MAX_MESSAGE, Id, Message, error_response, joined, object_of, parse
+from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, object_of, parse
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
-from loopstop.mcp.relay import MAX_REMEMBERED, Relay
+from loopstop.mcp.relay import MAX_REMEMBERED, ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.stdio.child import Child
 from loopstop.mcp.stdio.lines import Oversized
-from loopstop.mcp.stdio.pipes import Reader, Writer
+from loopstop.mcp.stdio.pipes import PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
 from loopstop.store import Store, open_store
 
@@ -49,7 +49,7 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
 
     recorder = Recorder(opened)
     breakers = ProcessBreakers(recorder)
-    status = await Bridge(child, Server(name, recorder, breakers, secrets.token_hex(8)), config.policy).run()
+    status = await StdioBridge(child, Server(name, recorder, breakers, secrets.token_hex(8)), config.policy).run()
     breakers.close()
     await recorder.close()
     if store:
@@ -57,19 +57,19 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
     return 128 - status if status < 0 else status
 
 
-class Bridge(Link):
+class StdioBridge(Channel):
     def __init__(self, child: Child, server: Server, policy: Policy) -> None:
         super().__init__(policy)
         self._child = child
         self._server = server
-        self._relay = Relay(server, ToolList())
+        self._relay = ToolRelay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
         self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # unanswered requests other than calls
         self._paused: set[Clock] = set()
-        self._to_client = Writer(STDOUT, self._regulate)
-        self._to_server = Writer(child.stdin.fileno(), self._regulate)
-        self._from_client = Reader(STDIN, self._client_line, self._client_ended)
-        self._from_server = Reader(child.stdout.fileno(), self._server_line, self._closing.set)
+        self._to_client = PipeWriter(STDOUT, self._regulate)
+        self._to_server = PipeWriter(child.stdin.fileno(), self._regulate)
+        self._from_client = PipeReader(STDIN, self._client_line, self._client_ended)
+        self._from_server = PipeReader(child.stdout.fileno(), self._server_line, self._closing.set)
         child.exited.add_done_callback(lambda _: self._closing.set())
 
     async def run(self) -> int:
@@ -84,13 +84,13 @@ class Bridge(Link):
         await asyncio.gather(ending, self._flush())
         return status
 
-    def answer(self, response: Message) -> None:
+    def answer(self, response: RpcMessage) -> None:
         self._to_client.write_line(response.data)
 
-    def send(self, request: Message) -> None:
+    def send(self, request: RpcMessage) -> None:
         self._to_server.write_line(request.data)
 
-    def cancel(self, request: Message, reason: str) -> None:
+    def cancel(self, request: RpcMessage, reason: str) -> None:
         self.send(messages.cancellation(request.id, reason))
 
     def drop(self, id: Id | None) -> None:
@@ -120,7 +120,7 @@ class Bridge(Link):
                     self._learn_name(message.result)
             _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
 
-    def _refuse_from_client(self, envelope: Message) -> None:
+    def _refuse_from_client(self, envelope: RpcMessage) -> None:
         """Whoever waits for the message, or for its answer, gets an error."""
         log.warning(f"dropped a message from the client that is {wording.OVER_LIMIT}")
         if envelope.id is not None and not envelope.method:
@@ -128,7 +128,7 @@ class Bridge(Link):
         elif envelope.id is not None or not envelope.method:
             self.answer(error_response(envelope.id, wording.REQUEST_TOO_LARGE, messages.INVALID_REQUEST))
 
-    def _refuse_from_server(self, envelope: Message) -> None:
+    def _refuse_from_server(self, envelope: RpcMessage) -> None:
         log.warning(f"dropped a message from the server that is {wording.OVER_LIMIT}")
         if envelope.id is None:
             return
@@ -137,7 +137,7 @@ class Bridge(Link):
         elif not self._relay.fail(envelope.id, f"{wording.ANSWER_TOO_LARGE} {wording.MAY_HAVE_RUN}", Outcome.FAILURE):
             self.answer(error_response(envelope.id, wording.ANSWER_TOO_LARGE))
 
-    def _learn_name(self, result: messages.Result) -> None:
+    def _learn_name(self, result: messages.RpcResult) -> None:
         """Records use the server's own name: its command line may hold a secret, and many start with `npx`."""
         info = result.server_info or object_of(result.meta).get(f"{messages.RESERVED}serverInfo")
         if type(name := object_of(info).get("name")) is str and name:
@@ -197,7 +197,7 @@ class Bridge(Link):
         self._to_client.release()
 
 
-def _pass_on(line: bytes, passed: bytes, writer: Writer) -> None:
+def _pass_on(line: bytes, passed: bytes, writer: PipeWriter) -> None:
     if passed is line:
         writer.write(line)
     elif passed:

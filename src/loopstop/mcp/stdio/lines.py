@@ -2,7 +2,7 @@
 
 import re
 
-from loopstop.mcp.messages import MAX_MESSAGE, Message
+from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage
 
 KEPT = 1024  # bytes at each end
 
@@ -18,10 +18,10 @@ class Oversized:
     def __init__(self, head: bytes, tail: bytes) -> None:
         first, last = _FIRST_MEMBERS.match(head), _LAST_MEMBERS.search(tail)
         # Its id and method, if it has them: SDKs write these before the large part, or after it.
-        self.envelope = Message(b'{%b"":0%b}' % (first[1] if first else b"", last[1] if last else b""))
+        self.envelope = RpcMessage(b'{%b"":0%b}' % (first[1] if first else b"", last[1] if last else b""))
 
 
-class Splitter:
+class LineSplitter:
     def __init__(self, most: int = MAX_MESSAGE) -> None:
         self._most = most
         self._parts: list[bytes] = []  # of the line so far

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from loopstop.mcp.stdio.lines import Oversized, Splitter
+from loopstop.mcp.stdio.lines import LineSplitter, Oversized
 
 READ_SIZE = 2**16  # bytes, which is what a pipe holds
 
 
-class Reader:
+class PipeReader:
     def __init__(
         self, descriptor: int, on_line: Callable[[bytes | Oversized], None], on_end: Callable[[], None]
     ) -> None:
@@ -20,7 +20,7 @@ class Reader:
         self._descriptor = descriptor
         self._on_line = on_line
         self._on_end = on_end
-        self._splitter = Splitter()
+        self._splitter = LineSplitter()
         self._is_reading = False
         self.set_reading(True)
 
@@ -60,7 +60,7 @@ class Reader:
         self._on_end()
 
 
-class Writer:
+class PipeWriter:
     """Never waits: what the other end has not taken is kept, and `on_change` hears when that amount changes."""
 
     def __init__(self, descriptor: int, on_change: Callable[[], None]) -> None:

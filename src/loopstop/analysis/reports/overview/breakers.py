@@ -6,7 +6,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.reports.key_names import Key
+from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.units import moment
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.store.base import Store
@@ -29,14 +29,14 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
     open_until: datetime  # after this, one call may probe the tool
 
 
-async def read_open_breakers(store: Store, names: Mapping[str, Key], now: float) -> list[OpenBreaker]:
+async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: float) -> list[OpenBreaker]:
     """One whose probe has long been due is left out: nobody is calling that tool."""
     since = now - ACTIVE_FOR
     breakers = [*await _in_proxy(store, names, since), *await _in_relays(store, since)]
     return sorted(breakers, key=lambda each: (each.tool, each.target, each.server or "", each.session_name))
 
 
-async def _in_proxy(store: Store, names: Mapping[str, Key], since: float) -> list[OpenBreaker]:
+async def _in_proxy(store: Store, names: Mapping[str, NamedKey], since: float) -> list[OpenBreaker]:
     rows = await store.read(
         f"""SELECT tool, circuit, key, owner, (SELECT name FROM sessions WHERE id = owner), outages, open_until
         FROM breakers WHERE open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
@@ -46,7 +46,7 @@ async def _in_proxy(store: Store, names: Mapping[str, Key], since: float) -> lis
         OpenBreaker(
             tool=tool,
             target=_target(tool, circuit),
-            key=names.get(key, Key(key)).label,
+            key=names.get(key, NamedKey(key)).label,
             session=None if owner == key else owner,
             session_name=session_name or "",
             outages=outages,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import Key
+from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.runs import ASKED, SPENT_SINCE, Run, Status, select_runs, status_conditions
 from loopstop.analysis.reports.units import Totals, totals_of
 from loopstop.config import Config
@@ -38,7 +38,7 @@ class Observed(Struct, frozen=True, kw_only=True):
 
 
 async def read_observed(
-    store: Store, config: Config, names: Mapping[str, Key], now: float, first_id: int, most_keys: int
+    store: Store, config: Config, names: Mapping[str, NamedKey], now: float, first_id: int, most_keys: int
 ) -> Observed:
     """For the runs from this id on."""
     would_stop = status_conditions(now)[Status.WOULD_STOP]
@@ -48,7 +48,7 @@ async def read_observed(
         tallies: defaultdict[str, Tally] = defaultdict(Tally)
         sql = f"SELECT key, COUNT(*), SUM(finished), {savings} FROM runs WHERE {condition} AND id >= ? GROUP BY key"
         for sha256, runs, finished, *saving in await store.read(sql, first_id):
-            tallies[names.get(sha256, Key(sha256)).label] += Tally(runs, finished, totals_of(saving))
+            tallies[names.get(sha256, NamedKey(sha256)).label] += Tally(runs, finished, totals_of(saving))
         return tallies
 
     ended, asked = await by_key(would_stop), await by_key(ASKED)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import Key, read_key_names
+from loopstop.analysis.reports.key_names import NamedKey, read_key_names
 from loopstop.analysis.reports.keys import Budget, KeySpend, read_keys
 from loopstop.analysis.reports.units import moment
 from loopstop.config import Config
@@ -44,7 +44,7 @@ async def read_problems(store: Store, config: Config, now: float) -> Problems:
     return await problems_of(store, names, keys, now)
 
 
-async def problems_of(store: Store, names: Mapping[str, Key], keys: Sequence[KeySpend], now: float) -> Problems:
+async def problems_of(store: Store, names: Mapping[str, NamedKey], keys: Sequence[KeySpend], now: float) -> Problems:
     rows = await store.read(
         f"""SELECT key, failures, failed_status, failed_at FROM key_days own
         WHERE day >= ? AND failed_at > ? AND failures > 0 AND (failures >= {FAILURES} OR tokens = 0)
@@ -54,6 +54,6 @@ async def problems_of(store: Store, names: Mapping[str, Key], keys: Sequence[Key
     failing = []
     for status in dict.fromkeys(row[2] for row in rows):
         own = [row for row in rows if row[2] == status]
-        labels = dict.fromkeys(names.get(sha256, Key(sha256)).label for sha256, *_ in own)
+        labels = dict.fromkeys(names.get(sha256, NamedKey(sha256)).label for sha256, *_ in own)
         failing.append(FailingProvider(status, list(labels), sum(row[1] for row in own), moment(own[0][3])))
     return Problems(failing, [SpentBudget(key.key, key.spent, key.enforced) for key in keys if key.spent])

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import Key, KeyStatus, read_key
+from loopstop.analysis.reports.key_names import KeyStatus, NamedKey, read_key
 from loopstop.analysis.reports.remedies.exemptions import exemptions
 from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
 from loopstop.analysis.reports.runs import Run, select_runs
@@ -55,7 +55,7 @@ async def _stop_before_lock(store: Store, config: Config | None, now: float, run
     return next(iter(await select_runs(store, config, now, before, run.session, int(run.id), run.reason.value)), run)
 
 
-def _toml(settings: Settings, key: Key) -> str:
+def _toml(settings: Settings, key: NamedKey) -> str:
     """For the key alone, if it has a name to set a policy by."""
     has_entry = key.status in (KeyStatus.ISSUED, KeyStatus.REVOKED, KeyStatus.CONFIGURED)
     policy = ("keys", key.name, "policy") if has_entry else ("policy",)

@@ -5,7 +5,7 @@ from math import ceil
 
 from msgspec.structs import astuple
 
-from loopstop.analysis.reports.key_names import Key
+from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.units import IN_ORDER
 from loopstop.config.tables import SettingPath
@@ -28,7 +28,7 @@ _MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Re
 _round_up = Context(prec=2, rounding=ROUND_CEILING).create_decimal
 
 
-async def higher_limits(store: Store, key: Key, run: Run) -> Settings:
+async def higher_limits(store: Store, key: NamedKey, run: Run) -> Settings:
     """The limit that stopped the run, and each other limit on a run that it would meet next."""
     if not (run.reason in BUDGET_REASONS or run.finished):
         return {}
@@ -48,7 +48,7 @@ async def higher_limits(store: Store, key: Key, run: Run) -> Settings:
     return settings
 
 
-def _had_default_dollars(key: Key, run: Run) -> bool:
+def _had_default_dollars(key: NamedKey, run: Run) -> bool:
     """Its spend is checked too, since a command that was given no configuration sees only the defaults."""
     default = BALANCED.run.money or 0
     was_near = AT_LEAST * run.spend.dollars * DOLLAR > default
@@ -69,7 +69,7 @@ async def _needs(store: Store, run: Run) -> Spend:
     return Spend(spend.rounds, spend.tool_calls, spend.tokens, ceil(spend.dollars * DOLLAR), spend.seconds) + more
 
 
-async def _used_with_others(store: Store, key: Key, run: Run, scope: Scope) -> Spend:
+async def _used_with_others(store: Store, key: NamedKey, run: Run, scope: Scope) -> Spend:
     """What has been spent in the run's session, or on the day or in the month of its stop."""
     sums = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
     if scope is Scope.SESSION:
