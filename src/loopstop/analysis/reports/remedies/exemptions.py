@@ -55,7 +55,7 @@ async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
 
 
 def _suspect_stretches(assessments: Sequence[StepAssessment], stop: int) -> Iterator[list[StepAssessment]]:
-    """New content clears suspicion. Yields the steps since the last of it before the stop, and later such ones."""
+    """Cuts the steps at each new content. Yields the stretch before the stop, and later ones that repeat too."""
     stretches: list[list[StepAssessment]] = [[]]
     for each in assessments:
         if each.is_step and each.kind is StepKind.CONTENT:
