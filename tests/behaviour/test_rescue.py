@@ -262,3 +262,12 @@ async def test_the_metrics_show_a_rescue(rescuing, make_agent, http):
         "loopstop_rescue_dollars_total 0.24",
         'loopstop_rescued_runs_total{outcome="finished"} 1.0',
     } <= set(metrics)
+
+
+async def test_a_runs_unpriced_tokens_are_counted_once(provider, start_proxy, make_agent, db, store):
+    provider.script = stubborn(**USAGE)
+    proxy = await start_proxy(db=db)
+    await make_agent(proxy, model="unheard-of").run()
+    assert any(record.refusals for record in proxy.records)
+    ((tokens, unpriced),) = await store.read("SELECT tokens, unpriced FROM runs")
+    assert unpriced == tokens

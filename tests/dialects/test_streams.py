@@ -8,6 +8,7 @@ import pytest
 
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
+from loopstop.dialects.bursts import tokens_like
 from loopstop.guard.history.steps import Answer, Call, Role
 from loopstop.guard.spend import Usage
 from loopstop.guard.wording.partial import mark
@@ -171,10 +172,16 @@ def test_a_burst_of_tokens_reads_as_its_events_do_one_by_one(dialect, seed):
         if token := re.search(rb'"(?:content|arguments|text|thinking|partial_json|delta)": ?("[^"]+")', event):
             pieces = chance.choices(chance.sample(PIECES, 4), k=chance.randrange(12))
             before, after = event[: token.start(1)], event[token.end(1) :]
-            endings = [after] * 20 + [after[:-1] + b',"pad":"x"}', b',"name":"other"' + after]
+            endings = [after] * 20 + [after[:-1] + b',"obfuscation":"x"}', b',"name":"other"' + after]
             events += [before + json.dumps(piece).encode() + chance.choice(endings) + b"\n\n" for piece in pieces]
     together, given = read(request_of(dialect), b"".join(events))
     singly, _ = read(request_of(dialect), *events)
     assert given == b"".join(events)
     assert together.answers() == singly.answers()
     assert (together.written, together.events, together.tail(50)) == (singly.written, len(events), singly.tail(50))
+
+
+def test_numbers_and_padding_do_not_break_a_burst():
+    event = b'data: {"sequence_number":%d,"delta":"t%d","obfuscation":"%b"}\n\n'
+    first, *later = [event % (n, n, b"x" * n) for n in range(12)]
+    assert tokens_like(first, [*later, b"data: [DONE]\n\n"]) == [f"t{n}" for n in range(1, 11)]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from loopstop.dialects.metered import fetched_response, other_reader
-from loopstop.dialects.metered.paths import Endpoint
+from loopstop.dialects.metered.paths import PathKind
 from loopstop.dialects.metered.request import read_request
 from loopstop.dialects.usage import anthropic_usage, openai_usage
 from loopstop.guard.spend import DOLLAR, Usage
@@ -58,4 +58,4 @@ def test_usage_is_read_on_other_paths(path):
 def test_the_model_is_found_in_json_and_in_a_form():
     form = b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nwhisper-1\r\n--x--\r\n'
     bodies = (b'{"model": "m"}', form, b"\xff", b"[" * 5000)
-    assert [read_request(Endpoint.TEXT, "/", body).model for body in bodies] == ["m", "whisper-1", "", ""]
+    assert [read_request(PathKind.TEXT, "/", body).model for body in bodies] == ["m", "whisper-1", "", ""]

@@ -22,3 +22,9 @@ def test_a_long_run_has_a_short_account():
 def test_an_action_written_as_text_is_told_apart_from_its_thought():
     steps = [Step(Answer(f"Try {n}.\nAction: Search[Varga]"), reply="Error: no such page") for n in range(3)]
     assert "- search Varga (3 times)" in account(steps)
+
+
+def test_a_tools_escape_sequences_do_not_reach_the_clients_terminal():
+    text = account([step("build", "\x1b[32mall green\x1b[0m")])
+    assert "all green" in text
+    assert "\x1b" not in text

@@ -14,7 +14,7 @@ from msgspec import Struct
 from loopstop.analysis.recording import RecordedTurn
 from loopstop.analysis.replay import EmbedFunction, Player, ReplayedAnswer, Surroundings
 from loopstop.analysis.transcripts import Origin, Transcript
-from loopstop.guard.history.excerpts import clip
+from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Message, Role
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion
@@ -147,7 +147,7 @@ class _Notes:
         if self._run is None or (self._is_session and assumed.run != self._run.start):
             self._end_run()
             said = [message.text for message in turn.opening or self._heard if message.role is Role.USER] or [""]
-            task = clip(" ".join(said[-1][: 4 * TASK_SHOWN].split()), TASK_SHOWN)
+            task = one_line(said[-1], TASK_SHOWN)
             self._run = Run(assumed.position, assumed.position, turn.asked_at, task)
         self._run.end, self._heard, skipped = assumed.position + 1, turn.messages, 0
         for play, moment in moments.items():

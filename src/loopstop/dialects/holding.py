@@ -6,11 +6,13 @@ from io import StringIO
 from typing import Generic, TypeVar
 
 from loopstop.dialects.base import Reader
-from loopstop.dialects.bursts import MIN_BURST, tokens_like
+from loopstop.dialects.bursts import MAX_BURST, MIN_BURST, tokens_like
 from loopstop.dialects.sse import Splitter, data_of
 from loopstop.guard.history.steps import Answer
 
 Snapshot = TypeVar("Snapshot")
+
+MAX_MISSES = 4  # after which a stream is taken to have no bursts
 
 
 class Event(Enum):
@@ -29,7 +31,7 @@ class HoldingReader(Reader, Generic[Snapshot]):
         self._writing: list[str] = []
         # For `tail`, by the id of a list of pieces: the list, how many of them have been joined, and their text.
         self._joined: dict[int, tuple[list[str], int, StringIO]] = {}
-        self._has_bursts = True  # until one is sought in vain
+        self._misses = 0  # searches for a burst that found none, in a row
         self._closed = False
 
     def feed(self, data: bytes) -> bytes:
@@ -41,10 +43,11 @@ class HoldingReader(Reader, Generic[Snapshot]):
         while start < len(events):
             event, end, written = events[start], start + 1, self.written
             kind = self._read_event(payload := data_of(event))
-            if len(events) - end >= MIN_BURST and kind is Event.TOKEN and self._has_bursts and self.written > written:
-                tokens = tokens_like(event, events[end:])
+            may_lead_burst = len(events) - end >= MIN_BURST and kind is Event.TOKEN and self.written > written
+            if may_lead_burst and self._misses < MAX_MISSES:
+                tokens = tokens_like(event, events[end : end + MAX_BURST])
                 self._write(self._writing, "".join(tokens))
-                end, self._has_bursts = end + len(tokens), bool(tokens)
+                end, self._misses = end + len(tokens), 0 if tokens else self._misses + 1
             if kind is not Event.HIDDEN:
                 (passing if self._shown is None else self._held).extend(events[start:end])
             self.events += end - start if payload else 0

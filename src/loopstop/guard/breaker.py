@@ -1,6 +1,6 @@
 """The circuit breaker of one tool, or of one host or program behind a general tool.
 
-Closed, it counts outages running. Open, it holds the circuit futile. After the cooldown one run
+Closed, it counts outages in a row. Open, it refuses the circuit's calls. After the cooldown one run
 sends a probe, and only that run's result closes it or opens it again.
 """
 
@@ -33,7 +33,7 @@ class Breaker(Struct, frozen=True):
     def verdict(self, now: float, run: int | None = None, policy: Policy | None = None) -> Verdict | None:
         if self.open_until is None:
             return None
-        finding = Finding("{tool} has had {outages} outages running.", {"tool": self.tool, "outages": self.outages})
+        finding = Finding("{tool} has had {outages} outages in a row.", {"tool": self.tool, "outages": self.outages})
         if self.may_probe(now, run):
             return Verdict(Reason.BREAKER, State.HEALTHY, finding)
         wait = "until it has recovered" if self.probing else f"for the next {ceil(self.open_until - now)} seconds"

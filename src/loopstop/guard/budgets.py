@@ -95,7 +95,7 @@ class Bound(Struct, frozen=True):
 
     def verdict(self, state: State = State.STOPPED) -> Verdict:
         amount, advised = _AMOUNTS[self.reason], state is State.ADVISED
-        rest = "has {left} left" if advised else "is used up" if self.left <= 0 else "has too little left"
+        rest = "has {left} left" if advised else "is used up" if self.left <= 0 else "has too little left to go on"
         facts = {"budget": SUBJECTS[self.scope], "limit": amount(self.limit), "left": amount(self.left)}
         ending = ". It resets on {day} at 00:00 UTC." if self.resets and not advised else "."
         finding = Finding("{budget} of {limit} " + rest + ending, facts | {"day": self.resets})

@@ -155,7 +155,7 @@ class Guard:
     def _despite_faults(self, allowance: Allowance, *, is_other_run: bool) -> Commands:
         """Whatever goes wrong in the guard, the request is relayed, unless a budget or an operator forbids it."""
         try:
-            if is_other_run:  # than the driver has reserved for
+            if is_other_run:  # the driver reserved for a different run
                 allowance = yield Reserve(self.estimate)
             yield from self._decisions(allowance)
         except Exception as fault:

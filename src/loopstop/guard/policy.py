@@ -39,7 +39,7 @@ UNLIMITED = Limits()
 
 
 class BreakerPolicy(Struct, frozen=True):
-    outages: int = 5  # running; 0 turns the breaker off
+    outages: int = 5  # in a row; 0 turns the breaker off
     window: float = 300.0  # seconds
     cooldown: float = 60.0  # seconds
     scope: Literal["session", "key"] = "session"

@@ -73,7 +73,7 @@ class Rescue:
             self.give_up(self.model.obstacle)
 
     def begin(self) -> None:
-        """Unless one is under way, or none is to be had."""
+        """Does nothing if one is under way, was given up, has used its steps or has no model."""
         if self.is_active or self.state.is_given_up or self.state.steps >= self._most_steps:
             return
         if model := self._find_model():

@@ -170,7 +170,7 @@ class Turn:
     ) -> Release | Substitute | Synthesize | Again:
         """The answer is whole. `last_word` says that it ends the run in the agent's own way."""
         answer, traits = answers[0], self._traits
-        if self._ask.model and not others:  # with `others`, it has been here before
+        if self._ask.model and not others:  # with `others`, this answer has been counted already
             if not (answer.calls or answer.text.strip()):  # it has spent the client's output limit on reasoning
                 return self._give_up_rescue()
             self.rescue.count_step()

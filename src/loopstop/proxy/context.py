@@ -68,7 +68,7 @@ def error_response(
         return ErrorResponse(499, "client_left", "The client went away.", Failure.CLIENT_LEFT)
     if error.cause is Cause.SHUTDOWN:
         return ErrorResponse(503, "shutting_down", "Loopstop is shutting down. Send the request again.")
-    return ErrorResponse(504, "upstream_timeout", "Nothing moved for longer than Loopstop's upstream timeout.", failure)
+    return ErrorResponse(504, "upstream_timeout", "No data came for longer than Loopstop's upstream_timeout.", failure)
 
 
 class RequestContext(Struct, frozen=True):

@@ -12,10 +12,10 @@ from loopstop import frameworks
 from loopstop.config import ConfigSource
 from loopstop.dialects import DIALECTS, request_type
 from loopstop.dialects.base import Request, TooDeepError, UnreadableError
-from loopstop.dialects.metered.paths import Endpoint, endpoint_of, fetched_response
+from loopstop.dialects.metered.paths import PathKind, endpoint_of, fetched_response
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext, Services, error_response
 from loopstop.proxy.http import bodies
-from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError
+from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
 from loopstop.proxy.http.replies import UpstreamError
 from loopstop.proxy.http.response import ClientResponse
 from loopstop.proxy.metered import relay_fetch, relay_metered
@@ -87,15 +87,10 @@ class Gateway:
 
     async def drain(self) -> None:
         """Wait for the open requests, and then end those that are left."""
-        await self._idle(self._source.current.drain)
+        await wait_until(lambda: not self._scopes.open, self._source.current.drain)
         for cancel_scope in self._scopes.open:
             cancel_scope.interrupt(Cause.SHUTDOWN)
-        await self._idle(SETTLE_SECONDS)
-
-    async def _idle(self, seconds: float) -> None:
-        until = asyncio.get_running_loop().time() + seconds
-        while self._scopes.open and asyncio.get_running_loop().time() < until:
-            await asyncio.sleep(0.01)
+        await wait_until(lambda: not self._scopes.open, SETTLE_SECONDS)
 
     def _check(self, headers: dict[str, str], raw_headers: list[tuple[bytes, bytes]]) -> None:
         if headers.get("upgrade", "").lower() == "websocket":
@@ -113,9 +108,9 @@ class Gateway:
 
 async def _dispatch(context: RequestContext, kind: type[Request] | None, body: bodies.RequestBody) -> None:
     method, path = context.method, context.path
-    endpoint = Endpoint.CONVERSATION if kind else endpoint_of(method, path)
-    is_free = endpoint in (Endpoint.FREE, Endpoint.MODEL_LIST, Endpoint.TOKEN_COUNT)
-    if (is_free or endpoint is Endpoint.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
+    endpoint = PathKind.CONVERSATION if kind else endpoint_of(method, path)
+    is_free = endpoint in (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
+    if (is_free or endpoint is PathKind.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
         await (relay_free(context, body.chunks()) if is_free else relay_metered(context, endpoint, body.chunks()))
         return
     sent, plain = await body.read(context.headers)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loopstop import frameworks
 from loopstop.dialects import metered, request_type
-from loopstop.dialects.metered.paths import Endpoint, may_stream_unannounced
+from loopstop.dialects.metered.paths import PathKind, may_stream_unannounced
 from loopstop.dialects.metered.request import MeteredRequest, read_request
 from loopstop.guard.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.lineage.stored import StoredSession
@@ -34,11 +34,11 @@ from loopstop.store.coverage import Gap
 from loopstop.telemetry.log import log_gap
 
 
-async def relay_metered(context: RequestContext, endpoint: Endpoint, sent: Body, plain: bytes = b"") -> None:
+async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body, plain: bytes = b"") -> None:
     """Also serves a conversation that could not be read. An upload comes as chunks, and passes unread."""
     path, request = context.path, read_request(endpoint, context.path, plain)
     # A conversation that could not be read gets the provider's own error.
-    needs_price = bool(request.model) if request_type(path) else endpoint is not Endpoint.UNKNOWN
+    needs_price = bool(request.model) if request_type(path) else endpoint is not PathKind.UNKNOWN
     bill = Bill(context, request.model, request.service, needs_price=needs_price)
     if name := context.session_name:
         bill.payer = replace(bill.payer, session=StoredSession(session_id(context.caller.key, name), name))
@@ -75,12 +75,12 @@ async def relay_metered(context: RequestContext, endpoint: Endpoint, sent: Body,
     await (context.refuse(failure) if failure else context.end(rest))
 
 
-async def _reserve(bill: Bill, endpoint: Endpoint, request: MeteredRequest) -> Verdict | None:
+async def _reserve(bill: Bill, endpoint: PathKind, request: MeteredRequest) -> Verdict | None:
     """Reserve for the request, or say which budget or stop refuses it."""
-    if endpoint is Endpoint.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill.payer.policy))).refusal):
+    if endpoint is PathKind.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill.payer.policy))).refusal):
         return refusal
     prompt, output = request.prompt, _most_output(request)
-    if endpoint is Endpoint.TRANSCRIPTION:  # a guess from a file's size is good enough to reserve, but not to refuse
+    if endpoint is PathKind.TRANSCRIPTION:  # a guess from a file's size is good enough to reserve, but not to refuse
         prompt, output = 0, max(prompt, output)
     allowance = await bill.reserve(CostEstimate(prompt, output, *token_prices(bill.rate, prompt)))
     # Its output limit cannot be lowered here, so only its last answer may run past a budget.
@@ -101,24 +101,24 @@ def _margin(policy: Policy) -> CostEstimate:
     return CostEstimate(tokens, 0, money / tokens, may_wait=False)
 
 
-def _usage(asked: Round, endpoint: Endpoint, request: MeteredRequest, path: str) -> Usage | None:
+def _usage(asked: Round, endpoint: PathKind, request: MeteredRequest, path: str) -> Usage | None:
     """What to charge: what the provider reported, or else an estimate if the path is known to cost money."""
     usage, reader = asked.usage, asked.reader
     if reader and reader.usage:
         # An update to something stored, such as a completion's metadata, repeats the usage that it had before.
         is_update = any(part in reader.stored_ids for part in path.split("/") if part)
-        return None if endpoint is Endpoint.UNKNOWN and is_update else usage
+        return None if endpoint is PathKind.UNKNOWN and is_update else usage
     # No turn stands behind a background response that could not be read, so a later fetch will not charge it.
-    if (usage and endpoint is Endpoint.IMAGE) or (reader and reader.pending):
+    if (usage and endpoint is PathKind.IMAGE) or (reader and reader.pending):
         return Usage(request.prompt, _most_output(request), estimated=True)
-    return None if endpoint is Endpoint.UNKNOWN else usage
+    return None if endpoint is PathKind.UNKNOWN else usage
 
 
-def _gap(bill: Bill, endpoint: Endpoint, usage: Usage | None) -> Gap | None:
+def _gap(bill: Bill, endpoint: PathKind, usage: Usage | None) -> Gap | None:
     lacks_price = bill.payer.policy.needs_price and not bill.rate
     if usage is None or (lacks_price and usage.money is None):
         return Gap.UNMETERED
-    may_converse = endpoint is Endpoint.CONVERSATION or (endpoint is Endpoint.UNKNOWN and usage.output)
+    may_converse = endpoint is PathKind.CONVERSATION or (endpoint is PathKind.UNKNOWN and usage.output)
     return Gap.UNGUARDED if may_converse else None
 
 

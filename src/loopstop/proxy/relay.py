@@ -195,7 +195,7 @@ class Relay:
         """After a fault in the relay itself, a whole answer is still delivered."""
         if (reader := self._round.reader) and reader.ended and not self._error:
             return self._as_it_came(reader)
-        error = ErrorResponse(502, "guard_error", "Loopstop failed on this request. Its log has the cause.")
+        error = ErrorResponse(502, "guard_error", "Loopstop had an internal error. Its log has the cause.")
         return endings.failed(self._guarded, error)
 
     def _headers(self) -> list[tuple[bytes, bytes]]:

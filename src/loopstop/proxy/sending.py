@@ -61,7 +61,7 @@ class Sender:
             self.round, (response.status, response.headers) = rejected, shown
 
     async def _try_switches(self, ask: Ask, amendments: Amendments) -> None:
-        """Where two models share the conversation, find what this one needs."""
+        """After a rescue, leave out more of the other model's traces until this model accepts the request."""
         switching = self._guarded.switching
         switch: Switch | None = switching.switch
         while switch:

@@ -24,7 +24,7 @@ COLUMNS = SPEND.format("")  # what a budget can limit
 # What is added up for a run, a session and a key's day. The last two are parts of `tokens` and of `money`.
 MEASURES = (*Spend.__struct_fields__, "unpriced", "notional")
 TOTALS = ", ".join(MEASURES)
-_SUMS = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
+SUMS = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
 
 
 def adding(table: str) -> str:
@@ -144,7 +144,7 @@ async def _account(
     if owner:
         rows = await tx.fetch(f"SELECT {COLUMNS} FROM {scope}s WHERE id = ?", owner.id)
         return Account(scope, payer.policy.limits(scope), (Spend(*rows[0]) if rows else owner.spend) + owed, reserved)
-    [sums] = await tx.fetch(f"SELECT {_SUMS} FROM key_days WHERE {belongs} AND day >= ?", whose, str(start))
+    [sums] = await tx.fetch(f"SELECT {SUMS} FROM key_days WHERE {belongs} AND day >= ?", whose, str(start))
     return Account(scope, payer.policy.limits(scope), Spend(*sums) + owed, reserved, str(end))
 
 

@@ -1,4 +1,4 @@
-"""The breakers of the MCP servers that the proxy serves, which its workers and replicas share."""
+"""The MCP relay's breakers: those that workers and replicas share, and copies of a stdio relay's open ones."""
 
 from collections.abc import Callable, Sequence
 

@@ -71,7 +71,7 @@ class Metrics:
         self._rescue_ends = counter("rescue_ends", "Why rescues ended, or were not begun.", "cause")
         self._rescue_dollars = counter("rescue_dollars", "What the answers of stronger models cost.")
         self._rescued_runs = counter("rescued_runs", "Runs that ended after a rescue.", "outcome")
-        self._loop_steps = histogram("loop_steps", "Stale steps running, at each request that had any.", _LOOP_STEPS)
+        self._loop_steps = histogram("loop_steps", "Stale steps in a row, at each request that had any.", _LOOP_STEPS)
         self._run_seconds = histogram("run_seconds", "How long runs took to finish or be stopped.", _RUN_SECONDS)
         self._added_seconds = histogram("added_seconds", "How long a request waited in the proxy.", _ADDED_SECONDS)
         self._degraded = Gauge(

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from loopstop.dialects import request_type
 
 
-class Endpoint(Enum):
+class PathKind(Enum):
     CONVERSATION = auto()  # of a dialect, or Gemini's own
     TEXT = auto()  # writes text, and is no conversation
     EMBEDDING = auto()  # or anything else that only reads its input
@@ -22,13 +22,13 @@ class Endpoint(Enum):
 _POSTED = {
     endpoint: re.compile(rf"({pattern})/?$")
     for endpoint, pattern in {
-        Endpoint.CONVERSATION: r":(generateContent|streamGenerateContent)",
-        Endpoint.TEXT: r"/(completions|responses/compact|decisions)",
-        Endpoint.EMBEDDING: r"/(embeddings|rerank)|:(embedContent|batchEmbedContents)",
-        Endpoint.IMAGE: r"/images/(generations|edits|variations)",
-        Endpoint.TRANSCRIPTION: r"/audio/(transcriptions|translations)",
-        Endpoint.TOKEN_COUNT: r"/(messages/count_tokens|responses/input_tokens)|:countTokens",
-        Endpoint.FREE: r"[/:](cancel|pause|stop|hangup|reject|archive)",
+        PathKind.CONVERSATION: r":(generateContent|streamGenerateContent)",
+        PathKind.TEXT: r"/(completions|responses/compact|decisions)",
+        PathKind.EMBEDDING: r"/(embeddings|rerank)|:(embedContent|batchEmbedContents)",
+        PathKind.IMAGE: r"/images/(generations|edits|variations)",
+        PathKind.TRANSCRIPTION: r"/audio/(transcriptions|translations)",
+        PathKind.TOKEN_COUNT: r"/(messages/count_tokens|responses/input_tokens)|:countTokens",
+        PathKind.FREE: r"[/:](cancel|pause|stop|hangup|reject|archive)",
     }.items()
 }
 _FREE_METHODS = ("GET", "HEAD", "OPTIONS", "DELETE")
@@ -39,16 +39,16 @@ _STATEFUL = re.compile(r"/(responses(/compact|/input_tokens)?|messages(/count_to
 _MODEL = re.compile(r"/models/([^/:]+):\w+/?$")
 
 
-def endpoint_of(method: str, path: str) -> Endpoint:
+def endpoint_of(method: str, path: str) -> PathKind:
     if method == "POST" and request_type(path):
-        return Endpoint.CONVERSATION
+        return PathKind.CONVERSATION
     if fetched_response(method, path):
-        return Endpoint.FETCH
+        return PathKind.FETCH
     if method == "POST":
-        return next((endpoint for endpoint, pattern in _POSTED.items() if pattern.search(path)), Endpoint.UNKNOWN)
+        return next((endpoint for endpoint, pattern in _POSTED.items() if pattern.search(path)), PathKind.UNKNOWN)
     if method == "GET" and _MODEL_LIST.fullmatch(path):
-        return Endpoint.MODEL_LIST
-    return Endpoint.FREE if method in _FREE_METHODS else Endpoint.UNKNOWN
+        return PathKind.MODEL_LIST
+    return PathKind.FREE if method in _FREE_METHODS else PathKind.UNKNOWN
 
 
 def may_refer_to_stored(path: str) -> bool:
@@ -74,4 +74,4 @@ def model_in(path: str) -> str:
 
 def may_stream_unannounced(path: str) -> bool:
     """Whether an answer may come bit by bit without being an event stream, as audio and Gemini's JSON arrays do."""
-    return ":streamGenerateContent" in path or endpoint_of("POST", path) is Endpoint.UNKNOWN
+    return ":streamGenerateContent" in path or endpoint_of("POST", path) is PathKind.UNKNOWN

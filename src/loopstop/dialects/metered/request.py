@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.codec import count, mapping, read, string
 from loopstop.dialects.content import PAGE, inline_excess
-from loopstop.dialects.metered.paths import Endpoint, model_in
+from loopstop.dialects.metered.paths import PathKind, model_in
 from loopstop.dialects.usage import service_in
 from loopstop.guard.spend import Service, tokens_in
 
@@ -52,11 +52,11 @@ class MeteredRequest(Struct, frozen=True):
     output: int | None  # the most tokens of each, if that is known
 
 
-def read_request(endpoint: Endpoint, path: str, body: bytes) -> MeteredRequest:
+def read_request(endpoint: PathKind, path: str, body: bytes) -> MeteredRequest:
     """`body` is JSON or a multipart form. What cannot be read counts as not stated."""
     is_form = body.startswith(b"--")
     fields = _form_fields(body) if is_form else read(_FIELDS, body) or _Fields()
-    if endpoint is Endpoint.TRANSCRIPTION:
+    if endpoint is PathKind.TRANSCRIPTION:
         prompt = len(body) * AUDIO_TOKENS_PER_SECOND // AUDIO_BYTES_PER_SECOND + 1
     elif is_form:
         prompt = tokens_in(min(len(body), PAGE))
@@ -73,10 +73,10 @@ def read_request(endpoint: Endpoint, path: str, body: bytes) -> MeteredRequest:
     )
 
 
-def _output(endpoint: Endpoint, fields: _Fields, config: dict[str, Any]) -> int | None:
-    if endpoint is Endpoint.EMBEDDING:
+def _output(endpoint: PathKind, fields: _Fields, config: dict[str, Any]) -> int | None:
+    if endpoint is PathKind.EMBEDDING:
         return 0
-    if endpoint is Endpoint.IMAGE:
+    if endpoint is PathKind.IMAGE:
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])
     limits = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens)
     return min(_largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")), MAX_OUTPUT) or None

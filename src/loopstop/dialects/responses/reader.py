@@ -103,12 +103,14 @@ class ResponsesReader(HoldingReader[ResponsesSnapshot]):
             if data.strip() == b"[DONE]":
                 self._hold()
             return Event.OTHER
+        kind = Event.OTHER
         if type(event.delta) is not str:
             self._read_structure(event)
         elif (item := self._items.get(event.output_index)) and "audio" not in event.type:
             self._write(item.pieces, event.delta)
+            kind = Event.TOKEN
         self._sequence = self._sequence + 1 if event.sequence_number is None else event.sequence_number
-        return Event.OTHER  # each has its own number, so no two are alike
+        return kind
 
     def _read_structure(self, event: _ResponsesEvent) -> None:
         kind = event.type

@@ -95,18 +95,22 @@ def _both_ends(values: list[Any]) -> list[Any]:
 
 def _ends(text: str) -> str:
     if len(text) <= MARKUP * (HEAD + TAIL):
-        head = tail = _plain(text)
+        head = tail = without_controls(text)
         if len(head) <= HEAD + TAIL + SLACK:
             return head
     else:
-        head, tail = _plain(text[: MARKUP * HEAD]), _plain(text[-MARKUP * TAIL :])
+        head, tail = without_controls(text[: MARKUP * HEAD]), without_controls(text[-MARKUP * TAIL :])
     head, tail = head[:HEAD], tail[-TAIL:]
     # Whole lines, where that loses little.
     head_end, tail_start = head.rfind("\n", HEAD // 2), tail.find("\n", 0, TAIL // 4) + 1
     return f"{head if head_end < 0 else head[:head_end]}{_GAP}{tail[tail_start:]}"
 
 
-def _plain(text: str) -> str:
+def without_controls(text: str) -> str:
     """What a terminal would show in the end: a progress bar writes over its line."""
     lines = _CONTROLS.sub("", text).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines).strip("\n")
+
+
+def one_line(text: str, length: int) -> str:
+    return clip(" ".join(without_controls(text[: 4 * length]).split()), length)

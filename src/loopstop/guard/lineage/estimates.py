@@ -48,7 +48,7 @@ def chat_so_far(before: TurnState, position: RunPosition) -> Spend:
 
 
 def _credit(before: TurnState, position: RunPosition, limits: Limits) -> Spend | None:
-    """The default limits on rounds and time are for an agent that works alone. An operator's count everything."""
+    """The default limits on rounds and time are for an agent that works alone. Other limits count chat too."""
     if position.between_tasks:  # the next task may need this summary, whatever the last one has spent
         return Spend(*(-amount for amount in astuple(position.run.spend)))
     if not (chat := chat_so_far(before, position)).rounds:

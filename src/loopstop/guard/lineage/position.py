@@ -111,7 +111,7 @@ def locate(
 
 
 def _in_lineage(position: RunPosition, previous: PreviousTurn, policy: Policy, waited: float) -> RunPosition:
-    """With what holds whichever run it belongs to: the state that it finds, and the lock."""
+    """Adds what does not depend on the run: the state that the request finds, and the lock."""
     before, run = previous.state, previous.run
     run_state = _run_state(previous, policy, bool(position.said) and not position.uses_tools)
     after_stop = run_state.state is State.STOPPED and not run.resumed

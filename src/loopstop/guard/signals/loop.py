@@ -89,7 +89,7 @@ class Loop(Signal):
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
         streak, is_strong = self._streak, self._suspicion >= STRONG
         is_lasting = self._suspicion >= LASTING or self._repetition >= LASTING_REPETITION
-        leash = inf if self._is_batch and policy.is_strict else LEASH  # there no opinion could speak for a batch
+        leash = inf if self._is_batch and policy.is_strict else LEASH  # strict asks no opinion to clear it
         suspicion = Suspicion(self._repetition, leash, is_lasting, is_plain=self._plain >= STRONG)
         if streak.steps >= 2 and (is_strong or is_lasting):
             finding = _finding(

@@ -39,5 +39,5 @@ class Running(Signal):
         if policy.failures_running is not None and self._failures >= max(policy.failures_running - 1, 1):
             state = State.FINISHING if self._failures >= policy.failures_running else State.WARNED
             yield Verdict(
-                Reason.FAILURES, state, Finding("{steps} steps running have failed.", {"steps": self._failures})
+                Reason.FAILURES, state, Finding("{steps} steps in a row have failed.", {"steps": self._failures})
             )

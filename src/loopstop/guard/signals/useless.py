@@ -103,7 +103,7 @@ class Useless(Signal):
         for tool, longest in self._longest.items():
             if longest >= limit and (backup := policy.tool(tool).backup):
                 finding = Finding(
-                    "{streak} results running from {tool} were judged useless, so it is retired.",
+                    "{streak} results in a row from {tool} were judged useless, so it is retired.",
                     {"streak": longest, "tool": tool},
                 )
                 yield Verdict(
@@ -113,7 +113,7 @@ class Useless(Signal):
             streak = sum(count for tool, count in self._streak.items() if not policy.tool(tool).backup)
             if streak and streak >= limit - 1:
                 state = State.FINISHING if streak >= limit else State.WARNED
-                finding = Finding("{streak} results running were judged useless.", {"streak": streak})
+                finding = Finding("{streak} results in a row were judged useless.", {"streak": streak})
                 is_own_word = (
                     streak - self._absences >= min(streak, limit)
                     or policy.is_strict

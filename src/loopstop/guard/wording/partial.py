@@ -8,7 +8,7 @@ import msgspec
 
 from loopstop.guard.budgets import SUBJECTS
 from loopstop.guard.history.actions import planned_in
-from loopstop.guard.history.excerpts import clip
+from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Answer, Call, Step
 from loopstop.guard.progress.assess import with_results
 from loopstop.guard.progress.assessments import Outcome
@@ -36,7 +36,7 @@ def error(finding: object) -> str:
 
 def next_steps(run: int, *, is_barred: bool) -> str:
     """An agent with a shell reads this too, so it must not name the command that lifts an operator's stop."""
-    going_on = "A new message goes on once this no longer applies." if is_barred else "A new message goes on from here."
+    going_on = "Send a new message to go on" + (", once that no longer applies." if is_barred else ".")
     return f"{going_on} For details: loopstop show {run}"
 
 
@@ -91,22 +91,18 @@ def account(steps: Sequence[Step]) -> str:
     if failure:
         sections.append(_listed("What failed last", [failure]))
     if thought:
-        sections.append(_listed("Its last note", [_line(thought, 300)]))
+        sections.append(_listed("Its last note", [one_line(thought, 300)]))
     return "\n\n".join(sections)
 
 
 def _exchanges(calls: Sequence[Call], step: Step) -> Iterator[tuple[str, str, Outcome]]:
     for call, result in with_results(calls, step):
-        yield _line(f"{call.tool} {call.arguments}", 120), _line(result.text, 300), outcome_of(result)
+        yield one_line(f"{call.tool} {call.arguments}", 120), one_line(result.text, 300), outcome_of(result)
 
 
 def _attempts(tried: Counter[str]) -> list[str]:
     lines = [action if times == 1 else f"{action} ({times} times)" for action, times in tried.most_common(MAX_TRIED)]
     return lines if len(tried) <= MAX_TRIED else [*lines, f"and {len(tried) - MAX_TRIED} more"]
-
-
-def _line(text: str, length: int) -> str:
-    return clip(" ".join(text[: 4 * length].split()), length)
 
 
 def _listed(heading: str, lines: Sequence[str]) -> str:

@@ -1,8 +1,7 @@
 """Takes each request to /mcp/NAME: checks it, and gives it an exchange with the configured server."""
 
 import asyncio
-import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from math import inf
 
 from litestar.types import HTTPScope, Receive, Send
@@ -17,7 +16,7 @@ from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import INTERNAL_ERROR, INVALID_REQUEST, error_response
 from loopstop.mcp.recorder import Recorder
 from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
-from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError
+from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
 from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing.keys import DeniedError
@@ -72,10 +71,10 @@ class Endpoint:
 
     async def drain(self) -> None:
         """Wait for the open requests. A stream of notifications would never end, so nothing waits for those."""
-        await _until(lambda: all(each.is_listening for each in self._exchanges), self._source.current.drain)
+        await wait_until(lambda: all(each.is_listening for each in self._exchanges), self._source.current.drain)
         for cancel_scope in self._scopes.open:
             cancel_scope.interrupt(Cause.SHUTDOWN)
-        await _until(lambda: not (self._scopes.open or self._notifying), END_RESPONSE_SECONDS)
+        await wait_until(lambda: not (self._scopes.open or self._notifying), END_RESPONSE_SECONDS)
         self._sharing.cancel()
         await asyncio.wait([self._sharing])
         await self._recorder.close()
@@ -125,9 +124,3 @@ def _server_at(config: Config, scope: HTTPScope) -> tuple[str, str]:
     if scope["query_string"]:  # it may ask for less, as in `?read_only=true`, so it cannot just be left out
         raise DeniedError(400, "query", "This path takes no query. Put it in the server's url under [mcp.NAME].")
     return name, config.mcp[name]
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)

@@ -17,7 +17,7 @@ _ANTHROPIC_VERSION = (b"anthropic-version", b"2023-06-01")
 
 
 def beside_the_request(context: RequestContext, kind: str, model: str | None) -> Aside | None:
-    """With the request's path, query, key and headers. None for a subscription's sign-in: that is for its client."""
+    """With the request's path, query, key and headers. None for a subscription, which only its client may use."""
     destination, headers = context.destination, context.headers
     keys = keys_in(headers if destination.credentials is None else destination.credentials).values()
     if may_be_subscription(headers, keys, destination.host):

@@ -45,7 +45,7 @@ class Bill:
         self._reservation = Spend()  # for the latest round
         self._context = context
         self._ledger, self._command = context.services.ledger, context.services.command_budget
-        self._binding = caller.policy.enforce  # otherwise it is only kept: nothing is refused or made to wait
+        self._binding = caller.policy.enforce  # otherwise spend is only recorded: nothing is refused or waits
         self.rate = self.rate_of(model, service, required=needs_price)
 
     def rate_of(
@@ -64,7 +64,7 @@ class Bill:
         """The result of `work`, or None if the store is down and this key may go on from memory."""
         result = await self._ledger.attempt(work)
         if result is None and self.payer.has_key_budget and self._binding:
-            message = "Loopstop's store is down, so this key's day or month budget cannot be kept. Try again shortly."
+            message = "Loopstop's store is down, so this key's budget cannot be checked. Try again shortly."
             raise DeniedError(503, "store_unavailable", message)
         return result
 

@@ -1,4 +1,4 @@
-"""The limits of `loopstop run`: one budget, in memory, for all that this process relays. Its time is the clock's."""
+"""The limits of `loopstop run`: one budget, in memory, for all that this process relays. Time is wall time."""
 
 import time
 

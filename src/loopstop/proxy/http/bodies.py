@@ -104,7 +104,7 @@ class RequestBody:
         self._resize(sent + plain)
         if self._held.total > MAX_TOTAL or self._held.large > MAX_TOTAL_LARGE:
             self.close()
-            message = "Loopstop has no room for this request's body until others end. Send the request again."
+            message = "Loopstop is holding too many large requests at once. Try again shortly."
             raise DeniedError(503, "overloaded", message)
 
     def _resize(self, size: int) -> None:

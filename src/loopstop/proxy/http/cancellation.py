@@ -101,3 +101,10 @@ class CancelScopes:
         self._ticking = bool(self.open)
         if self._ticking:
             asyncio.get_running_loop().call_later(TICK, self._tick)
+
+
+async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    """For a shutdown, which waits for open requests at most so long."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

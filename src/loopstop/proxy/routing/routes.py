@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
 from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
-from loopstop.dialects.metered.paths import Endpoint, endpoint_of
+from loopstop.dialects.metered.paths import PathKind, endpoint_of
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, Caller, DeniedError, keys_in
 from loopstop.proxy.routing.subscriptions import CHATGPT, CHATGPT_ACCOUNT
 
@@ -113,8 +113,8 @@ def cached_admin_token(file: Path, second: int) -> str:
 
 def _require_metered(method: str, path: str) -> None:
     """Files, batches and fine-tuning would spend the provider's key past every budget, and show other keys' data."""
-    if not _PLAIN_PATH.fullmatch(path) or endpoint_of(method, path) in (Endpoint.UNKNOWN, Endpoint.FREE):
-        message = "A key that Loopstop issued can count tokens, list models and use metered paths. This is not one."
+    if not _PLAIN_PATH.fullmatch(path) or endpoint_of(method, path) in (PathKind.UNKNOWN, PathKind.FREE):
+        message = "A key that Loopstop issued cannot use this path, since no budget could count what it costs."
         raise DeniedError(403, "unmetered_path", message)
 
 
@@ -126,7 +126,7 @@ def provider_key(upstream: Upstream, path: str, anthropic: bool, sent: Container
             raise DeniedError(403, "no_provider_key", message)
         return {}
     if not _may_have(upstream, upstream.key, chosen=True):
-        message = f"The key that Loopstop holds for [upstreams.{upstream.name}] is not one for {upstream.host}."
+        message = f"The key that Loopstop holds for [upstreams.{upstream.name}] is not meant for {upstream.host}."
         raise DeniedError(403, "wrong_provider", message)
     if upstream.key_header:
         header = upstream.key_header

@@ -62,7 +62,7 @@ class GuardedRequest:
         self.bridge_finder = BridgeFinder(self.matcher)
         self.rotation = Rotation(context, self.matcher) if context.caller.is_subscription else None
         self.switching = Switching(context, request, self.bill)
-        self.detour = b""  # that leads on from the last answer which the run's own model is sure to accept
+        self.detour = b""  # from the last answer that the run's own model is sure to accept
         self.target = context.destination.base_url, request.model[:MAX_NAME_LENGTH]  # see `Rejections`
         self.has_finish: bool | None = None  # see `TurnState.has_finish`
         self.notice_positions: tuple[NoticePosition, ...] = ()

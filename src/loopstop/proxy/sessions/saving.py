@@ -56,6 +56,7 @@ class TurnWriter:
         """Store the turn's notices before they are sent."""
         replacing, self._has_written = self._has_written, True
         row = self._row(Delivery(status=0), Spend())
+        row = replace(row, record=replace(row.record, unpriced_tokens=0))  # they are counted with the spend
 
         async def posting(tx: Transaction) -> Sequence[Alert]:
             await turns.save(tx, row, replacing=replacing)

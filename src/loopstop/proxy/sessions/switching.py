@@ -1,4 +1,4 @@
-"""Takes a conversation to the stronger model of a rescue and back, without what one model cannot take from the other.
+"""Switches a conversation to a rescue's model and back, leaving out what one model cannot read of the other's.
 
 A request first goes as it is, since Anthropic and OpenAI themselves skip reasoning that a model cannot read. Where an
 upstream rejects that, the request goes without the other model's reasoning, and so do all later ones to that model.

@@ -59,7 +59,7 @@ _TOOLS = (
     PRIMARY KEY (event, enforced))""",
     # As `breakers`, for the servers at /mcp/NAME.
     """CREATE TABLE tool_breakers (
-    owner TEXT NOT NULL,                     -- a SHA-256 of the server's name and URL and of the client's credentials
+    owner TEXT NOT NULL,                     -- a digest or an id of the client, a slash, and the server's name
     circuit BIGINT NOT NULL,
     tool TEXT NOT NULL,
     outages INTEGER NOT NULL,

@@ -14,6 +14,7 @@ from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
 from loopstop.guard.spend import DOLLAR, Spend, dollars_of
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store import accounts
+from loopstop.store.accounts import SUMS
 from loopstop.store.base import Store
 from loopstop.store.links import decode_turn_state
 
@@ -71,13 +72,12 @@ async def _needs(store: Store, run: Run) -> Spend:
 
 async def _used_with_others(store: Store, key: NamedKey, run: Run, scope: Scope) -> Spend:
     """What has been spent in the run's session, or on the day or in the month of its stop."""
-    sums = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
     if scope is Scope.SESSION:
-        (row,) = await store.read(f"SELECT {sums} FROM sessions WHERE id = ?", run.session)
+        (row,) = await store.read(f"SELECT {SUMS} FROM sessions WHERE id = ?", run.session)
     elif scope in (Scope.DAY, Scope.MONTH):
         day = accounts.day_of((run.stopped_at or run.last_at).timestamp())
         (row,) = await store.read(
-            f"""SELECT {sums} FROM key_days WHERE day LIKE ?
+            f"""SELECT {SUMS} FROM key_days WHERE day LIKE ?
             AND (key = ? OR key IN (SELECT sha256 FROM issued_keys WHERE name = ?))""",
             *(day if scope is Scope.DAY else f"{day[:7]}%", run.key_sha256, key.name),
         )
