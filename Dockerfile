@@ -8,7 +8,7 @@ ARG EMBEDDER=""
 ENV HF_HOME=/opt/models LOOPSTOP_EMBEDDER=$EMBEDDER
 
 WORKDIR /build
-COPY LICENSE README.md pins.txt pyproject.toml ./
+COPY LICENSE README.md hatch_build.py pins.txt pyproject.toml ./
 COPY src src
 RUN python -m venv /opt/loopstop \
  && case "$EMBEDDER" in "" | off | Xenova/all-MiniLM-L6-v2) extras=postgres ;; *) extras=postgres,sentence-transformers ;; esac \

@@ -14,7 +14,7 @@ demo: .venv/.product  ## watch a loop being ended; needs no key
 install: .venv/.product  ## only set up .venv/bin/loopstop
 
 test: .venv/.dev  ## tests that need PostgreSQL, nginx or Chromium skip without them, unless CI=true
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-clients: .venv/.dev  ## install every real agent framework, and run each through the proxy
 	LOOPSTOP_CLIENTS=all $(BIN)/pytest tests/clients $(ARGS)
@@ -49,10 +49,10 @@ clean:
 	$(PYTHON) -m venv .venv
 	@touch $@
 
-.venv/.product: .venv/.created pyproject.toml pins.txt
+.venv/.product: .venv/.created pyproject.toml hatch_build.py pins.txt
 	$(BIN)/$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev: .venv/.created pyproject.toml pins.txt
+.venv/.dev: .venv/.created pyproject.toml hatch_build.py pins.txt
 	$(BIN)/$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.product

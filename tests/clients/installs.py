@@ -4,11 +4,13 @@ LOOPSTOP_CLIENTS names the groups to test: `all`, or some of GROUPS with commas 
 `core` and `coding` are always among them.
 """
 
+import fcntl
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -34,13 +36,22 @@ def installed(group):
     pins = next(PINS.glob(f"{group}.*"))
     folder = CACHE / f"{group}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:12]}"
     done = folder / ".installed"
-    if not done.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        CACHE.mkdir(parents=True, exist_ok=True)
-        install = _conda if group == "llama-cpp" else _npm if pins.suffix == ".json" else _python
-        install(pins, folder)
-        done.touch()
+    with locked(folder.name):
+        if not done.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            install = _conda if group == "llama-cpp" else _npm if pins.suffix == ".json" else _python
+            install(pins, folder)
+            done.touch()
     return folder
+
+
+@contextmanager
+def locked(name):
+    """Test workers share the cache, so one makes a thing while the others wait for it."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _python(pins, folder):

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 from huggingface_hub import snapshot_download
 
-from tests.clients.installs import installed
+from tests.clients.installs import installed, locked
 
 SLOT_TOKENS = 1280
 
@@ -18,7 +18,8 @@ SLOT_TOKENS = 1280
 def llama_server(model, *, quantized=False, threads=1, slots=1):
     """Yields its origin. `model` is a name on Hugging Face. It answers `slots` requests at once."""
     install = installed("llama-cpp")
-    command = [install / "bin/llama-server", "--model", _weights(install, model, quantized)]
+    with locked("weights"):
+        command = [install / "bin/llama-server", "--model", _weights(install, model, quantized)]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --temp 0 --log-verbosity 1"

@@ -119,6 +119,13 @@ async def test_work_past_the_queues_limit_is_turned_away(scripted):
     assert embedder.status == "ready"
 
 
+async def test_a_request_that_comes_while_a_cached_model_loads_gets_its_vectors(embedder):
+    starting = Embedder(EmbedderSettings())
+    starting.start()
+    assert (await starting.embed(["plan"])).shape == (1, 384)
+    starting.close()
+
+
 async def test_it_can_be_turned_off(configure):
     embedder = Embedder(configure('embedder.backend = "off"').embedder)
     embedder.start()
@@ -126,7 +133,7 @@ async def test_it_can_be_turned_off(configure):
 
 
 def test_another_model_asks_for_the_extra(configure, monkeypatch):
-    monkeypatch.setattr(embedder_module, "find_spec", lambda _: None)
+    monkeypatch.setattr("loopstop.embeddings.encoders.find_spec", lambda _: None)
     embedder = Embedder(configure(f'embedder.model = "{MULTILINGUAL}"').embedder)
     assert not embedder.load()
     assert '"sentence-transformers" extra' in embedder.problem

@@ -241,7 +241,7 @@ async def test_a_store_that_is_down_blocks_neither_a_call_nor_the_exit(wrap, tmp
 
 
 def test_it_starts_without_the_proxys_libraries():
-    script = "import sys, loopstop.cli.mcp; print(*sys.modules)"
+    script = "import sys, loopstop.cli.mcp.process; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"aiohttp", "litestar", "numpy", "prometheus_client", "uvicorn", "loopstop.dialects"} & set(loaded)
 

@@ -1,34 +1,34 @@
 """The command line. Each command is `command` in the module of its name, imported only when it is wanted.
 
-Those that work on the store alone are in `operations`.
+Those that work on the store alone are in `operations`. The others import the module that does their work only when
+they run, so that `--help` is quick.
 """
 
+import atexit
+import gc
 import importlib
 import os
 from typing import Any
 
 import click
 
-from loopstop.config import ConfigError
-from loopstop.store.base import StoreError
-
 # The environment at start-up. Commands later set variables for their own libraries, such as OMP_NUM_THREADS.
 ENVIRONMENT = dict(os.environ)
 
 COMMANDS = {
-    "run": "Run a command behind a private proxy.",
+    "run": "Run an agent with Loopstop guarding its requests.",
     "serve": "Start the proxy and its dashboard.",
-    "demo": "Watch a loop being ended. Needs no key.",
-    "replay": "Show what the guard would have done to saved transcripts.",
-    "calibrate": "Derive budgets from healthy runs, with a guarantee.",
+    "demo": "Watch Loopstop stop a loop. Needs no API key.",
+    "replay": "Show what the guard would have done to saved sessions.",
+    "calibrate": "Work out budget limits from your past runs.",
     "report": "Summarize runs, stops and spend.",
     "runs": "List the latest runs.",
     "show": "Show a run's steps, and why it was stopped.",
-    "stop": "Stop a run's session.",
-    "resume": "Let a stopped session go on.",
-    "mcp": "Run an MCP server with timeouts, retries and breakers.",
-    "check": "Check the configuration, upstreams, store and model.",
-    "keys": "Create, list and revoke keys issued by the proxy.",
+    "stop": "Stop a session until you resume it.",
+    "resume": "Let a stopped session continue.",
+    "mcp": "Add timeouts, retries and circuit breakers to an MCP server.",
+    "check": "Check the configuration, providers, database and embedding model.",
+    "keys": "Create, list and revoke API keys for the proxy.",
 }
 _OPERATIONS = ("report", "runs", "show", "stop", "resume", "keys")
 
@@ -49,6 +49,10 @@ class Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        from loopstop.config import ConfigError
+        from loopstop.store.base import StoreError
+
+        atexit.register(gc.freeze)  # the collection at exit would take a tenth of a short command's time
         try:
             return super().invoke(ctx)
         except (ConfigError, StoreError) as error:
@@ -58,4 +62,8 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="loopstop")
 def main() -> None:
-    """Loopstop ends agent runs that have stopped learning anything, and keeps the others within budget."""
+    """Loopstop is a proxy between an LLM agent and its provider. It stops agents that are stuck in a loop, and
+    enforces budgets.
+
+    Try `loopstop demo` first. Then guard your own agent with `loopstop run -- COMMAND`.
+    """

@@ -1,24 +1,37 @@
 """Options that several commands share, and the store that `--db` names."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from typing import Any
 
 import click
 
 from loopstop.guard.policy import PROFILES
 from loopstop.store import Store, opened_store
 
+PATH = click.Path(exists=True, path_type=Path)
+
 config_option = click.option(
-    "--config", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="The TOML configuration."
+    "--config", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="The configuration file, in TOML."
 )
-db_option = click.option("--db", metavar="PATH_OR_URL", help="The store: an SQLite file or a postgresql:// URL.")
+db_option = click.option(
+    "--db", metavar="PATH_OR_URL", help="The database of runs (the store): an SQLite file or a postgresql:// URL."
+)
 profile_option = click.option(
-    "--profile", type=click.Choice(list(PROFILES), case_sensitive=False), help="The policy to start from."
+    "--profile",
+    type=click.Choice(list(PROFILES), case_sensitive=False),
+    help="How strict the guard is. steer only warns about loops; observe only records.  [default: balanced]",
 )
 upstream_option = click.option(
-    "--upstream", metavar="URL", help="Where all traffic goes: what OPENAI_BASE_URL used to hold."
+    "--upstream",
+    metavar="URL",
+    help="The provider's base URL, such as https://api.openai.com/v1. All requests go there.",
 )
-key_option = click.option("--key", metavar="NAME", help="A key's name, as in the configuration or `loopstop keys`.")
+
+
+def key_option(purpose: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option("--key", metavar="NAME", help=f"{purpose} Give its name, as `loopstop keys list` shows it.")
 
 
 def existing_store(db: str, advice: str) -> AbstractAsyncContextManager[Store]:

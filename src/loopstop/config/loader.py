@@ -141,7 +141,9 @@ def _policy(upstreams: dict[str, Upstream], place: SettingPath, *layers: Table) 
     if (name := policy.opinion.upstream) is not None:
         upstream = upstream_named(name, upstreams, setting := (*place, "opinion", "upstream"))
         if upstream.assumed and not upstream.holds_key:
-            raise SettingError(setting, f"the proxy holds no key for it; set key_env under [upstreams.{name}]")
+            raise SettingError(
+                setting, f"the proxy has no API key for that upstream; set key_env under [upstreams.{name}]"
+            )
     for pattern, _ in policy.tools:
         if "(" in pattern and split_pattern(pattern)[1] is None:
             raise SettingError((*place, "tools", pattern), 'expected ")" at its end, as in "bash(kubectl wait *)"')
@@ -162,7 +164,7 @@ def _by_sha256(keys: dict[str, KeySettings]) -> dict[str, KeySettings]:
     known: dict[str, KeySettings] = {}
     for key in keys.values():
         if key.sha256 and (first := known.setdefault(key.sha256, key)) is not key:
-            problem = f"is the same as that of {dotted(('keys', first.name))}; a key has one entry"
+            problem = f"is the same as that of {dotted(('keys', first.name))}; each key can have only one entry"
             raise SettingError(("keys", key.name, "sha256"), problem)
     return known
 
@@ -171,7 +173,9 @@ def _mcp_url(name: str, entry: Table) -> str:
     if "url" not in entry:
         raise SettingError(("mcp", name), 'needs a URL, such as url = "http://127.0.0.1:3000/mcp"')
     if "@" in urlsplit(url := str(entry["url"])).netloc:
-        raise SettingError(("mcp", name, "url"), "cannot hold a user or a password; the agent sends its credentials")
+        raise SettingError(
+            ("mcp", name, "url"), "cannot hold a user or a password; let the agent send its credentials in a header"
+        )
     return url
 
 
@@ -183,7 +187,9 @@ def _prices(entries: Table) -> tuple[tuple[str, Price], ...]:
             entry = entry | {"same_as": ""}
         given = entry.keys() - {"multipliers"}
         if not (given == {"same_as"} if "same_as" in given else given >= {"input", "output"}):
-            problem = "needs input and output, in dollars per million tokens, or else same_as in place of all figures"
+            problem = (
+                "needs input and output, in dollars per million tokens, or else same_as with the name of a priced model"
+            )
             raise SettingError(("prices", model), problem)
         prices.append((model.lower(), Price(**entry)))
     return tuple(prices)

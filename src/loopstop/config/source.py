@@ -7,13 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
 from msgspec.structs import replace
 
 from loopstop.config.loader import load
 from loopstop.config.settings import ConfigError, Options
-
-log = structlog.get_logger()
 
 POLL_EVERY = 0.25  # seconds
 # Fields that are used once, at the start, and what the file calls them.
@@ -36,10 +33,15 @@ class ConfigSource:
 
     async def reload(self) -> None:
         """Load the file again. If that fails, keep the old configuration and log why."""
+        import structlog  # slow to import, and most commands never reload
+
+        log = structlog.get_logger()
         self._loaded = self._versions()
         try:
             if (file := self.options.config) and (version := _version_of(file)) and version.size == 0:
-                raise ConfigError(f"{file}: is empty, as after a failed write; for the defaults, put a comment in it")
+                raise ConfigError(
+                    f"{file}: is empty, so saving it may have failed; if you want the defaults, put a comment in it"
+                )
             config = await asyncio.to_thread(load, self.options, provider_keys=True)
         except ConfigError as error:
             log.error("configuration not reloaded; the old one stays", cause=str(error))

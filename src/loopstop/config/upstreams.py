@@ -85,6 +85,6 @@ def _key_of(upstream: Upstream) -> str | None:
     else:
         return None
     if not (key and key.isascii() and key.isprintable()):
-        fault = "holds more than a key" if key else "is empty or not set"
+        fault = "holds more than a key, such as a second line" if key else "is empty or not set"
         raise SettingError(place, f"{holder} {fault}; put the provider's key in it")
     return key

@@ -4,14 +4,14 @@ import asyncio
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
+from contextlib import suppress
 from typing import Literal
 
 import structlog
 
 from loopstop.config import EmbedderSettings
 from loopstop.dialects.codec import encodable
-from loopstop.embeddings.encoders import Encoder, encoder_in, model_folder
+from loopstop.embeddings.encoders import Encoder, encoder_in, missing_library, model_folder
 from loopstop.guard.signals.base import Vectors
 
 log = structlog.get_logger()
@@ -35,13 +35,15 @@ class Embedder:
         self._waiting = 0
         self._closed = threading.Event()
         self._in_native_code = threading.Lock()
+        self._is_reading_cache = False  # at the start; that is soon over, so requests wait for it
 
     def start(self) -> None:
         """Load the model in the background, and keep trying whenever it is missing or has failed."""
         if self.status == "off":
-            log.info("embeddings are off; the guard counts instead")
+            log.info("embeddings are off; the guard only counts repeats")
             return
-        log.info("the embedding model is loading; until then the guard counts", model=self._settings.model)
+        log.info("the embedding model is loading; until then the guard only counts repeats", model=self._settings.model)
+        self._is_reading_cache = True
         # A daemon, so that a download never holds up the exit.
         threading.Thread(target=self._keep_loaded, name="embedder-loader", daemon=True).start()
 
@@ -49,21 +51,27 @@ class Embedder:
         """Load the model from the cache, or else fetch it. Blocks. If it fails, `problem` says why."""
         if self.status in ("off", "ready"):
             return self.status == "ready"
-        if self._settings.backend == "sentence-transformers" and find_spec("sentence_transformers") is None:
-            self._fail("missing", 'this model needs the "sentence-transformers" extra; install loopstop with it')
+        if problem := missing_library(self._settings):
+            self._fail("missing", problem)
             return False
         for online in (False, True) if download else (False,):
             try:
                 self._load(online)
             except Exception as error:  # each library has its own errors for a file that is absent or damaged
-                cause = _first_line(error) if online else "it has not been fetched yet"
+                cause = _first_line(error) if online else "it has not been downloaded yet"
             else:
                 return self._encoder is not None
+            finally:
+                self._is_reading_cache = False
         self._fail("missing", cause)
         return False
 
     async def embed(self, texts: Sequence[str]) -> "Vectors | None":
         """None if the model is not ready, is too busy or fails."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TIMEOUT):
+                while self.status == "loading" and self._is_reading_cache:
+                    await asyncio.sleep(0.01)
         if self.status != "ready" or not texts or self._waiting >= MAX_WAITING:
             return None
         self._waiting += len(texts)
@@ -114,7 +122,7 @@ class Embedder:
 
     def _fail(self, status: Status, cause: str) -> None:
         if self.status != status and not self._closed.is_set():
-            log.warning(f"the embedding model is {status}; the guard counts instead", cause=cause)
+            log.warning(f"the embedding model is {status}; the guard only counts repeats", cause=cause)
         self.status, self.problem = status, cause
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,6 +24,9 @@ REVISIONS = {
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
 }
 
+# The guard searches the vectors with FAISS, so they are of no use without it.
+_LIBRARIES = {"onnx": ("onnxruntime", "tokenizers", "faiss"), "sentence-transformers": ("faiss",), "off": ()}
+
 # Read when the libraries are imported. The first two turn off telemetry.
 _QUIET = {
     "ORT_DISABLE_TELEMETRY": "1",
@@ -34,15 +38,26 @@ _QUIET = {
 }
 
 
+def missing_library(settings: EmbedderSettings) -> str:
+    """Says which library these settings need and lack, if any. Imports none of them."""
+    if settings.backend == "sentence-transformers" and find_spec("sentence_transformers") is None:
+        return 'this model needs the "sentence-transformers" extra; install loopstop with it'
+    if absent := [name for name in _LIBRARIES[settings.backend] if find_spec(name) is None]:
+        return f"{absent[0]} is not installed, probably because it has no build for this system or this Python"
+    return ""
+
+
 def model_folder(settings: EmbedderSettings, *, download: bool) -> Path:
     """The folder that the settings name, or the model's folder in Hugging Face's cache. Raises if it is absent."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if (folder := Path(settings.model)).is_absolute():
         return folder
+    revision, offline = REVISIONS.get(settings.model), not download
+    if settings.backend == "onnx" and revision and offline:
+        return _cached_snapshot(settings.model, revision)
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    revision, offline = REVISIONS.get(settings.model), not download
     if settings.backend == "onnx":
         files = [
             hf_hub_download(settings.model, name, revision=revision, local_files_only=offline) for name in ONNX_FILES
@@ -51,6 +66,16 @@ def model_folder(settings: EmbedderSettings, *, download: bool) -> Path:
     return Path(
         snapshot_download(settings.model, revision=revision, allow_patterns=TRANSFORMER_FILES, local_files_only=offline)
     )
+
+
+def _cached_snapshot(model: str, revision: str) -> Path:
+    """By the cache's documented layout. The hub's own look-up imports its whole client, which would stay in memory."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision)
+    for name in ONNX_FILES:
+        (folder / name).stat()
+    return folder
 
 
 def encoder_in(folder: Path, settings: EmbedderSettings) -> Encoder:

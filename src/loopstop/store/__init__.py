@@ -17,12 +17,14 @@ async def open_store(db: str) -> Store:
     """Open a file or a postgresql:// URL, and create or migrate its tables. Raises `StoreError`."""
     if not db.startswith(("postgresql://", "postgres://")):
         from loopstop.store.engines.sqlite import SqliteStore
+        from loopstop.store.engines.sqlite_file import check_version
 
+        check_version()
         return await SqliteStore.open(Path(db))
     try:
         from loopstop.store.engines.postgres import PostgresStore
     except ModuleNotFoundError as error:
-        raise StoreError('PostgreSQL needs asyncpg: install loopstop with its "postgres" extra') from error
+        raise StoreError('PostgreSQL needs the asyncpg package; install loopstop with its "postgres" extra') from error
     return await PostgresStore.open(db)
 
 

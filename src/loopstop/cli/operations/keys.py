@@ -37,19 +37,24 @@ class ListedKey(Struct, frozen=True):
 
 @click.group()
 def command() -> None:
-    """Create, list and revoke keys issued by the proxy. Give it the --config or --db that `serve` has."""
+    """Create, list and revoke API keys for the proxy. Use the same --config or --db as for `loopstop serve`."""
 
 
 @command.command()
 @click.argument("name")
-@click.option("--upstream", metavar="NAME", help="The entry under [upstreams] that all its requests go to.")
+@click.option("--upstream", metavar="NAME", help="Send this key's requests to this entry under [upstreams].")
 @config_option
 @db_option
 def create(name: str, upstream: str | None, config: Path | None, db: str | None) -> None:
-    """Issue a key and print it, once. It gets the policy under [keys.NAME]."""
+    """Create a key and print it. It cannot be shown again.
+
+    Its settings are those under [keys.NAME] in the configuration.
+    """
     settings = load(Options(config=config, db=db))
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
-        raise click.ClickException("a key's name is up to 64 letters and digits, with . _ @ - between them")
+        raise click.ClickException(
+            "a key's name can have up to 64 letters, digits and . _ @ -, and starts with a letter or digit"
+        )
     if upstream is not None and upstream not in settings.upstreams:
         advice = suggestion(upstream, settings.upstreams)
         raise click.ClickException(f"--upstream: there is no such entry under [upstreams]; {advice}")
@@ -65,7 +70,9 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
     if config and name not in settings.keys:
         click.echo(f"It has the global policy until the configuration has [{dotted(('keys', name))}].", err=True)
     if config and settings.unknown_keys == "forward":
-        click.echo('Other keys still pass this proxy. To refuse them, set unknown_keys = "refuse".', err=True)
+        click.echo(
+            'The proxy still forwards requests with other keys. To refuse them, set unknown_keys = "refuse".', err=True
+        )
 
 
 @command.command("list")
@@ -73,7 +80,10 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
 @config_option
 @db_option
 def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
-    """List issued and configured keys, with what each has spent today and this month (UTC)."""
+    """List the keys and what each has spent.
+
+    It lists created keys and those in the configuration, with their spend today and this month (UTC).
+    """
     settings = load(Options(config=config, db=db))
     keys = _with_store(settings, lambda store: _listed(store, settings))
     if as_json:
@@ -90,7 +100,7 @@ def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
 @config_option
 @db_option
 def revoke(name: str, config: Path | None, db: str | None) -> None:
-    """Refuse a key from its next request on, in every process."""
+    """Revoke a key. Its next request is refused."""
     settings = load(Options(config=config, db=db))
     if not _with_store(settings, lambda store: issued_keys.revoke(store, name, time.time())):
         names = [key.name for key in _with_store(settings, issued_keys.every) if key.revoked_at is None]

@@ -19,13 +19,18 @@ from loopstop.cli.options import config_option, db_option
 @config_option
 @db_option
 @click.option(
-    "--days", type=click.IntRange(1, MAX_DAYS), default=DAYS, show_default=True, help="In UTC, today included."
+    "--days",
+    type=click.IntRange(1, MAX_DAYS),
+    default=DAYS,
+    show_default=True,
+    help="How many days to cover, including today (UTC).",
 )
 @json_option
 def command(config: Path | None, db: str | None, days: int, as_json: bool) -> None:
-    """Summarize runs, stops and spend, what enforcing would have saved, and whether agents act on their own judgment.
+    """Summarize runs, stops and spend.
 
-    It reads the store, so the proxy need not be running.
+    It also shows what stopping would have saved under the observe profile, and whether agents give up once they call
+    their results useless. It reads the database, so the proxy need not be running.
     """
 
     async def read(source: Source) -> tuple[Overview, Judgments]:

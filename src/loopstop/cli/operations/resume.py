@@ -18,9 +18,10 @@ from loopstop.store.controls import resume_session
 @config_option
 @db_option
 def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str | None) -> None:
-    """Lift an operator's stop of a session, and the lock that follows three stops in a row.
+    """Let a session continue after `loopstop stop`, or after three stops in a row have locked it.
 
-    ID is the id or the link of one of its runs, or its own name or id. Session, day and month budgets still hold.
+    ID is the session's name or id, or the id or dashboard link of one of its runs. Session, daily and monthly budgets
+    still apply.
     """
 
     async def resume(source: Source) -> tuple[Session, Session]:
@@ -36,4 +37,4 @@ def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str 
         goes_on = "A stopped run starts afresh at its next request. An agent that has exited must be started again."
         click.echo(paragraph(f"Resumed the {name}. {goes_on}"))
     else:
-        click.echo(paragraph(f"Nothing was holding the {name}."))
+        click.echo(paragraph(f"Nothing to resume: the {name} was not stopped or locked."))

@@ -29,18 +29,24 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
 @click.option(
     "--status",
     type=click.Choice([each.value for each in Status], case_sensitive=False),
-    help="Only those that have it now.",
+    help="List only runs with this status.",
 )
 @click.option(
     "--reason",
     type=click.Choice([each.value for each in Reason if each], case_sensitive=False),
     metavar="REASON",
-    help="Such as loop, useless or dollars.",
+    help="List only runs stopped for this reason, such as loop, useless or dollars.",
 )
-@key_option
-@click.option("--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="Only those started in the last N, in UTC.")
-@click.option("--asked", is_flag=True, help="Only observed runs on which just an opinion would have been asked.")
-@click.option("--finished", is_flag=True, help="Only those that the agent finished, whatever their status.")
+@key_option("List only the runs of this key.")
+@click.option(
+    "--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="List only runs started in the last N days (UTC)."
+)
+@click.option(
+    "--asked",
+    is_flag=True,
+    help="List only observed runs where the guard would have asked a model whether they were stuck, and no more.",
+)
+@click.option("--finished", is_flag=True, help="List only runs that the agent finished, whatever their status.")
 @click.option(
     "--limit",
     "-n",
@@ -48,9 +54,9 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
     metavar="N",
     default=LIMIT,
     show_default=True,
-    help="The most to list.",
+    help="How many runs to list.",
 )
-@click.option("--before", type=click.IntRange(0, MAX_ID), metavar="ID", help="Only those older than this run.")
+@click.option("--before", type=click.IntRange(0, MAX_ID), metavar="ID", help="List only runs older than this one.")
 @terminal.json_option
 @config_option
 @db_option

@@ -37,14 +37,16 @@ _COLOURS = {
 
 @click.command("show")
 @id_argument
-@click.option("--step", type=click.IntRange(1), metavar="N", help="A step to include, in a run of over 200.")
+@click.option(
+    "--step", type=click.IntRange(1), metavar="N", help="In a run of over 200 steps, show the part that has this step."
+)
 @json_option
 @config_option
 @db_option
 def command(words: tuple[str, ...], step: int | None, as_json: bool, config: Path | None, db: str | None) -> None:
     """Show a run's steps, what the guard did about them, and why it was stopped.
 
-    ID is a run's id or its link in the dashboard. A session's name or id stands for its latest run.
+    ID is a run's id or its link in the dashboard. With a session's name or id, it shows that session's latest run.
     """
 
     async def read(source: Source) -> Timeline:
@@ -133,7 +135,7 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
         marked = f"It is marked {run.review}." if run.review else ""
         yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
         if _goes_on_with_a_message(run, session):
-            yield paragraph("A new message to the agent goes on, in a new run.")
+            yield paragraph("To continue, send the agent a new message. That starts a new run.")
     if notes := list(sentences.standing(run, session, now)):
         yield from ("", *map(note, notes))
     if timeline.remedy:

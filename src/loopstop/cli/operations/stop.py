@@ -19,9 +19,9 @@ from loopstop.store.controls import stop_session
 @config_option
 @db_option
 def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str | None) -> None:
-    """Stop a session from its next request on, in every process, until it is resumed.
+    """Stop a session, starting with its next request, until you run `loopstop resume`.
 
-    ID is the id or the link of one of its runs, or its own name or id.
+    ID is the session's name or id, or the id or dashboard link of one of its runs.
     """
 
     async def stop(source: Source) -> tuple[Session, Session]:

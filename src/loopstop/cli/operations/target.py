@@ -1,8 +1,6 @@
 """The store that a command works on, and the run or session that its ID stands for."""
 
 import asyncio
-import atexit
-import gc
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -34,11 +32,10 @@ def with_store(config: Path | None, db: str | None, use: Callable[[Source], Awai
     async def run() -> T:
         settings = load(Options(config=config, db=db))
         async with existing_store(
-            settings.db, "start the proxy first, or give the --db or --config that it has"
+            settings.db, "start the proxy first, or use the same --db or --config as it does"
         ) as store:
             return await use(Source(store, settings, settings if config else None))
 
-    atexit.register(gc.freeze)  # the collection at exit would take a tenth of the command's time
     return asyncio.run(run())
 
 
@@ -50,7 +47,9 @@ async def find_run(source: Source, words: tuple[str, ...]) -> int:
     session = await _session_in(source, text)
     ((latest,),) = await source.store.read("SELECT MAX(id) FROM runs WHERE session = ?", session)
     if latest is None:
-        raise click.ClickException("that session has no run: it made no request of a conversation, or they are too old")
+        raise click.ClickException(
+            "that session has no runs: it made no chat requests, or its runs were deleted for their age"
+        )
     return int(latest)
 
 
@@ -80,7 +79,7 @@ async def _session_in(source: Source, text: str) -> str:
     if len(rows) > 1:
         sessions = [await read_session(source.store, session, source.config) for session, _ in rows]
         choices = "".join("\n  " + printable(f"{each.id}  {each.name}  key {each.key}") for each in sessions if each)
-        raise click.ClickException(f"several sessions have that name; give the id of one, the latest first:{choices}")
+        raise click.ClickException(f"several sessions have that name; give one of these ids (newest first):{choices}")
     if not rows:
         raise _not_found(source, text)
     return str(rows[0][0])
@@ -89,5 +88,5 @@ async def _session_in(source: Source, text: str) -> str:
 def _not_found(source: Source, text: str) -> click.ClickException:
     return click.ClickException(
         f'{printable_name(source.settings.db)} has no run or session "{printable(clip(text, 80))}"; '
-        "give the --db or --config that the proxy has, or see `loopstop runs`"
+        "use the same --db or --config as the proxy, or see `loopstop runs`"
     )

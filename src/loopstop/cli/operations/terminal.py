@@ -23,7 +23,7 @@ _GAP = "  "
 _COLOURS = {"good": "green", "info": "blue", "warn": "yellow", "bad": "red"}
 
 json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Write JSON, shaped as the dashboard's API gives it."
+    "--json", "as_json", is_flag=True, help="Write JSON, in the same format as the dashboard's API."
 )
 
 

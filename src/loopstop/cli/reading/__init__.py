@@ -23,7 +23,6 @@ from loopstop.config import Config
 
 T = TypeVar("T")
 
-PATH = click.Path(exists=True, path_type=Path)
 MAX_HELD = 100  # problems of a file in a folder, before its first transcript
 
 

@@ -36,8 +36,6 @@ class RecordedPrices:
 
     def _look_up(self, model: str, service: Service) -> "Rate | None":
         from loopstop.proxy.billing.prices import rate_of
-        from loopstop.proxy.routing.routes import Destination
+        from loopstop.proxy.routing.routes import destination_at
 
-        upstream = self._config.upstream
-        destination = Destination(upstream.url, upstream.host, None, upstream.provider, upstream.url)
-        return rate_of(self._config, destination, model, service)
+        return rate_of(self._config, destination_at(self._config.upstream), model, service)

@@ -1,53 +1,32 @@
-"""`loopstop replay`. Its output is written by `summary`, by `rows` for --json, and by `explanation` for --explain."""
+"""`loopstop replay`. `playing` does the work.
+
+The output is written by `summary`, by `rows` for --json, and by `explanation` for --explain.
+"""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import click
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
 
-from loopstop.analysis.outcomes import Outcome, outcome_of
-from loopstop.analysis.replay import Player, Surroundings
-from loopstop.analysis.savings import Savings
-from loopstop.analysis.transcripts import Transcript
-from loopstop.cli.options import config_option, key_option, profile_option
-from loopstop.cli.reading import PATH, Transcripts
-from loopstop.cli.replay.embedding import LocalEmbedding
-from loopstop.cli.replay.explanation import explanation
-from loopstop.cli.replay.rows import row_of
-from loopstop.cli.replay.summary import run_lines, summary
-from loopstop.config import Config, Options, load
-from loopstop.config.values import suggestion
-from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Opinion
-
-_OPINIONS = {"none": None, "stuck": Opinion.STUCK, "working": Opinion.WORKING}
-
-
-class _Played(Struct, frozen=True):
-    outcome: Outcome
-    steps: list[str]  # for --explain
-    embedding_problem: str
+from loopstop.cli.options import PATH, config_option, key_option, profile_option
+from loopstop.config import Options
 
 
 @click.command("replay")
 @click.argument("paths", nargs=-1, required=True, type=PATH)
-@click.option("--explain", metavar="ID", help="Go through this transcript step by step.")
+@click.option("--explain", metavar="ID", help="Show each step of the transcript with this id.")
 @click.option("--json", "as_json", is_flag=True, help="Write one JSON line for each transcript.")
 @config_option
 @profile_option
-@key_option
+@key_option("Use the policy of this key.")
 @click.option(
     "--opinion",
-    type=click.Choice(list(_OPINIONS), case_sensitive=False),
+    type=click.Choice(["none", "stuck", "working"], case_sensitive=False),
     default="none",
     show_default=True,
-    help="What every second opinion says. There is no model to ask.",
+    help="Replay asks no model whether a run is stuck. Assume that it would always give this answer.",
 )
-@click.option("--no-embeddings", is_flag=True, help="Count only, without the embedding model.")
+@click.option("--no-embeddings", is_flag=True, help="Do not use the embedding model, which finds reworded repeats.")
 def command(
     paths: Sequence[Path],
     explain: str | None,
@@ -64,52 +43,14 @@ def command(
     Codex's rollouts, ATIF trajectories, and transcripts in the Chat Completions, Responses or Messages format.
     Nothing leaves the machine. What cannot be read is reported and skipped, and the exit status is then 1.
     """
-    settings = load(Options(config=config, profile=profile))
-    policy, assumed = _policy_of(settings, key), _OPINIONS[opinion]
-    embed = None if no_embeddings or settings.embedder.backend == "off" else LocalEmbedding(settings.embedder)
-    # JSON has one play only.
-    play = partial(_play, policy, embed, (assumed or Opinion.FAILED) if as_json else assumed, explain, as_json)
-    transcripts, savings, lines, problem, has_any = Transcripts(paths, settings, play), Savings(), [], "", False
-    for played in filter(None, transcripts):
-        share, problem, has_any = savings.add(played.outcome), problem or played.embedding_problem, True
-        lines += [msgspec.json.encode(row_of(played.outcome, share)).decode()] if as_json else played.steps
-    if not has_any:
-        missing = "no transcript" if explain is None else f'no transcript with the id "{explain}"'
-        raise click.ClickException(f"there is {missing} in {', '.join(map(str, paths))}")
-    if problem:
-        advice = "Replay downloads nothing; `loopstop check` fetches it."
-        click.secho(f"Without the embedding model the guard only counts: {problem}. {advice}", fg="yellow", err=True)
-    if not as_json:
-        runs = [line for touched in savings.touched for line in run_lines(touched, with_task=explain is None)]
-        if explain is None:
-            lines = [*runs, *([""] if runs else []), *summary(savings, policy, assumed)]
-        else:
-            lines += ["", *(runs or ["The guard would have done nothing."])]
-    click.echo("\n".join(lines))
-    transcripts.fail_if_skipped()
+    from loopstop.cli.replay.playing import replay
 
-
-def _play(
-    policy: Policy,
-    embed: LocalEmbedding | None,
-    opinion: Opinion | None,
-    only: str | None,
-    as_json: bool,
-    transcript: Transcript,
-) -> _Played | None:
-    if only not in (None, transcript.id):
-        return None
-    steps = []
-    if only is not None and not as_json:
-        recording = replace(transcript.recording, turns=tuple(transcript.recording.turns))
-        transcript = replace(transcript, recording=recording)
-        ends, assumed = partial(transcript.is_last_word, policy), opinion or Opinion.FAILED
-        steps = list(explanation(Player(recording, Surroundings(policy, embed, ends, lambda *_: assumed)).play()))
-    return _Played(outcome_of(transcript, policy, embed, opinion), steps, embed.problem if embed else "")
-
-
-def _policy_of(config: Config, key: str | None) -> Policy:
-    if key is not None and key not in config.keys:
-        advice = suggestion(key, config.keys) if config.keys else "name the file with --config"
-        raise click.ClickException(f'the configuration has no key "{key}"; {advice}')
-    return config.policy_of("", key or "")
+    replay(
+        paths,
+        Options(config=config, profile=profile),
+        key=key,
+        opinion=opinion,
+        explain=explain,
+        as_json=as_json,
+        no_embeddings=no_embeddings,
+    )

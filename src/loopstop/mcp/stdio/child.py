@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 
@@ -16,13 +16,18 @@ KILL_AFTER = 1  # seconds between SIGTERM and SIGKILL
 _WATCHDOG = f'read -r _; kill -s TERM -- "-$1" && sleep {KILL_AFTER} && kill -s KILL -- "-$1"'
 
 
+def pass_signals_to(handler: Callable[[int], None]) -> None:
+    """Call `handler` with each signal that is meant for a child process."""
+    for number in PASSED_ON:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the child inherits
+            asyncio.get_running_loop().add_signal_handler(number, handler, number)
+
+
 class Child:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         """Starts it, with our standard error. From here on, signals to this process go to it. Raises `OSError`."""
         loop = asyncio.get_running_loop()
-        for number in PASSED_ON:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the server inherits
-                loop.add_signal_handler(number, self._pass_on, number)
+        pass_signals_to(self._pass_on)
         self._process = subprocess.Popen(
             arguments, stdin=PIPE, stdout=PIPE, env=environment, close_fds=False, start_new_session=True
         )

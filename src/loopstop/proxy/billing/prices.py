@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import ceil
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
-from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
@@ -24,14 +22,16 @@ from loopstop.config.tables import dotted
 from loopstop.guard.spend import UNSPECIFIED, Service, Usage, money_of
 from loopstop.proxy.routing.routes import Destination, deployment_in
 
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice, Provider
+
 MILLION = 10**6
 MAX_NAME_LENGTH = 256  # characters; no model has a longer one
 MAX_PARTS = 5  # of a name, between slashes; each costs a search of several lists
 PRICE_PERIOD = 900  # seconds; published prices change with the date, and with the time of day on a quarter hour
 
-_PROVIDERS = get_snapshot().providers
 # They list models whose names they do not claim, such as "text-embedding-3-small".
-_MAKERS = [provider for provider in _PROVIDERS if provider.id in ("anthropic", "mistral", "openai", "voyageai")]
+_MAKERS = ("anthropic", "mistral", "openai", "voyageai")
 _PUBLISHED_AS = {
     "input": ("input_mtok",),
     # Usage does not tell an image's tokens from those of text, and an image model writes little else.
@@ -156,12 +156,26 @@ def what_to_configure(model: str, rate: Rate | None) -> str:
     )
 
 
+@cache
+def published_providers() -> "list[Provider]":
+    """The first call imports the price list, which takes a fifth of a second. The proxy makes it in a thread."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    return get_snapshot().providers
+
+
 def published_rate(model: str, provider: str = "", base_url: str = "") -> Rate | None:
     return _published_rate(model, provider, base_url, int(time.time()) // PRICE_PERIOD)
 
 
 def is_provider(name: str) -> bool:
-    return find_provider_by_id(_PROVIDERS, name) is not None
+    return _provider_named(name) is not None
+
+
+def _provider_named(name: str) -> "Provider | None":
+    from genai_prices.data_snapshot import find_provider_by_id
+
+    return find_provider_by_id(published_providers(), name)
 
 
 @lru_cache(maxsize=1024)
@@ -182,27 +196,33 @@ def _published_rate(name: str, provider: str, base_url: str, period: int) -> Rat
     return Rate(model.id, tiers, PriceList(tiers, in_force), money_of(fee / 1000) if isinstance(fee, Decimal) else 0)
 
 
-def _published_model(name: str, provider_id: str, base_url: str) -> ModelInfo | None:
+def _published_model(name: str, provider_id: str, base_url: str) -> "ModelInfo | None":
     """Ask the upstream's own list first. A gateway has none, so then go by the name, such as "openai/gpt-4o"."""
-    at_url = (provider for provider in _PROVIDERS if re.match(provider.api_pattern, base_url))
-    upstream = find_provider_by_id(_PROVIDERS, provider_id) if provider_id else next(at_url, None)
+    providers = published_providers()
+    makers = [provider for provider in providers if provider.id in _MAKERS]
+    at_url = (provider for provider in providers if re.match(provider.api_pattern, base_url))
+    upstream = _provider_named(provider_id) if provider_id else next(at_url, None)
     name, named = "/".join(name.split("/")[-MAX_PARTS:]), None
     while name:
-        claiming = (provider for provider in _PROVIDERS if provider.model_match and provider.model_match.is_match(name))
-        for provider in filter(None, (upstream, named, *claiming, *_MAKERS)):
-            if model := provider.find_model(name, all_providers=_PROVIDERS):
+        claiming = (provider for provider in providers if provider.model_match and provider.model_match.is_match(name))
+        for provider in filter(None, (upstream, named, *claiming, *makers)):
+            if model := provider.find_model(name, all_providers=providers):
                 return model
         prefix, _, name = name.partition("/")
-        named = find_provider_by_id(_PROVIDERS, prefix)
+        named = _provider_named(prefix)
     return None
 
 
-def _tiers_of(prices: ModelPrice) -> Tiers:
+def _tiers_of(prices: "ModelPrice") -> Tiers:
+    from genai_prices.types import TieredPrices
+
     starts = {tier.start for price in vars(prices).values() if isinstance(price, TieredPrices) for tier in price.tiers}
     return tuple((start, _price_above(start, prices)) for start in sorted(starts | {0}, reverse=True))
 
 
-def _price_above(start: int, prices: ModelPrice) -> Price:
+def _price_above(start: int, prices: "ModelPrice") -> Price:
+    from genai_prices.types import TieredPrices
+
     figures: dict[str, Any] = {}
     for field, names in _PUBLISHED_AS.items():
         price = next((vars(prices)[name] for name in names if vars(prices).get(name) is not None), None)

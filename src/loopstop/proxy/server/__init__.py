@@ -1,1 +1,4 @@
-"""The process: the `app` and its parts, `serving` it on a port, its `workers` and its `housekeeping`."""
+"""The process: the `app` with its `operator_routes`, and `serving` it on a port, alone or in `workers`.
+
+`warm_up` loads what is slow to load, and `housekeeping` does the periodic work.
+"""

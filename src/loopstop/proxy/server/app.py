@@ -1,13 +1,10 @@
-"""Puts the proxy together. Litestar serves the operator's pages, and agents go straight to the gateway."""
+"""Puts the proxy together, and sends each request to the gateway, the MCP relay or the operator's routes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Protocol
 
-from litestar.types import HTTPScope, Receive, Send
-
-from loopstop import dashboard
 from loopstop.config import ConfigSource
 from loopstop.embeddings.embedder import Embedder
 from loopstop.guard.records import Record
@@ -15,18 +12,16 @@ from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.billing.ledger import Ledger
 from loopstop.proxy.context import Services
 from loopstop.proxy.gateway import Gateway
+from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing.ownership import Ownership
 from loopstop.proxy.server.housekeeping import run_housekeeping
+from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
+from loopstop.proxy.server.warm_up import WarmUp
 from loopstop.proxy.sessions.cache import LineageCache
-from loopstop.store import Store, StoreError, opened_store, tool_events
+from loopstop.store import Store, opened_store
 from loopstop.telemetry import Telemetry
 from loopstop.telemetry.health import Health, OpinionHealth
-
-_OPERATOR_PATHS = frozenset({"/", "/healthz", "/metrics", "/favicon.ico", "/loopstop"})
-SCRAPE_READ_SECONDS = 1.0  # for which a scrape waits for the store
-
-App = Callable[[HTTPScope, Receive, Send], Awaitable[None]]
 
 
 class Handler(Protocol):
@@ -46,12 +41,16 @@ async def running_app(
     on_record: Callable[[Record], None] | None = None,
     command_budget: CommandBudget | None = None,
     mcp: McpFactory | None = None,
+    *,
+    preload: bool = False,
 ) -> AsyncIterator[App]:
-    """Everything is closed in the reverse of this order, so requests drain first and the store goes last."""
+    """Everything is closed in the reverse of this order, so requests drain first and the store goes last.
+
+    `preload` loads the price list before the app is given out. Otherwise the first request may have to wait for it.
+    """
     config = source.current
     async with opened_store(config.db) as store, AsyncExitStack() as stack:
         embedder = Embedder(config.embedder)
-        embedder.start()
         stack.callback(embedder.close)
 
         opinions = OpinionHealth()
@@ -74,34 +73,31 @@ async def running_app(
             if on_record:
                 on_record(record)
 
-        pages = dashboard.create_app(source, store, telemetry, health)
+        operator_routes = OperatorRoutes(source, store, telemetry, health)
         cache = LineageCache(config.cache_bytes)
         services = Services(ledger, Ownership(ledger), cache, upstream, embedder, publish, command_budget)
         gateway = Gateway(source, services)
         tools = mcp(source, store, upstream) if mcp else gateway
         stack.push_async_callback(_drain, {gateway, tools})
+        warm_up = WarmUp(embedder)
+        stack.push_async_callback(warm_up.close)
+        if preload:
+            await warm_up.wait()
 
         async def app(scope: HTTPScope, receive: Receive, send: Send) -> None:
             path = scope["path"]
-            if path in _OPERATOR_PATHS or path.startswith("/loopstop/"):
-                if path == "/metrics":
-                    await _read_tool_events(store, telemetry)
-                await pages(scope, receive, send)
-            else:
-                await (tools if path.startswith("/mcp/") else gateway)(scope, receive, send)
+            if path in OPERATOR_PATHS or path.startswith("/loopstop/"):
+                await operator_routes(scope, receive, send)
+                return
+            if not warm_up.is_done:
+                await warm_up.wait()
+            await (tools if path.startswith("/mcp/") else gateway)(scope, receive, send)
 
         yield app
 
 
 async def _drain(handlers: set[Handler]) -> None:
     await asyncio.gather(*(handler.drain() for handler in handlers))
-
-
-async def _read_tool_events(store: Store, telemetry: Telemetry) -> None:
-    """While the store is down, a scrape gets the counts that were last read."""
-    with suppress(StoreError, TimeoutError):
-        async with asyncio.timeout(SCRAPE_READ_SECONDS):
-            telemetry.metrics.tool_events.totals = await tool_events.totals(store)
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

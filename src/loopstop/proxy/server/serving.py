@@ -17,8 +17,9 @@ from msgspec import Struct
 from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.guard.records import Record
 from loopstop.proxy.billing.command_budget import CommandBudget
+from loopstop.proxy.http.asgi import App
 from loopstop.proxy.http.protocol import NoUpgradeProtocol
-from loopstop.proxy.server.app import App, McpFactory, running_app
+from loopstop.proxy.server.app import McpFactory, running_app
 from loopstop.store import open_store
 
 BACKLOG = 4096
@@ -52,7 +53,7 @@ async def claim(config: Config) -> socket.socket:
         listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            problem = f"port {config.port} is in use; stop what holds it, or choose another with --port"
+            problem = f"port {config.port} is in use; stop the program that is using it, or choose another with --port"
             raise ConfigError(problem) from None
         raise ConfigError(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -85,7 +86,7 @@ async def serve(
 ) -> None:
     """Serve until SIGTERM or `stop`, as this process's one job."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with _accepting(listener, source, running_app(source, mcp=mcp)):
+    async with _accepting(listener, source, running_app(source, mcp=mcp, preload=True)):
         # Imported objects are never freed, and scanning them in each full collection would pause every stream.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)

@@ -1,15 +1,12 @@
-"""`loopstop serve`."""
+"""Starts the proxy, and prints its addresses."""
 
-import signal
 import sys
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 import click
 import uvloop
 
-from loopstop.cli.options import config_option, db_option, profile_option, upstream_option
 from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.dashboard.token import admin_link
 from loopstop.mcp.http.endpoint import Endpoint
@@ -18,23 +15,10 @@ from loopstop.proxy.server.workers import Workers
 from loopstop.telemetry.log import configure_logging
 
 
-@click.command("serve")
-@upstream_option
-@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
-@click.option("--port", type=click.IntRange(0, 65535), help="0 takes a free one.  [default: 8787]")
-@config_option
-@db_option
-@profile_option
-@click.option("--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="Processes on the port.")
-def command(workers: int, **flags: Any) -> None:
-    """Start the proxy and its dashboard.
-
-    SIGHUP reloads the configuration. SIGTERM or Ctrl-C lets open streams finish first.
-    """
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the configuration is watched
+def serve(options: Options, workers: int) -> None:
     configure_logging()
     serving.raise_file_limit()
-    uvloop.run(_serve(Options(**flags), workers))
+    uvloop.run(_serve(options, workers))
 
 
 async def _serve(options: Options, workers: int) -> None:

@@ -1,4 +1,4 @@
-"""`loopstop mcp`."""
+"""Starts the MCP server, and relays its standard streams until it exits."""
 
 import asyncio
 import io
@@ -6,39 +6,19 @@ import logging
 import os
 import selectors
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import click
-
-from loopstop.analysis.wording import printable
 from loopstop.cli import ENVIRONMENT
-from loopstop.cli.options import config_option, db_option, profile_option
-from loopstop.config import Config, Options, load, values
+from loopstop.cli.exit_status import cannot_run
+from loopstop.config import Config, Options, load
 from loopstop.mcp.stdio.bridge import relay_stdio
 from loopstop.mcp.stdio.child import Child
 from loopstop.telemetry.log import configure_logging
 
-NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as in a shell
 
-
-@click.command("mcp", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--timeout",
-    type=values.timeout,
-    metavar="DURATION",
-    help="The most that a call may take, unless its tool has a timeout of its own.  [default: 5m without progress]",
-)
-@config_option
-@db_option
-@profile_option
-@click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(arguments: Sequence[str], timeout: float | None, **flags: Any) -> None:
-    """Run a stdio MCP server with timeouts, retries and breakers.
-
-    Put this in front of the server's command in the agent's MCP settings. The proxy need not be running.
-    """
+def run_server(arguments: Sequence[str], timeout: float | None, flags: Mapping[str, Any]) -> None:
     _open_standard_streams()
     configure_logging(logging.WARNING, sys.stderr or io.StringIO())
     overrides = {"policy": {"tools": {"*": {"timeout": f"{timeout:f}s"}}}} if timeout else {}
@@ -59,8 +39,5 @@ async def _relay(arguments: Sequence[str], config: Config) -> int:
     try:
         child = Child(arguments, ENVIRONMENT)
     except OSError as error:
-        is_missing = isinstance(error, FileNotFoundError)
-        cause = "command not found" if is_missing else error.strerror
-        click.echo(f"loopstop: cannot run {printable(arguments[0])}: {cause}", err=True)
-        return NOT_FOUND if is_missing else NOT_EXECUTABLE
+        return cannot_run(arguments[0], error)
     return await relay_stdio(child, Path(arguments[0]).name, config)

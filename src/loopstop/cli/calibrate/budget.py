@@ -1,11 +1,10 @@
-"""`loopstop calibrate`."""
+"""Works out a run budget from past runs, and prints it as TOML."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -14,8 +13,8 @@ from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
-from loopstop.cli.options import config_option, db_option, existing_store, key_option
-from loopstop.cli.reading import PATH, Transcripts
+from loopstop.cli.options import existing_store
+from loopstop.cli.reading import Transcripts
 from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
 from loopstop.config.policies import LIMIT_FIELDS
@@ -26,47 +25,16 @@ from loopstop.guard.spend import DOLLAR, dollars_of
 _SETTINGS = {LIMIT_FIELDS.get(name, name): name for name in LIMITS}  # by measure
 
 
-def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> float:
-    try:
-        share = float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
-    except ValueError:
-        share = 0.0
-    if not 1e-6 <= share < 1:
-        raise click.BadParameter("expected a percentage with its sign, such as 5%, or a fraction, such as 0.05")
-    return share
-
-
-@click.command("calibrate")
-@click.argument("paths", nargs=-1, type=PATH)
-@click.option(
-    "--risk", default="1%", callback=_share, show_default=True, help="The share of healthy runs to stop, at most."
-)
-@click.option("--confidence", default="95%", callback=_share, show_default=True, help="How sure that must be.")
-@click.option(
-    "--limit",
-    "wanted",
-    type=click.Choice(list(LIMITS), case_sensitive=False),
-    multiple=True,
-    help="Set only this limit; may be repeated. Fewer limits need fewer runs.",
-)
-@key_option
-@config_option
-@db_option
-def command(
-    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, **flags: Any
+def print_budget(
+    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, options: Options
 ) -> None:
-    """Derive a run budget from healthy runs, with a guarantee, and print it as TOML.
-
-    The runs come from the store, or from PATHS: files or folders, as `loopstop replay` reads them. With too few runs
-    for the guarantee, the limits are provisional, and marked so.
-    """
-    settings, guarantee = load(Options(**flags)), Guarantee(risk, confidence)
+    settings, guarantee = load(options), Guarantee(risk, confidence)
     transcripts = Transcripts(paths, settings, transcript_sample)
     samples = independent_samples(transcripts) if paths else asyncio.run(_from_store(settings, key))
     measures = _measures(samples, wanted)
     if not any(sample.health is RunHealth.HEALTHY for sample in samples):
         raise click.ClickException(
-            "\n".join(["there is no healthy run to go by.", *_too_few(samples, measures, guarantee)])
+            "\n".join(["there is no healthy run to base the limits on.", *_too_few(samples, measures, guarantee)])
         )
     budget, kind = calibration.guaranteed(samples, measures, guarantee), "calibrated"
     heading = [_summary(samples)]
@@ -110,7 +78,7 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
     unknown |= {measure: True for sample in calibration.healthy(samples) for measure in sample.unknown}
     for measure, setting in _SETTINGS.items():
         if setting in wanted and spends and unknown.get(measure):
-            raise click.ClickException(f"--limit {setting}: it is not known for these runs")
+            raise click.ClickException(f"--limit {setting}: these runs do not record it")
     return [name for name, setting in _SETTINGS.items() if (setting in wanted if wanted else not unknown.get(name))]
 
 
@@ -123,7 +91,7 @@ def _too_few(samples: Sequence[Sample], measures: Sequence[str], guarantee: Guar
         f"{_percent(guarantee.risk)}."
     )
     if any(sample.health is RunHealth.CUT_SHORT for sample in samples):
-        yield "Each run that is cut short raises the number: use the observe profile, or mark right stops in Review."
+        yield "Stopped runs raise that number. Use the observe profile, or mark correct stops on the Review page."
     for percent in range(ceil(guarantee.risk * 100), 26):
         if calibration.guaranteed(samples, measures, Guarantee(percent / 100, guarantee.confidence)):
             yield f"These runs are enough for --risk {percent}%."
@@ -138,7 +106,7 @@ def _summary(samples: Sequence[Sample]) -> str:
     if runs[RunHealth.CUT_SHORT]:
         parts.append(f"{runs[RunHealth.CUT_SHORT]:,} cut short (counted as healthy, and over any limit)")
     if runs[RunHealth.UNHEALTHY]:
-        parts.append(f"{runs[RunHealth.UNHEALTHY]:,} unhealthy (no part in the limits)")
+        parts.append(f"{runs[RunHealth.UNHEALTHY]:,} unhealthy (not used for the limits)")
     return f"Read {plural(len(samples), 'run')}: {', '.join(parts)}."
 
 

@@ -1,9 +1,8 @@
-"""`loopstop check`: would the proxy start, and can it reach what it needs?"""
+"""Checks that the proxy would start, and that it can reach what it needs."""
 
 import asyncio
 from collections.abc import Iterator
 from http import HTTPStatus
-from pathlib import Path
 from typing import Literal
 
 import aiohttp
@@ -11,7 +10,6 @@ import click
 from msgspec import Struct
 from yarl import URL
 
-from loopstop.cli.options import config_option, db_option, key_option, profile_option, upstream_option
 from loopstop.config import Config, Options, Upstream, load
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.config.providers import ANTHROPIC
@@ -37,25 +35,12 @@ class CheckResult(Struct, frozen=True):
     text: str
 
 
-@click.command()
-@config_option
-@db_option
-@profile_option
-@upstream_option
-@key_option
-@click.option("--offline", is_flag=True, help="Contact no upstream, and fetch no model.")
-def command(
-    config: Path | None, db: str | None, profile: str | None, upstream: str | None, key: str | None, offline: bool
-) -> None:
-    """Check the configuration, upstreams, store and model, and show the policy that a key gets.
-
-    Exits with 1 if anything failed. It spends no tokens: each upstream is only asked for its list of models.
-    """
-    settings = load(Options(config=config, db=db, profile=profile, upstream=upstream), provider_keys=True)
+def run_checks(options: Options, key: str | None, offline: bool) -> None:
+    settings = load(options, provider_keys=True)
     stored, issued = asyncio.run(_store(settings))
     policy = _policy_text(settings, key, issued or [])
     findings = [
-        CheckResult("ok", "configuration", str(config or "no file; the defaults apply")),
+        CheckResult("ok", "configuration", str(options.config or "no file; the defaults apply")),
         *_doubts(settings, issued),
         stored,
         *([] if offline else asyncio.run(_upstreams(settings))),
@@ -86,10 +71,16 @@ def _doubts(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckRes
     for name, key in config.keys.items():
         if issued is not None and key.sha256 is None and name not in in_use:
             yield CheckResult(
-                "warning", dotted(("keys", name)), "applies to no key: give it a sha256, or issue that key"
+                "warning",
+                dotted(("keys", name)),
+                "applies to no key: add its sha256, or create it with `loopstop keys create`",
             )
         if key.sha256 == sha256_of(""):
-            yield CheckResult("warning", dotted(("keys", name)), "has the hash of an empty key; was the variable set?")
+            yield CheckResult(
+                "warning",
+                dotted(("keys", name)),
+                "has the hash of an empty key; compute its sha256 again from the real key",
+            )
     for name, upstream in config.upstreams.items():
         if upstream.provider and not is_provider(upstream.provider):
             yield CheckResult("warning", dotted(("upstreams", name)), f'no prices are known for "{upstream.provider}"')
@@ -148,7 +139,7 @@ async def _upstream(client: aiohttp.ClientSession, config: Config, upstream: Ups
         grade: Literal["warning", "failed"] = "warning" if upstream.assumed and not upstream.key else "failed"
         return CheckResult(grade, "upstream", f"{upstream.url} cannot be reached: {cause_of(error)}")
     if upstream.key and status == HTTPStatus.UNAUTHORIZED:
-        return CheckResult("failed", "upstream", f"{upstream.url} refuses the key that the proxy holds")
+        return CheckResult("failed", "upstream", f"{upstream.url} refuses the key from key_env or key_file")
     if status >= 500 or 300 <= status < 400:
         return CheckResult("warning", "upstream", f"{upstream.url} answers with status {status}")
     return CheckResult("ok", "upstream", f"{upstream.url} is reachable")
@@ -158,7 +149,7 @@ def _model(config: Config, offline: bool) -> CheckResult:
     embedder = Embedder(config.embedder)
     try:
         if embedder.status == "off":
-            return CheckResult("ok", "model", "embeddings are off; the guard counts instead")
+            return CheckResult("ok", "model", "embeddings are off, so the guard only counts repeats")
         if embedder.load(download=not offline):
             return CheckResult("ok", "model", f"{config.embedder.model} is ready")
         return CheckResult("warning", "model", f"{config.embedder.model} is missing: {embedder.problem}")

@@ -1,0 +1,16 @@
+"""The exit statuses of the commands that run another program."""
+
+import click
+
+from loopstop.analysis.wording import printable
+
+STOPPED = 123
+OUTLIVED, NOT_EXECUTABLE, NOT_FOUND = 124, 126, 127  # as in timeout(1)
+
+
+def cannot_run(program: str, error: OSError) -> int:
+    """Say why the program did not start, and return the status for that."""
+    is_missing = isinstance(error, FileNotFoundError)
+    cause = "command not found" if is_missing else error.strerror
+    click.echo(f"loopstop: cannot run {printable(program)}: {cause}", err=True)
+    return NOT_FOUND if is_missing else NOT_EXECUTABLE

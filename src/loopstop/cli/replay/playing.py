@@ -1,0 +1,94 @@
+"""Plays each transcript through the guard, and prints the result."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loopstop.analysis.outcomes import Outcome, outcome_of
+from loopstop.analysis.replay import Player, Surroundings
+from loopstop.analysis.savings import Savings
+from loopstop.analysis.transcripts import Transcript
+from loopstop.cli.reading import Transcripts
+from loopstop.cli.replay.embedding import LocalEmbedding
+from loopstop.cli.replay.explanation import explanation
+from loopstop.cli.replay.rows import row_of
+from loopstop.cli.replay.summary import run_lines, summary
+from loopstop.config import Config, Options, load
+from loopstop.config.values import suggestion
+from loopstop.embeddings.encoders import missing_library
+from loopstop.guard.policy import Policy
+from loopstop.guard.progress.assessments import Opinion
+
+_OPINIONS = {"none": None, "stuck": Opinion.STUCK, "working": Opinion.WORKING}
+
+
+class _Played(Struct, frozen=True):
+    outcome: Outcome
+    steps: list[str]  # for --explain
+    embedding_problem: str
+
+
+def replay(
+    paths: Sequence[Path],
+    options: Options,
+    *,
+    key: str | None,
+    opinion: str,
+    explain: str | None,
+    as_json: bool,
+    no_embeddings: bool,
+) -> None:
+    settings = load(options)
+    policy, assumed = _policy_of(settings, key), _OPINIONS[opinion]
+    embed = None if no_embeddings or settings.embedder.backend == "off" else LocalEmbedding(settings.embedder)
+    # JSON has one play only.
+    play = partial(_play, policy, embed, (assumed or Opinion.FAILED) if as_json else assumed, explain, as_json)
+    transcripts, savings, lines, problem, has_any = Transcripts(paths, settings, play), Savings(), [], "", False
+    for played in filter(None, transcripts):
+        share, problem, has_any = savings.add(played.outcome), problem or played.embedding_problem, True
+        lines += [msgspec.json.encode(row_of(played.outcome, share)).decode()] if as_json else played.steps
+    if not has_any:
+        missing = "no transcript" if explain is None else f'no transcript with the id "{explain}"'
+        raise click.ClickException(f"there is {missing} in {', '.join(map(str, paths))}")
+    if problem:
+        advice = "" if missing_library(settings.embedder) else " Replay downloads nothing; `loopstop check` fetches it."
+        click.secho(f"Without the embedding model the guard only counts: {problem}.{advice}", fg="yellow", err=True)
+    if not as_json:
+        runs = [line for touched in savings.touched for line in run_lines(touched, with_task=explain is None)]
+        if explain is None:
+            lines = [*runs, *([""] if runs else []), *summary(savings, policy, assumed)]
+        else:
+            lines += ["", *(runs or ["The guard would have done nothing."])]
+    click.echo("\n".join(lines))
+    transcripts.fail_if_skipped()
+
+
+def _play(
+    policy: Policy,
+    embed: LocalEmbedding | None,
+    opinion: Opinion | None,
+    only: str | None,
+    as_json: bool,
+    transcript: Transcript,
+) -> _Played | None:
+    if only not in (None, transcript.id):
+        return None
+    steps = []
+    if only is not None and not as_json:
+        recording = replace(transcript.recording, turns=tuple(transcript.recording.turns))
+        transcript = replace(transcript, recording=recording)
+        ends, assumed = partial(transcript.is_last_word, policy), opinion or Opinion.FAILED
+        steps = list(explanation(Player(recording, Surroundings(policy, embed, ends, lambda *_: assumed)).play()))
+    return _Played(outcome_of(transcript, policy, embed, opinion), steps, embed.problem if embed else "")
+
+
+def _policy_of(config: Config, key: str | None) -> Policy:
+    if key is not None and key not in config.keys:
+        advice = suggestion(key, config.keys) if config.keys else "name the file with --config"
+        raise click.ClickException(f'the configuration has no key "{key}"; {advice}')
+    return config.policy_of("", key or "")

@@ -1,0 +1,93 @@
+"""Starts a private proxy, runs the command behind it, and reports how that went."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
+
+import click
+import uvloop
+from msgspec.structs import replace
+
+from loopstop.analysis.wording import duration, printable
+from loopstop.cli import ENVIRONMENT
+from loopstop.cli.exit_status import OUTLIVED, STOPPED, cannot_run
+from loopstop.cli.run.child import Child
+from loopstop.cli.run.claude_code import ways_around
+from loopstop.cli.run.environment import Adoption, adopt, arguments_for, environment_for
+from loopstop.cli.run.summary import Summary
+from loopstop.config import Options, load, values
+from loopstop.config.policies import LIMIT_FIELDS
+from loopstop.embeddings.encoders import missing_library
+from loopstop.guard.policy import Limits
+from loopstop.mcp.http.endpoint import Endpoint
+from loopstop.proxy.billing.command_budget import CommandBudget
+from loopstop.proxy.server import serving
+from loopstop.telemetry.log import configure_logging
+
+DRAIN_SECONDS = 1  # short, because no client is left once the command has exited
+
+_READERS: dict[str, values.Reader[Any]] = {
+    "tokens": values.count(),
+    "dollars": values.dollars,
+    "rounds": values.count(),
+    "tool_calls": values.count(),
+    "time": values.timeout,
+    "grace": values.duration,
+}
+
+
+def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, flags: Mapping[str, Any]) -> None:
+    # The terminal belongs to the command, so the proxy logs to a file or not at all.
+    configure_logging(logging.INFO if log else logging.CRITICAL + 1, log)
+    given = {name: text for name, text in flags.items() if name in _READERS and text is not None}
+    limits = Limits(**{LIMIT_FIELDS.get(name, name): _read(name, text) for name, text in given.items()})
+    chosen = {name: value for name, value in flags.items() if name not in _READERS}
+    options = Options(host="127.0.0.1", port=0, **chosen)
+    settings = load(options)
+    adoption = adopt(replace(options, overrides=_overrides(given, [*settings.keys])), settings, ENVIRONMENT)
+    for name in adoption.left_alone:
+        _say(f"warning: ${name} points to a second provider, so requests that use it are not guarded.")
+    for cause in ways_around(arguments, ENVIRONMENT):
+        _say(f"warning: Claude Code is not guarded, because {printable(cause)}.")
+    if problem := missing_library(settings.embedder):
+        _say(f"embeddings are unavailable, so the guard only counts repeats: {problem}.")
+    sys.exit(uvloop.run(_run(arguments, adoption, limits, _read("grace", grace))))
+
+
+def _read(name: str, text: str) -> Any:
+    try:
+        return _READERS[name](text)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=f"--{name.replace('_', '-')}") from None
+
+
+def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, object]:
+    """One run may use all that the command may, whatever the profile or a key's policy says."""
+    own = {"policy": {"run": limits}}
+    return {"drain": DRAIN_SECONDS, **own, "keys": dict.fromkeys(keys, own)}
+
+
+async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, grace: float) -> int:
+    child, command_budget = Child(), CommandBudget(limits)
+    summary = Summary(command_budget)
+    async with serving.running(adoption.options, summary.add, command_budget, Endpoint) as proxy:
+        environment = environment_for(adoption, proxy.config, proxy.url, ENVIRONMENT)
+        try:
+            child.start(arguments_for(arguments, proxy.url), environment)
+        except OSError as error:
+            return cannot_run(arguments[0], error)
+        command_budget.started_at = time.monotonic()
+        serving.raise_file_limit()  # only now, so that the command keeps its own
+        status = await child.wait(limits.seconds + grace if limits.seconds and proxy.config.policy.enforce else None)
+    for line in summary.lines():
+        _say(line)
+    if child.outlived:
+        _say(f"ended the command: it was still running {duration(grace)} after its deadline.")
+        return OUTLIVED
+    return STOPPED if summary.was_main_agent_stopped else status
+
+
+def _say(line: str) -> None:
+    click.echo(f"{click.style('loopstop:', bold=True)} {line}", err=True)
