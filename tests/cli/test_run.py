@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from loopstop.cli.exit_status import NOT_FOUND, OUTLIVED, STOPPED
 
+from loopstop.cli.exit_status import NOT_FOUND, OUTLIVED, STOPPED
 from loopstop.cli.run.claude_code import ways_around
 from tests.commands import LOOPSTOP, environment, finish, loopstop, start
 from tests.provider import Reply, diligent, stubborn

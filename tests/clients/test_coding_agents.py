@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
-from loopstop.cli.exit_status import STOPPED
 
+from loopstop.cli.exit_status import STOPPED
 from loopstop.guard.records import Action
 from loopstop.guard.spend import DOLLAR
 from loopstop.proxy.http import response

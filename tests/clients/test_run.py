@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from loopstop.cli.exit_status import STOPPED
 
+from loopstop.cli.exit_status import STOPPED
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS
 

@@ -14,7 +14,7 @@ from loopstop.config import values
     "--timeout",
     type=values.timeout,
     metavar="DURATION",
-    help="Time limit for each tool call, unless the configuration sets one for the tool.  [default: 5m without progress]",
+    help="Time limit for a tool call, unless the tool has its own in --config.  [default: 5m without progress]",
 )
 @config_option
 @db_option

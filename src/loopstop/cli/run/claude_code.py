@@ -29,7 +29,7 @@ def ways_around(arguments: Sequence[str], environment: Mapping[str, str]) -> Ite
         if name in CLOUDS and value.strip().lower() in _ON:
             yield f"{name} in {source} sends its requests straight to {CLOUDS[name]}"
         elif name == BASE_URL and value:
-            yield f"{name} in {source} overrides the URL that Loopstop sets; move it from that file to your shell's environment"
+            yield f"{name} in {source} overrides Loopstop's URL; remove it there, and export it in your shell"
 
 
 def _variables_in(file: Path) -> Mapping[str, object]:
