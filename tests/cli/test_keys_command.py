@@ -117,7 +117,7 @@ async def test_the_list_shows_each_key_and_needs_no_providers_key(file, keys):
     [
         (["create", "ci"], "is in use"),
         (["create", "CI"], 'spells this name "ci"'),
-        (["create", "two words"], "letters and digits"),
+        (["create", "two words"], "64 letters, digits"),
         (["create", "new", "--upstream", "man"], 'did you mean "main"?'),
         (["revoke", "cii"], 'did you mean "ci"?'),
     ],

@@ -100,7 +100,7 @@ async def test_stop_and_resume_reach_a_running_proxy(provider, start_proxy, make
     agent = make_agent(proxy, **named("nightly"))
     await agent.run(limit=2)
     run = proxy.records[0].run
-    assert "Nothing was holding" in (await command("resume", run)).stdout
+    assert "Nothing to resume" in (await command("resume", run)).stdout
 
     assert "do not reach the provider" in (await command("stop", run)).stdout
     assert "already" in (await command("stop", "nightly")).stdout

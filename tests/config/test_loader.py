@@ -145,7 +145,7 @@ def test_the_model_for_an_opinion_can_depend_on_the_runs_own(configure):
     ("settings", "message"),
     [
         ('opinion.upstream = "cheep"', "policy.opinion.upstream: there is no such entry"),
-        ('opinion.upstream = "openai"', "holds no key"),
+        ('opinion.upstream = "openai"', "has no API key"),
         ('opinion.model = { gpt-5.5 = "mini" }', "needs quotes"),
         ('tools."bash(ls *".polling = true', "at its end"),
     ],

@@ -68,10 +68,8 @@ class Embedder:
 
     async def embed(self, texts: Sequence[str]) -> "Vectors | None":
         """None if the model is not ready, is too busy or fails."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(TIMEOUT):
-                while self.status == "loading" and self._is_reading_cache:
-                    await asyncio.sleep(0.01)
+        if self._is_reading_cache:
+            await self._wait_for_cached_model()
         if self.status != "ready" or not texts or self._waiting >= MAX_WAITING:
             return None
         self._waiting += len(texts)
@@ -99,6 +97,12 @@ class Embedder:
         if self._in_native_code.acquire(timeout=TIMEOUT):
             self._in_native_code.release()
         self._encoder, self.status = None, "off"
+
+    async def _wait_for_cached_model(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TIMEOUT):
+                while self.status == "loading" and self._is_reading_cache:
+                    await asyncio.sleep(0.01)
 
     def _load(self, online: bool) -> None:
         folder = model_folder(self._settings, download=online)

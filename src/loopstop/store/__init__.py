@@ -4,22 +4,38 @@
 Every other module holds the SQL for one subject, and knows no engine.
 """
 
+import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from loopstop.store.base import Store, StoreError
 
-__all__ = ["Store", "StoreError", "open_store", "opened_store"]
+__all__ = ["Store", "StoreError", "check_sqlite_version", "open_store", "opened_store"]
+
+OLDEST_SQLITE = (3, 35)  # the first with RETURNING
+
+
+def check_sqlite_version(db: str) -> None:
+    """Raises `StoreError` if this store needs SQLite, and ours is too old."""
+    if _is_sqlite(db) and sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise StoreError(
+            f"Loopstop needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, but this Python has "
+            f"{sqlite3.sqlite_version}. Install Loopstop with a Python that has a newer one, as "
+            "`uv tool install --managed-python` does, or give --db a postgresql:// URL."
+        )
+
+
+def _is_sqlite(db: str) -> bool:
+    return not db.startswith(("postgresql://", "postgres://"))
 
 
 async def open_store(db: str) -> Store:
     """Open a file or a postgresql:// URL, and create or migrate its tables. Raises `StoreError`."""
-    if not db.startswith(("postgresql://", "postgres://")):
+    check_sqlite_version(db)
+    if _is_sqlite(db):
         from loopstop.store.engines.sqlite import SqliteStore
-        from loopstop.store.engines.sqlite_file import check_version
 
-        check_version()
         return await SqliteStore.open(Path(db))
     try:
         from loopstop.store.engines.postgres import PostgresStore

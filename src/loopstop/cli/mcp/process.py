@@ -10,11 +10,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.exit_status import cannot_run
 from loopstop.config import Config, Options, load
 from loopstop.mcp.stdio.bridge import relay_stdio
 from loopstop.mcp.stdio.child import Child
+from loopstop.store import StoreError, check_sqlite_version
 from loopstop.telemetry.log import configure_logging
 
 
@@ -23,6 +26,10 @@ def run_server(arguments: Sequence[str], timeout: float | None, flags: Mapping[s
     configure_logging(logging.WARNING, sys.stderr or io.StringIO())
     overrides = {"policy": {"tools": {"*": {"timeout": f"{timeout:f}s"}}}} if timeout else {}
     config = load(Options(overrides=overrides, **flags))
+    try:
+        check_sqlite_version(config.db)
+    except StoreError as error:  # the relay works without its store
+        click.echo(f"loopstop: warning: calls will not be recorded. {error}", err=True)
     # Unlike epoll and kqueue, select takes any standard stream: a file and a terminal too.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
     os._exit(loop.run_until_complete(_relay(arguments, config)))  # a store that hangs must not hold up the exit

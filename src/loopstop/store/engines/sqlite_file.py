@@ -17,7 +17,6 @@ from loopstop.store.base import Row, StoreError
 from loopstop.store.engines.engine import storable
 from loopstop.store.engines.migrate import latest_version, statements_from
 
-OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 READERS = 4  # so that a request's look-up need not wait for a dashboard's query
 OPEN_TIMEOUT = 10.0  # seconds; another process may be migrating
 LONG_LOG = 2_000  # pages
@@ -26,15 +25,6 @@ RESTART_TIMEOUT = 100  # milliseconds for which restarting the log holds up writ
 SHARED_FOR = 60.0  # seconds after another process's write within which it may finish a checkpoint
 _OURS = int.from_bytes(b"Loop")
 STAMP = f"PRAGMA application_id = {_OURS}"  # marks the file as ours, and is the smallest write there is
-
-
-def check_version() -> None:
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        raise StoreError(
-            f"Loopstop needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, but this Python has "
-            f"{sqlite3.sqlite_version}. Install Loopstop with a Python that has a newer one, as "
-            "`uv tool install --managed-python` does, or give --db a postgresql:// URL."
-        )
 
 
 def code_of(error: BaseException) -> int:
