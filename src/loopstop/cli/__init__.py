@@ -65,5 +65,7 @@ def main() -> None:
     """Loopstop is a proxy between an LLM agent and its provider. It stops agents that are stuck in a loop, and
     enforces budgets.
 
-    Try `loopstop demo` first. Then guard your own agent with `loopstop run -- COMMAND`.
+    \b
+    See it work:      loopstop demo
+    Guard an agent:   loopstop run -- COMMAND
     """

@@ -26,6 +26,7 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
 @click.option(
     "--risk",
     default="1%",
+    metavar="SHARE",
     callback=_share,
     show_default=True,
     help="The largest share of healthy runs that the limits may stop.",
@@ -33,6 +34,7 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
 @click.option(
     "--confidence",
     default="95%",
+    metavar="SHARE",
     callback=_share,
     show_default=True,
     help="The statistical confidence with which --risk must hold.",

@@ -18,7 +18,7 @@ from loopstop.config import Options
 @click.option("--json", "as_json", is_flag=True, help="Write one JSON line for each transcript.")
 @config_option
 @profile_option
-@key_option("Use the policy of this key.")
+@key_option("Use the policy that --config gives this key.")
 @click.option(
     "--opinion",
     type=click.Choice(["none", "stuck", "working"], case_sensitive=False),
