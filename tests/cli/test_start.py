@@ -31,6 +31,10 @@ print(*sys.modules, file=sys.stderr)
     assert not {*HEAVY, "aiohttp", "structlog", "uvicorn"} & set(python(script).stderr.split())
 
 
+def test_run_can_start_its_command_before_anything_heavy_is_loaded():
+    assert not HEAVY & set(python("import sys, loopstop.cli.run.guarding; print(*sys.modules)").stdout.split())
+
+
 @pytest.fixture
 def without_embedding_libraries(tmp_path):
     """The variables for a Python in which they are absent, and the default model is wanted."""

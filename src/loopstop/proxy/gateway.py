@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from urllib.parse import unquote
 
 import structlog
-from litestar.types import HTTPScope, Receive, Send
 
 from loopstop import frameworks
 from loopstop.config import ConfigSource
@@ -15,6 +14,7 @@ from loopstop.dialects.base import Request, TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, endpoint_of, fetched_response
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext, Services, error_response
 from loopstop.proxy.http import bodies
+from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
 from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
 from loopstop.proxy.http.replies import UpstreamError
 from loopstop.proxy.http.response import ClientResponse

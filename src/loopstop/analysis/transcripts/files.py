@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import zstandard
 from msgspec import Struct
 
 from loopstop.analysis.transcripts.base import UnreadablePart
+from loopstop.dialects.zstd import ZstdError, ZstdFile
 
 MAX_LINE_LENGTH = 256 * 2**20  # bytes, after decompression; a file that is one JSON value counts as a line
 BUFFER = 2**18  # bytes
-READ_ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError)
+READ_ERRORS = (OSError, EOFError, zlib.error, ZstdError)
 SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(?:\.(?:gz|zst))?\Z", re.IGNORECASE)
@@ -72,8 +72,7 @@ def lines_in(path: Path, advance: Callable[[int], None]) -> Iterator[Iterator[by
         if (start := buffered.peek(len(_ZSTD_MAGIC))).startswith(_GZIP_MAGIC):
             stream = gzip.GzipFile(fileobj=buffered)
         elif start.startswith(_ZSTD_MAGIC):
-            reader = zstandard.ZstdDecompressor().stream_reader(buffered, read_across_frames=True)
-            stream = io.BufferedReader(reader, BUFFER)
+            stream = ZstdFile(buffered)
         yield _lines(stream)
 
 

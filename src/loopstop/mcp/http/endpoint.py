@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from math import inf
 
-from litestar.types import HTTPScope, Receive, Send
-
 from loopstop.config import Config, ConfigSource
 from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
@@ -15,6 +13,7 @@ from loopstop.mcp.http.session import McpSessions
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import INTERNAL_ERROR, INVALID_REQUEST, error_response
 from loopstop.mcp.recorder import Recorder
+from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
 from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
 from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
 from loopstop.proxy.http.response import JSON, ClientResponse

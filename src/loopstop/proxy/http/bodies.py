@@ -7,9 +7,8 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 
-import zstandard
-from litestar.types import Receive
-
+from loopstop.dialects.zstd import ZstdError, ZstdFile
+from loopstop.proxy.http.asgi import Receive
 from loopstop.proxy.http.cancellation import CancelScope
 from loopstop.proxy.routing.keys import DeniedError
 
@@ -34,7 +33,7 @@ def _parts(read: Callable[[int], bytes]) -> Iterator[bytes]:
 _DECODERS: Mapping[str, Callable[[bytes], Iterator[bytes]]] = {
     "gzip": lambda body: _parts(gzip.GzipFile(fileobj=io.BytesIO(body)).read),
     "deflate": _inflate,
-    "zstd": lambda body: _parts(zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read),
+    "zstd": lambda body: _parts(ZstdFile(io.BytesIO(body)).read),
 }
 
 
@@ -90,7 +89,7 @@ class RequestBody:
             while part := await asyncio.to_thread(next, parts, b""):
                 self._hold(len(sent), buffer.tell() + len(part))
                 buffer.write(part)
-        except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+        except (OSError, EOFError, zlib.error, ZstdError):
             return sent, sent
         return sent, buffer.getvalue()
 

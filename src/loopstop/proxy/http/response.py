@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from litestar.types import Send
-
+from loopstop.proxy.http.asgi import Send
 from loopstop.proxy.http.replies import Headers
 
 KEEP_ALIVE_SECONDS = 5.0

@@ -1,12 +1,9 @@
 """What the two engines share."""
 
 from collections.abc import Sequence
-
-import structlog
+from typing import Any
 
 from loopstop.store.base import Store, StoreError
-
-log = structlog.get_logger()
 
 LOCK_TIMEOUT = 2.0  # seconds that a write waits for a store that has been working
 PROBE_EVERY = 0.5  # seconds between checks of whether a store that is down has come back
@@ -23,13 +20,19 @@ class Engine(Store):
         was_working = not self.problem
         self.problem = f"{self.name}: {cause}"
         if was_working:
-            log.error("the store is down", cause=self.problem)
+            _log().error("the store is down", cause=self.problem)
         return StoreError(self.problem)
 
     def _working(self) -> None:
         if self.problem:
             self.problem = ""
-            log.info("the store is back", store=self.name)
+            _log().info("the store is back", store=self.name)
+
+
+def _log() -> Any:
+    import structlog  # slow to import, and commands that read the store have nothing to log
+
+    return structlog.get_logger()
 
 
 def printable_name(db: str) -> str:
