@@ -19,9 +19,9 @@ from loopstop.analysis.calibration import RunHealth, sample_of
 from loopstop.analysis.recording import Recording
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.transcripts import Transcript, read_transcripts
-from loopstop.guard.budgets import Account, allow
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import Account, allow
+from loopstop.guard.spending.spend import Spend
 
 MEASURES = ("rounds", "tool_calls", "tokens")
 

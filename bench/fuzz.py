@@ -22,7 +22,7 @@ from loopstop.config import ConfigError, Options, load
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments, TooDeepError, Tool, UnreadableError
 from loopstop.guard.history.steps import Answer, Call
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 SLOW = 1.0  # seconds of CPU for one input
 ENDING = Answer("[loopstop] Out of time.", (Call("", "final_answer", '{"answer": "none"}'),))

@@ -14,7 +14,7 @@ from loopstop.guard.progress.assessments import (
     Trace,
     encode_assessments,
 )
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
 from loopstop.store.accounts import day_of
 from loopstop.store.ids import first_id_at

@@ -7,7 +7,7 @@ from loopstop.analysis.recording import recording_of
 from loopstop.analysis.replay import replay
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.guard.policy import BALANCED, Limits
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from tests.guard.scripts import conversation, prose, step
 
 GUARANTEE = Guarantee(0.05, 0.95)

@@ -14,7 +14,7 @@ from loopstop.analysis.reports.remedies.exemptions import entry_for
 from loopstop.config import Options, load
 from loopstop.config.tables import dotted, merged
 from loopstop.guard.progress.assessments import CallAssessment
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 from loopstop.store import opened_store
 from tests.admin import ask, latest_run, named

@@ -9,7 +9,7 @@ import pytest
 
 from loopstop.guard.records import Action
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from tests.commands import loopstop
 from tests.provider import Call, Reply, diligent, own_reasoning_only, require, stubborn
 from tests.provider.agent import TOOLS, read

@@ -10,7 +10,7 @@ import pytest
 
 from loopstop.cli.exit_status import STOPPED
 from loopstop.guard.records import Action
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.proxy.http import response
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS, SUPERVISOR, TASK

@@ -22,7 +22,7 @@ from loopstop.guard.policy import (
     RescuePolicy,
     ToolPolicy,
 )
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "config").glob("*.toml"))

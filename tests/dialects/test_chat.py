@@ -5,7 +5,7 @@ import pytest
 from loopstop.dialects.base import Tool
 from loopstop.dialects.quirks import rejects_usage_option
 from loopstop.guard.history.steps import Answer, Call, Result
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 from tests.dialects.wire import USER, amended, frames, read, request_of
 
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}

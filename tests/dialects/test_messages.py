@@ -2,7 +2,7 @@ import pytest
 
 from loopstop.dialects.base import Amendments
 from loopstop.guard.history.steps import Call, Result, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 from loopstop.guard.wording.partial import mark
 from tests.dialects.wire import USER, amended, frames, read, request_of
 

@@ -8,7 +8,7 @@ import pytest
 from loopstop.dialects import DIALECTS, request_type
 from loopstop.dialects.base import Amendments, Choice, TooDeepError, Tool, UnreadableError
 from loopstop.guard.history.steps import Role
-from loopstop.guard.spend import Service
+from loopstop.guard.spending.spend import Service
 from tests.dialects.wire import USER, amended, request_of
 
 ANSWER = {"role": "assistant", "content": "Which one?"}

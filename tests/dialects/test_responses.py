@@ -4,7 +4,7 @@ import pytest
 
 from loopstop.dialects.base import Amendments
 from loopstop.guard.history.steps import Answer, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 from tests.dialects.wire import USER, amended, frames, read, request_of
 
 CALL = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}

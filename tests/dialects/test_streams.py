@@ -8,9 +8,9 @@ import pytest
 
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
-from loopstop.dialects.bursts import tokens_like
+from loopstop.dialects.streams.bursts import tokens_like
 from loopstop.guard.history.steps import Answer, Call, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 from loopstop.guard.wording.partial import mark
 from tests.dialects.wire import CALLS, REPLY, STAND_INS, USER, answered, meaning, read, request_of
 from tests.provider import Asked, Reply

@@ -6,7 +6,7 @@ from loopstop.dialects.metered import fetched_response, other_reader
 from loopstop.dialects.metered.paths import PathKind
 from loopstop.dialects.metered.request import read_request
 from loopstop.dialects.usage import anthropic_usage, openai_usage
-from loopstop.guard.spend import DOLLAR, Usage
+from loopstop.guard.spending.spend import DOLLAR, Usage
 
 PLAIN = {"prompt_tokens": 100, "completion_tokens": 10}
 

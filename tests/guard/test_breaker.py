@@ -1,6 +1,6 @@
-from loopstop.guard.breaker import after_result, with_probe
 from loopstop.guard.policy import ToolPolicy
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.guard.tools.breaker import after_result, with_probe
 
 POLICY = ToolPolicy()
 

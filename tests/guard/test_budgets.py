@@ -1,8 +1,8 @@
 import random
 
-from loopstop.guard.budgets import Account, CostEstimate, allow
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spend import DOLLAR, Spend
+from loopstop.guard.spending.budgets import Account, CostEstimate, allow
+from loopstop.guard.spending.spend import DOLLAR, Spend
 from loopstop.guard.verdicts import Reason, State
 
 

@@ -5,7 +5,6 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import Account, Allowance, allow
 from loopstop.guard.commands import Answered, Ask, Ending, Failed, GetOpinion, Release, Reserve, Synthesize
 from loopstop.guard.guard import Guard
 from loopstop.guard.history.steps import Answer, Call
@@ -15,7 +14,8 @@ from loopstop.guard.policy import BALANCED, PROFILES, Limits, Scope
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.signals import SIGNALS
 from loopstop.guard.signals.base import Signal
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import Account, Allowance, allow
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import Reason
 from tests.guard.scripts import conversation, step

@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from loopstop.guard.budgets import Account, Allowance, CostEstimate, allow
 from loopstop.guard.commands import Ask, Fail, Offer, Placement, Release, Substitute, Synthesize
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.fingerprints import fingerprint
@@ -10,7 +9,8 @@ from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.ladder import RunState, climb
 from loopstop.guard.policy import BALANCED, PROFILES, Limits, Scope
 from loopstop.guard.records import Action
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import Account, Allowance, CostEstimate, allow
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.turn import Again, RequestTraits, Turn
 from loopstop.guard.verdicts import Reason, State, Verdict
 

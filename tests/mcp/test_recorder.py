@@ -5,9 +5,10 @@ from loopstop.analysis.reports.tools import read_tools
 from loopstop.config import Options, load
 from loopstop.mcp import recorder as recording
 from loopstop.mcp.recorder import Recorder
-from loopstop.store import StoreError, tool_events
+from loopstop.store import StoreError
 from loopstop.store.retention import prune
-from loopstop.store.tool_events import Counted, ToolEvent
+from loopstop.store.tools import tool_events
+from loopstop.store.tools.tool_events import Counted, ToolEvent
 
 
 async def test_counts_wait_for_a_store_that_is_down(store, monkeypatch):

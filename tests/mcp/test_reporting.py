@@ -7,9 +7,10 @@ from types import SimpleNamespace
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from loopstop.store import opened_store, tool_events
+from loopstop.store import opened_store
 from loopstop.store.accounts import day_of
-from loopstop.store.tool_events import Counted, ToolEvent
+from loopstop.store.tools import tool_events
+from loopstop.store.tools.tool_events import Counted, ToolEvent
 from tests.admin import token, visitor
 from tests.commands import loopstop
 from tests.mcp.stored import open_breakers

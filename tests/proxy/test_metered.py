@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.proxy.routing.keys import new_key, sha256_of
 from loopstop.store import issued_keys, open_store
 from loopstop.store.issued_keys import IssuedKey

@@ -15,7 +15,7 @@ from tests.provider import Reply, diligent, stubborn
 WORKER = """
 import sys
 from loopstop.guard.records import Record
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.metrics import Metrics
 

@@ -10,10 +10,10 @@ from msgspec.structs import astuple
 
 from loopstop.analysis.recording import RecordedTurn, Recording
 from loopstop.analysis.tolerance import Guarantee
-from loopstop.guard.budgets import MAX_GAP, to_go_on
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.signals.useless import judgment_of
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import MAX_GAP, to_go_on
+from loopstop.guard.spending.spend import Spend
 
 # The usual rule, for comparison.
 PERCENTILE = 95

@@ -46,7 +46,7 @@ class Stop(Struct, frozen=True):
     finding: str
 
 
-class Run(Struct):
+class ReplayedRun(Struct):
     """A run, or the whole of a plain transcript. Positions count the transcript's answers from 0."""
 
     start: int
@@ -68,7 +68,7 @@ class Run(Struct):
         return [position for position in firsts if position is not None]
 
 
-class Outcome(Struct):
+class ReplayedTranscript(Struct):
     """What replay made of one transcript: a few numbers for each step, and the runs that the guard touched."""
 
     id: str
@@ -78,11 +78,13 @@ class Outcome(Struct):
     tokens: "array[int]"
     money: "array[int]"  # or `UNPRICED`
     skipped: bytearray  # the plays in which the step comes after a stop
-    runs: list[Run]  # those that the guard would have touched
+    runs: list[ReplayedRun]  # those that the guard would have touched
     is_estimated: bool = False  # some of the tokens are
 
 
-def outcome_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None) -> Outcome:
+def outcome_of(
+    transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None
+) -> ReplayedTranscript:
     """`opinion` is what every opinion says. If it is None, the three plays are told apart."""
     assumed = opinion or Opinion.FAILED
     surroundings = Surroundings(policy, embed, partial(transcript.is_last_word, policy), lambda *_: assumed)
@@ -137,9 +139,11 @@ class _Plays:
 class _Notes:
     def __init__(self, transcript: Transcript) -> None:
         columns = array("q"), array("q"), array("q")
-        self._outcome = Outcome(transcript.id, transcript.origin, transcript.outcome, *columns, bytearray(), [])
+        self._outcome = ReplayedTranscript(
+            transcript.id, transcript.origin, transcript.outcome, *columns, bytearray(), []
+        )
         self._is_session = transcript.recording.is_session
-        self._run: Run | None = None
+        self._run: ReplayedRun | None = None
         self._heard: Iterable[Message] = ()  # since the last answer
 
     def add(self, turn: RecordedTurn, moments: dict[Play, ReplayedAnswer]) -> None:
@@ -148,7 +152,7 @@ class _Notes:
             self._end_run()
             said = [message.text for message in turn.opening or self._heard if message.role is Role.USER] or [""]
             task = one_line(said[-1], TASK_SHOWN)
-            self._run = Run(assumed.position, assumed.position, turn.asked_at, task)
+            self._run = ReplayedRun(assumed.position, assumed.position, turn.asked_at, task)
         self._run.end, self._heard, skipped = assumed.position + 1, turn.messages, 0
         for play, moment in moments.items():
             if moment.is_skipped:
@@ -177,7 +181,7 @@ class _Notes:
         if moment.action is Action.REFUSAL and run.refusal is None:
             run.refusal = position
 
-    def close(self) -> Outcome:
+    def close(self) -> ReplayedTranscript:
         self._end_run()
         return self._outcome
 

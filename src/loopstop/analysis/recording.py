@@ -5,10 +5,10 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from loopstop.guard.budgets import MAX_GAP, CostEstimate
 from loopstop.guard.history.conversation import is_feedback, steps_of
 from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
-from loopstop.guard.spend import BYTES_PER_TOKEN, Spend, Usage
+from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate
+from loopstop.guard.spending.spend import BYTES_PER_TOKEN, Spend, Usage
 
 FRAME_CHARACTERS = 40  # the role, ids and punctuation around each message and call
 

@@ -14,8 +14,6 @@ from msgspec.structs import replace
 
 from loopstop.analysis.recording import RecordedTurn, Recording
 from loopstop.guard import commands
-from loopstop.guard.breaker import Breaker, count_results
-from loopstop.guard.budgets import Account, Allowance, CostEstimate, allow
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.guard import Guard
 from loopstop.guard.history.steps import Answer, Judgment, Message, Role
@@ -26,7 +24,9 @@ from loopstop.guard.policy import UNLIMITED, Policy, Scope
 from loopstop.guard.progress.assessments import Opinion, StepAssessment
 from loopstop.guard.records import ENDINGS, Action
 from loopstop.guard.signals.base import Vectors
-from loopstop.guard.spend import BYTES_PER_TOKEN, Spend
+from loopstop.guard.spending.budgets import Account, Allowance, CostEstimate, allow
+from loopstop.guard.spending.spend import BYTES_PER_TOKEN, Spend
+from loopstop.guard.tools.breaker import Breaker, count_results
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.partial import mark

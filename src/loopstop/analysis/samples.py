@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from loopstop.analysis.calibration import Demand, RunHealth, Sample, largest
 from loopstop.analysis.repeats import Repeats
 from loopstop.analysis.transcripts import Origin, Transcript
-from loopstop.guard.budgets import MAX_GAP, CostEstimate, to_go_on
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate, to_go_on
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import BUDGET_REASONS
 from loopstop.guard.wording.partial import MARK, is_budget_stop
 from loopstop.store.base import Store

@@ -7,7 +7,7 @@ from operator import add, sub
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.analysis.outcomes import EVERY_PLAY, UNPRICED, Outcome, Play, Run
+from loopstop.analysis.outcomes import EVERY_PLAY, UNPRICED, Play, ReplayedRun, ReplayedTranscript
 from loopstop.analysis.repeats import Repeats
 
 
@@ -30,7 +30,7 @@ class TouchedRun(Struct):
     transcript: str  # its id
     recorded_outcome: str
     steps: int  # of the whole transcript
-    run: Run
+    run: ReplayedRun
     # The step at which a run is stopped is still paid for, as its closing answer.
     saved: dict[Play, Amount]
     surely_saved: Amount = Amount()  # in every play; part of each of those
@@ -50,7 +50,7 @@ class Share(Struct, frozen=True):
     spent: Amount
     saved: Amount  # in the assumed play
     repeated_steps: int
-    runs: list[Run]
+    runs: list[ReplayedRun]
 
 
 class Savings:
@@ -64,7 +64,7 @@ class Savings:
         self._by_first_step: dict[int, TouchedRun] = {}
         self._repeats = Repeats()
 
-    def add(self, outcome: Outcome) -> Share:
+    def add(self, outcome: ReplayedTranscript) -> Share:
         is_new = [session is None for session in self._repeats.take(outcome.origin, outcome.keys)]
         new = [position for position, each in enumerate(is_new) if each]
         spent, origin, saved, runs = _amount(outcome, new), outcome.origin, Amount(), []
@@ -85,7 +85,7 @@ class Savings:
                 saved += _add_savings(touched, outcome, own)
         return Share(spent, saved, len(is_new) - len(new), runs)
 
-    def _touched(self, outcome: Outcome, run: Run, is_new: list[bool]) -> TouchedRun | None:
+    def _touched(self, outcome: ReplayedTranscript, run: ReplayedRun, is_new: list[bool]) -> TouchedRun | None:
         """Where a file takes up a run in the middle, the run is told as the file with the most stops has it."""
         key = outcome.keys[run.start]
         if touched := self._by_first_step.get(key):
@@ -101,7 +101,7 @@ class Savings:
         return touched
 
 
-def _add_savings(touched: TouchedRun, outcome: Outcome, positions: list[int]) -> Amount:
+def _add_savings(touched: TouchedRun, outcome: ReplayedTranscript, positions: list[int]) -> Amount:
     """Returns what the assumed play saves."""
     flags = outcome.skipped
     amounts = {play: _amount(outcome, (each for each in positions if flags[each] & play)) for play in Play}
@@ -110,7 +110,7 @@ def _add_savings(touched: TouchedRun, outcome: Outcome, positions: list[int]) ->
     return amounts[Play.ASSUMED]
 
 
-def _amount(outcome: Outcome, positions: Iterable[int]) -> Amount:
+def _amount(outcome: ReplayedTranscript, positions: Iterable[int]) -> Amount:
     steps = tokens = money = unpriced = 0
     for position in positions:
         steps += 1

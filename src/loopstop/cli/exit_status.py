@@ -12,5 +12,7 @@ def cannot_run(program: str, error: OSError) -> int:
     """Say why the program did not start, and return the status for that."""
     is_missing = isinstance(error, FileNotFoundError)
     cause = "command not found" if is_missing else error.strerror
+    if is_missing and " " in program:
+        cause = f"{cause}; give the command and each argument separately"
     click.echo(f"loopstop: cannot run {printable(program)}: {cause}", err=True)
     return NOT_FOUND if is_missing else NOT_EXECUTABLE

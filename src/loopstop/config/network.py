@@ -1,8 +1,11 @@
-"""What the environment says about outgoing connections: which proxy to use, and which certificates to trust."""
+"""What all outgoing connections share: which proxy to use, which certificates to trust, and when to try again."""
 
 import os
 import ssl
+import time
 import urllib.request
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 
 import certifi
@@ -27,3 +30,10 @@ def _proxy_for(scheme: str, host: str) -> str | None:
     proxies = urllib.request.getproxies()
     proxy = None if urllib.request.proxy_bypass(host) else proxies.get(scheme) or proxies.get("all")
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+
+
+def retry_after(header: str) -> float:
+    """The seconds that a Retry-After header asks for, which has a number of them or a date. 0 for anything else."""
+    with suppress(ValueError, OverflowError):
+        return float(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
+    return 0.0

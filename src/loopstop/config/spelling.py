@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.config.tables import SettingPath, dotted
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
-from loopstop.guard.spend import dollars_of
+from loopstop.guard.spending.spend import dollars_of
 
 _SETTINGS = {field: name for name, field in LIMIT_FIELDS.items()}
 _DURATIONS = ("seconds", "backoff", "timeout", "window", "cooldown")

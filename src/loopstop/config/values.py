@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from loopstop.guard.spend import money_of
+from loopstop.guard.spending.spend import money_of
 
 T = TypeVar("T")
 Reader = Callable[[Any], T]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct
 
 from loopstop.guard.history.steps import Answer, Message
-from loopstop.guard.spend import Service, Usage
+from loopstop.guard.spending.spend import Service, Usage
 
 COMMENT = b": keep-alive\n\n"  # every reader of a stream skips it
 

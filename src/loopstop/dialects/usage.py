@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from loopstop.dialects.codec import Json, count, mapping, mappings, string
-from loopstop.guard.spend import DOLLAR, Service, Usage, money_of
+from loopstop.guard.spending.spend import DOLLAR, Service, Usage, money_of
 
 _MAX_DOLLARS = 10**6  # beyond it a reported cost is nonsense, and would overflow the store
 

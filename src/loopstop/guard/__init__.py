@@ -1,6 +1,6 @@
 """Every decision. Nothing here uses the network, the disk or a clock.
 
 A `guard` decides one client request. Its `lineage` says which run that belongs to. The new steps go into the run's
-`evidence`, where each signal may give a verdict, as do the `budgets` and the `breaker`. The `ladder` takes the highest,
-and the `turn` says what to do about it. All of that leaves as `commands`, which `observe` can render harmless.
+`evidence`, where each signal may give a verdict, as do budgets (`spending`) and breakers (`tools`). The `ladder` takes
+the highest, and the `turn` says what to do about it. All of that leaves as `commands`, which `observe` disarms.
 """

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from loopstop.guard.budgets import CostEstimate
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.policy import JudgePolicy, OpinionPolicy
 from loopstop.guard.progress.assessments import CallAssessment
+from loopstop.guard.spending.budgets import CostEstimate
 
 REJECTED = (400, 422)  # the statuses with which an upstream turns down what a request says
 

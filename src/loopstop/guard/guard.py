@@ -12,8 +12,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopstop.guard import commands
-from loopstop.guard.breaker import Breaker
-from loopstop.guard.budgets import Allowance, CostEstimate, Prices
 from loopstop.guard.commands import Answered, Ask, Command, Commands, Ending, Release, Reserve
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of
@@ -29,7 +27,9 @@ from loopstop.guard.progress.assessments import Opinion, Outcome, StepAssessment
 from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import ENDINGS, Action
 from loopstop.guard.rescue import Rescue, RescueModel, RescueState
-from loopstop.guard.spend import Spend, Usage
+from loopstop.guard.spending.budgets import Allowance, CostEstimate, Prices
+from loopstop.guard.spending.spend import Spend, Usage
+from loopstop.guard.tools.breaker import Breaker
 from loopstop.guard.turn import Again, Turn
 from loopstop.guard.verdicts import Reason, State, Verdict
 from loopstop.guard.wording.partial import error, next_steps

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from loopstop.guard.history.fingerprints import arguments_of, strings_in
 from loopstop.guard.history.steps import Call
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 
 
 class Scope(StrEnum):

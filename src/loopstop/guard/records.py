@@ -8,7 +8,7 @@ from loopstop.guard.history.steps import Judgment
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 
 

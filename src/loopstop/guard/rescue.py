@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import Allowance, Prices
+from loopstop.guard.spending.budgets import Allowance, Prices
 from loopstop.guard.verdicts import Reason, State, Verdict
 
 MIN_OUTPUT = 2048  # tokens that the dollars left must pay for, since a strong model reasons before it acts

@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import Allowance, Cap
 from loopstop.guard.commands import Ask, Fail, Offer, Placement, Release, Substitute, Synthesize
 from loopstop.guard.confirmation import only_advising
 from loopstop.guard.evidence import Evidence
@@ -27,6 +26,7 @@ from loopstop.guard.policy import Policy, Scope
 from loopstop.guard.progress.assessments import Opinion, StepAssessment
 from loopstop.guard.records import Action
 from loopstop.guard.rescue import Rescue, RescueEnd, RescueState
+from loopstop.guard.spending.budgets import Allowance, Cap
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 from loopstop.guard.wording import notices, partial
 

@@ -7,11 +7,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from loopstop.guard.breaker import Breaker
+from loopstop.guard.tools.breaker import Breaker
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
-from loopstop.store import Store, StoreError, tool_breakers
-from loopstop.store.tool_breakers import Change, Key
+from loopstop.store import Store, StoreError
+from loopstop.store.tools import tool_breakers
+from loopstop.store.tools.tool_breakers import Change, Key
 
 MAX_BREAKERS = 1_000
 SYNC_EVERY = 0.1  # seconds

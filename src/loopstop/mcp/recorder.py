@@ -9,11 +9,12 @@ from itertools import islice
 
 import structlog
 
-from loopstop.guard.breaker import Breaker
-from loopstop.store import Store, StoreError, tool_breakers, tool_events
+from loopstop.guard.tools.breaker import Breaker
+from loopstop.store import Store, StoreError
 from loopstop.store.accounts import day_of
-from loopstop.store.tool_breakers import Change, Key
-from loopstop.store.tool_events import Counted, ToolEvent
+from loopstop.store.tools import tool_breakers, tool_events
+from loopstop.store.tools.tool_breakers import Change, Key
+from loopstop.store.tools.tool_events import Counted, ToolEvent
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from functools import partial
 from math import inf
 
-from loopstop.guard.backoff import MAX_DELAY, backoff_delay
 from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.tools.backoff import MAX_DELAY, backoff_delay
 from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Channel, PendingCall
 from loopstop.mcp.clock import Clock
@@ -21,7 +21,7 @@ from loopstop.mcp.messages import Id, RpcMessage, error_result, id_of
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
-from loopstop.store.tool_events import ToolEvent
+from loopstop.store.tools.tool_events import ToolEvent
 
 DEFAULT_SILENCE = 300.0  # seconds without progress that end a call whose tool has no timeout
 JITTER = 1.5  # a retry waits between its backoff and this many times as long

@@ -3,13 +3,13 @@
 import time
 from functools import cached_property, partial
 
-from loopstop.guard.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.guard.tools.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.recorder import MAX_NAME, Recorder
-from loopstop.store.tool_breakers import Change
-from loopstop.store.tool_events import ToolEvent
+from loopstop.store.tools.tool_breakers import Change
+from loopstop.store.tools.tool_events import ToolEvent
 
 
 class Server:

@@ -6,7 +6,7 @@ from loopstop import frameworks
 from loopstop.dialects.base import Reader
 from loopstop.guard.commands import Synthesize
 from loopstop.guard.history.steps import Answer
-from loopstop.guard.spend import Usage, tokens_in
+from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.guard.wording import partial
 from loopstop.proxy.context import ErrorResponse
 from loopstop.proxy.http.response import EVENT_STREAM, JSON, with_type

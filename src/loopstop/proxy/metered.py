@@ -9,12 +9,12 @@ from loopstop import frameworks
 from loopstop.dialects import metered, request_type
 from loopstop.dialects.metered.paths import PathKind, may_stream_unannounced
 from loopstop.dialects.metered.request import MeteredRequest, read_request
-from loopstop.guard.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.lineage.stored import StoredSession
 from loopstop.guard.observe import binding
 from loopstop.guard.policy import Policy
 from loopstop.guard.records import Action, Failure
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
+from loopstop.guard.spending.spend import Usage
 from loopstop.guard.verdicts import Verdict
 from loopstop.guard.wording.partial import error
 from loopstop.proxy.billing.background import collect

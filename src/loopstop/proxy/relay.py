@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from loopstop import frameworks
 from loopstop.dialects.base import Reader, Request, TooDeepError
 from loopstop.guard import commands
-from loopstop.guard.breaker import Breaker
 from loopstop.guard.commands import Answered, Ask, Commands, Ending, Failed, Interrupted, Release
 from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.records import Action, Alert, AlertKind, Failure
 from loopstop.guard.signals.useless import judgment_of
+from loopstop.guard.tools.breaker import Breaker
 from loopstop.proxy import endings
 from loopstop.proxy.asides.judge import judge
 from loopstop.proxy.asides.opinion import get_opinion
@@ -27,7 +27,7 @@ from loopstop.proxy.routing.keys import DeniedError
 from loopstop.proxy.sending import Sender
 from loopstop.proxy.sessions.loading import GuardedRequest
 from loopstop.proxy.sessions.saving import Delivery, TurnWriter
-from loopstop.store import breakers
+from loopstop.store.tools import breakers
 
 log = structlog.get_logger()
 

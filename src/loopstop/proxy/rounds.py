@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loopstop.dialects.base import Reader
 from loopstop.guard.commands import CutTest
-from loopstop.guard.spend import Usage, tokens_in
+from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
 from loopstop.proxy.routing.routes import Destination, for_model

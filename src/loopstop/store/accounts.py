@@ -7,12 +7,12 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from loopstop.guard.budgets import Account
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
 from loopstop.guard.policy import POLICY_SCOPES, UNLIMITED, Policy, Scope
 from loopstop.guard.records import Failure, Record
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import Account
+from loopstop.guard.spending.spend import Spend
 from loopstop.store.base import Transaction
 from loopstop.store.ids import first_id_at
 from loopstop.store.links import SPEND

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from loopstop.guard.lineage.stored import StoredRun, StoredSession, TurnState
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 from loopstop.guard.wording.notices import Notice
 from loopstop.store.base import Row, Store, Transaction

@@ -14,7 +14,7 @@ from structlog.typing import EventDict, ExcInfo, Processor, WrappedLogger
 
 from loopstop.analysis.wording import dollars, key_label, printable
 from loopstop.guard.records import Alert, Record
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 
 log = structlog.get_logger()
 

@@ -17,9 +17,9 @@ from prometheus_client.registry import Collector
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
-from loopstop.store.tool_events import ToolEvent, Totals
+from loopstop.store.tools.tool_events import ToolEvent, Totals
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.webhook import DeliveryOutcome
 

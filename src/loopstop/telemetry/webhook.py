@@ -10,7 +10,7 @@ import structlog
 from yarl import URL
 
 from loopstop.config import ConfigSource
-from loopstop.config.network import proxy_for, ssl_context
+from loopstop.config.network import proxy_for, retry_after, ssl_context
 from loopstop.guard.records import Alert
 from loopstop.telemetry.slack import message_of
 from loopstop.telemetry.urls import public_origin
@@ -79,7 +79,8 @@ class Webhook:
             else:
                 if response.status < 300:
                     return DeliveryOutcome.DELIVERED
-                problem, asked = f"HTTP {response.status}", _retry_after(response)
+                problem = f"HTTP {response.status}"
+                asked = min(retry_after(response.headers.get("retry-after", "")), MAX_PAUSE)
                 if response.status < 500 and response.status not in {408, 429}:
                     break
             if pause is not None:
@@ -95,8 +96,3 @@ class Webhook:
         url = URL(address, encoded="%" in address)  # a signature may cover the escapes
         async with self._client.post(url, json=message, proxy=proxy_for(url), allow_redirects=False) as response:
             return response
-
-
-def _retry_after(response: aiohttp.ClientResponse) -> float:
-    seconds = response.headers.get("retry-after", "")
-    return min(float(seconds), MAX_PAUSE) if seconds.isdecimal() else 0.0

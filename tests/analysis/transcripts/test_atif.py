@@ -1,4 +1,4 @@
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from tests import saved
 from tests.sessions import TOKENS, Atif
 

@@ -8,7 +8,7 @@ from collections import Counter
 import openai
 import pytest
 
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store import accounts, open_store
 from tests.processes import until
 from tests.provider import Call, Reply, diligent, stubborn

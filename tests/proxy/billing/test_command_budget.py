@@ -1,6 +1,6 @@
-from loopstop.guard.budgets import CostEstimate, allow
 from loopstop.guard.policy import Limits
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import CostEstimate, allow
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import State
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.store.accounts import ReservationState

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store import open_store
 from tests.admin import receiving
 from tests.processes import until

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from loopstop.guard.spend import dollars_of
+from loopstop.guard.spending.spend import dollars_of
 from tests.provider import Reply, diligent, stubborn
 
 PATHS = {"chat": "chat/completions", "responses": "responses", "messages": "messages"}

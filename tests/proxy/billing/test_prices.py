@@ -7,7 +7,7 @@ from genai_prices.data_snapshot import get_snapshot
 from msgspec.structs import replace
 
 from loopstop.config.providers import PROVIDERS
-from loopstop.guard.spend import DOLLAR, Service, Usage, money_of
+from loopstop.guard.spending.spend import DOLLAR, Service, Usage, money_of
 from loopstop.proxy.billing import prices
 from loopstop.proxy.billing.prices import published_rate, rate_of
 from loopstop.proxy.routing.routes import Destination

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from loopstop.analysis.reports.key_names import KeyStatus, NamedKey
 from loopstop.analysis.reports.units import Totals, each_totals, midnight, moment, sums, totals_of
-from loopstop.guard.budgets import NEARLY_SPENT
 from loopstop.guard.policy import Policy, Scope
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.budgets import NEARLY_SPENT
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store import accounts
 from loopstop.store.base import Store, among
 

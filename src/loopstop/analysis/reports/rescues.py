@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store.base import Store
 
 # What keeps a rescue from beginning, or from going on.

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from loopstop.analysis.reports.units import first_day
 from loopstop.store.base import Store
-from loopstop.store.tool_events import ToolEvent
+from loopstop.store.tools.tool_events import ToolEvent
 
 # In the order of the fields of `ToolCalls`.
 _EVENTS = (

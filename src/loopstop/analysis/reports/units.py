@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store.accounts import MEASURES
 from loopstop.store.base import Row
 

@@ -16,7 +16,7 @@ from loopstop.dialects.content import said_in, text_of
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 FORMAT = "ATIF"
 

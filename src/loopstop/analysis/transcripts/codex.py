@@ -22,7 +22,7 @@ from loopstop.dialects.responses.items import RESULTS, answer_of, kind_of, resul
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Message, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 FORMAT = "Codex"
 

@@ -20,7 +20,7 @@ from loopstop.config import Config, Options, load
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.config.schema import LIMITS
 from loopstop.config.tables import dotted
-from loopstop.guard.spend import DOLLAR, dollars_of
+from loopstop.guard.spending.spend import DOLLAR, dollars_of
 
 _SETTINGS = {LIMIT_FIELDS.get(name, name): name for name in LIMITS}  # by measure
 

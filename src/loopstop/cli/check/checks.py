@@ -19,8 +19,9 @@ from loopstop.config.values import suggestion
 from loopstop.embeddings.embedder import Embedder
 from loopstop.proxy.billing.prices import is_provider, published_rate, rate_of
 from loopstop.proxy.http.replies import ERRORS, cause_of
+from loopstop.proxy.routing.credentials import provider_key
 from loopstop.proxy.routing.keys import DeniedError, sha256_of
-from loopstop.proxy.routing.routes import destination_at, provider_key, url_at
+from loopstop.proxy.routing.routes import destination_at, url_at
 from loopstop.store import StoreError, issued_keys, opened_store
 from loopstop.store.engines.engine import printable_name
 from loopstop.store.issued_keys import IssuedKey

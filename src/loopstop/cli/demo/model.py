@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from loopstop.guard.spend import BYTES_PER_TOKEN
+from loopstop.guard.spending.spend import BYTES_PER_TOKEN
 from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_TOOL
 
 NAME, STRONGER = "scripted-demo-model", "scripted-stronger-model"

@@ -41,9 +41,9 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
         yield _table(*tools_table(overview.mcp))
     if overview.observed.keys_total:
         yield from _observed_tables(overview.observed, days)
-    if overview.runs or overview.keys:
+    if overview.runs or overview.keys or overview.open_breakers:
         yield from _overview_tables(overview)
-        title = "Chance of finishing, by results running that the agent judged useless"
+        title = "Chance of finishing, by how many results in a row the agent judged useless"
         yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
         yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
 

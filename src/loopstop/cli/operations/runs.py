@@ -47,6 +47,7 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
     help="List only observed runs where the guard would have asked a model whether they were stuck, and no more.",
 )
 @click.option("--finished", is_flag=True, help="List only runs that the agent finished, whatever their status.")
+@click.option("--rescue", is_flag=True, help="List only runs in which a rescue began, would have, or could not.")
 @click.option(
     "--limit",
     "-n",
@@ -68,6 +69,7 @@ def command(
     days: int | None,
     asked: bool,
     finished: bool,
+    rescue: bool,
     limit: int,
     before: int | None,
     as_json: bool,
@@ -86,6 +88,7 @@ def command(
         days=days,
         asked=asked,
         finished=finished,
+        rescue=rescue,
     )
 
     async def read(source: Source) -> RunPage:

@@ -18,7 +18,7 @@ from loopstop.analysis.transcripts import Transcript, UnreadablePart
 from loopstop.analysis.transcripts.files import File, files_in
 from loopstop.analysis.wording import plural, printable
 from loopstop.cli.reading.pricing import RecordedPrices
-from loopstop.cli.reading.workers import Job, Workers
+from loopstop.cli.reading.workers import Job, ReaderPool
 from loopstop.config import Config
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Transcripts(Generic[T]):
             else:
                 self._report(found)
         # The workers are forked first, since the bar has a thread.
-        with Workers(self._job, files) as workers, self._bar(files) as show:
+        with ReaderPool(self._job, files) as workers, self._bar(files) as show:
             current, is_ours, held = None, False, deque[UnreadablePart](maxlen=MAX_HELD)
             for file, result in workers.results(show):
                 if file is not current:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from loopstop.analysis.recording import Charge
 from loopstop.config import Config
-from loopstop.guard.spend import Service, Usage
+from loopstop.guard.spending.spend import Service, Usage
 
 if TYPE_CHECKING:
     from loopstop.proxy.billing.prices import Rate

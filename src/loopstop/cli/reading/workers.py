@@ -58,7 +58,7 @@ class Job(Generic[T]):
                 yield self._work(each)
 
 
-class Workers(Generic[T]):
+class ReaderPool(Generic[T]):
     """With little to read, or a pipe among the files, this process does it all."""
 
     def __init__(self, job: Job[T], files: Sequence[File]) -> None:

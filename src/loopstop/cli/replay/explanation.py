@@ -8,7 +8,7 @@ import click
 from loopstop.analysis.recording import RecordedTurn
 from loopstop.analysis.replay import ReplayedAnswer
 from loopstop.analysis.wording import plural, printable
-from loopstop.guard.history.excerpts import clip
+from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Judgment, Role, Step, Task
 from loopstop.guard.progress.assessments import Progress, StepAssessment
 from loopstop.guard.records import Action
@@ -88,4 +88,4 @@ def _task(text: str) -> str:
 
 
 def _line(text: str) -> str:
-    return printable(clip(" ".join(text[: 4 * LINE].split()), LINE))
+    return printable(one_line(text, LINE))

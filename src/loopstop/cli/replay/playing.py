@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.outcomes import Outcome, outcome_of
+from loopstop.analysis.outcomes import ReplayedTranscript, outcome_of
 from loopstop.analysis.replay import Player, Surroundings
 from loopstop.analysis.savings import Savings
 from loopstop.analysis.transcripts import Transcript
@@ -28,7 +28,7 @@ _OPINIONS = {"none": None, "stuck": Opinion.STUCK, "working": Opinion.WORKING}
 
 
 class _Played(Struct, frozen=True):
-    outcome: Outcome
+    outcome: ReplayedTranscript
     steps: list[str]  # for --explain
     embedding_problem: str
 
@@ -57,7 +57,7 @@ def replay(
         raise click.ClickException(f"there is {missing} in {', '.join(map(str, paths))}")
     if problem:
         advice = "" if missing_library(settings.embedder) else " Replay downloads nothing; `loopstop check` fetches it."
-        click.secho(f"Without the embedding model the guard only counts: {problem}.{advice}", fg="yellow", err=True)
+        click.secho(f"Without embeddings, the guard only counts repeats: {problem}.{advice}", fg="yellow", err=True)
     if not as_json:
         runs = [line for touched in savings.touched for line in run_lines(touched, with_task=explain is None)]
         if explain is None:

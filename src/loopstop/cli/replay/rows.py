@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from loopstop.analysis.outcomes import Outcome, Play, Run
+from loopstop.analysis.outcomes import Play, ReplayedRun, ReplayedTranscript
 from loopstop.analysis.savings import Amount, Share
 from loopstop.dialects.codec import encodable
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 
 
@@ -47,7 +47,7 @@ class Row(Struct, frozen=True, kw_only=True):
     runs: list[RunRow]
 
 
-def row_of(outcome: Outcome, share: Share) -> Row:
+def row_of(outcome: ReplayedTranscript, share: Share) -> Row:
     runs, spent, saved = list(map(_run_row, share.runs)), share.spent, share.saved
     telling = next((run for run in runs if run.stop is not None), runs[-1] if runs else None)
     return Row(
@@ -73,7 +73,7 @@ def row_of(outcome: Outcome, share: Share) -> Row:
     )
 
 
-def _run_row(run: Run) -> RunRow:
+def _run_row(run: ReplayedRun) -> RunRow:
     stop = run.stops.get(Play.ASSUMED)
     return RunRow(
         run.start, run.notice, run.asked, run.refusal, stop.position if stop else None, run.reason, run.finding

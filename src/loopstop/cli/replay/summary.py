@@ -11,7 +11,7 @@ from loopstop.analysis.savings import Amount, Savings, TouchedRun
 from loopstop.analysis.wording import REASONS, count, dollars, plural, printable
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 
 LONG_LIST = 8  # runs; after more, the summary names the largest savings again
 LARGEST = 3
@@ -59,22 +59,23 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
     if ended:
         yield f"    Saved: {_saved(sure, spent, about)}"
         yield from _by_outcome(savings, ended)
+    other, extra, further = ("other run", " more", "a further ") if ended else ("run", "", "")
     if asked:
         remark = "." if opinion else ". Replay has no model to ask."
-        yield f"  Opinion asked: {plural(len(asked), 'other run')}{remark}"
+        yield f"  Opinion asked: {plural(len(asked), other)}{remark}"
     for play, assumption in (
-        (Play.ASSUMED, "If none comes, as on a subscription"),
+        (Play.ASSUMED, "Without an opinion, as on a subscription"),
         (Play.EARLIEST, "If each is STUCK"),
     ):
         more = sum((each.saved[play] for each in savings.touched), Amount()) - sure
         runs = sum(each.is_ended(play) for each in asked)
         if runs or more.steps or (asked and not opinion):
-            saving = f", saving a further {_saved(more, spent, about)}" if more.steps else ""
+            saving = f", saving {further}{_saved(more, spent, about)}" if more.steps else ""
             sooner = sum(each.saved[play] != each.surely_saved for each in ended)
-            result = f"{runs:,} more ended" + (f" and {sooner:,} sooner" if sooner else "")
+            result = f"{runs:,}{extra} ended" + (f" and {sooner:,} sooner" if sooner else "")
             yield f"{'    ' if asked else '  '}{assumption}: {result}{saving}"
     if steered := len(others) - len(asked):
-        yield f"  Only a notice or a refusal: {plural(steered, 'other run')}"
+        yield f"  Only a notice or a refusal: {plural(steered, 'other run' if ended or asked else 'run')}"
     yield from _largest(savings.touched)
     yield "  Add --explain ID to go through one of them step by step."
 

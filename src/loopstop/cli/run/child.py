@@ -11,7 +11,7 @@ from loopstop.mcp.stdio.child import pass_signals_to
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
-class Child:
+class AgentProcess:
     def __init__(self) -> None:
         """From here on, signals to this process are passed on to the command."""
         self.outlived = False

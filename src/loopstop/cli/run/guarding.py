@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from loopstop.analysis.wording import duration, printable
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.exit_status import OUTLIVED, STOPPED, cannot_run
-from loopstop.cli.run.child import Child
+from loopstop.cli.run.child import AgentProcess
 from loopstop.cli.run.claude_code import ways_around
 from loopstop.cli.run.environment import Adoption, adopt, arguments_for, environment_for
 from loopstop.cli.run.summary import Summary
@@ -70,7 +70,7 @@ def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, obje
 
 
 async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, grace: float) -> int:
-    child, command_budget = Child(), CommandBudget(limits)
+    child, command_budget = AgentProcess(), CommandBudget(limits)
     summary = Summary(command_budget)
     async with serving.running(adoption.options, summary.add, command_budget, Endpoint) as proxy:
         environment = environment_for(adoption, proxy.config, proxy.url, ENVIRONMENT)

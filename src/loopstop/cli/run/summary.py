@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loopstop.analysis.wording import count, dollars, duration, plural, printable
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action, Record
-from loopstop.guard.spend import DOLLAR
+from loopstop.guard.spending.spend import DOLLAR
 from loopstop.proxy.billing.command_budget import CommandBudget
 
 MAX_STOPS_SHOWN = 5
@@ -28,9 +28,9 @@ class Summary:
 
     def add(self, record: Record) -> None:
         self._requests += 1
-        self._notices += record.action is Action.NOTICE
+        self._notices += len(record.notices) - record.refusals if record.enforced else record.action is Action.NOTICE
         self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
-        self._refusals += record.action is Action.REFUSAL
+        self._refusals += record.refusals if record.enforced else record.action is Action.REFUSAL
         self._notional += record.spend.money * record.notional
         self._has_unpriced |= bool(record.unpriced_tokens)
         self._subagents.update(record.heard_of, [record.run] if record.is_subagent else ())

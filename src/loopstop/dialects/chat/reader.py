@@ -11,10 +11,10 @@ from loopstop.dialects.chat.history import ChatCall, ChatMessage, Function, answ
 from loopstop.dialects.chat.tokens import decode_token
 from loopstop.dialects.chat.writer import ChatSnapshot, ChatWriter
 from loopstop.dialects.codec import MALFORMED, arguments_of, mapping, read, string
-from loopstop.dialects.holding import Event, HoldingReader
+from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer, Call
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 
 class _ChunkChoice(Struct, gc=False):

@@ -19,9 +19,9 @@ from loopstop.dialects.envelope import Envelope, JsonRequest, choice_of, is_fill
 from loopstop.dialects.errors import openai_error
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
-from loopstop.dialects.sse import frame
+from loopstop.dialects.streams.sse import frame
 from loopstop.guard.history.steps import Answer, Message
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 _UNAMENDED = Amendments()
 _MAX_CHOICES = 128  # OpenAI's limit

@@ -9,10 +9,10 @@ from loopstop.dialects.chat.history import answer_of
 from loopstop.dialects.codec import Json, encodable, encode
 from loopstop.dialects.content import following
 from loopstop.dialects.ids import make_id, with_ids
-from loopstop.dialects.sse import frame
+from loopstop.dialects.streams.sse import frame
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer, Call
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 
 class ChatSnapshot(Struct, frozen=True):

@@ -8,13 +8,13 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, mapping, mappings, object_of, read, string
-from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.messages.history import answer_of, compaction_in
 from loopstop.dialects.messages.writer import MessagesSnapshot, MessagesWriter
 from loopstop.dialects.stored import id_of
+from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import anthropic_usage
 from loopstop.guard.history.steps import Answer
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 _WRITTEN_FIELDS = {"text": "text", "thinking": "thinking", "tool_use": "input", "compaction": "content"}
 

@@ -16,10 +16,10 @@ from loopstop.dialects.messages.detour import detour_of
 from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
-from loopstop.dialects.sse import named_frame
 from loopstop.dialects.stored import route_of
+from loopstop.dialects.streams.sse import named_frame
 from loopstop.guard.history.steps import Answer, Message, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 _MIN_THINKING = 1024  # tokens; the budget must also be below `max_tokens`
 # Tools that Anthropic defines and the client runs. The other typed ones run on the server.

@@ -8,10 +8,10 @@ from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, encode, object_of, value_of
 from loopstop.dialects.content import following, text_part
 from loopstop.dialects.ids import make_id, with_ids
-from loopstop.dialects.sse import named_frame
+from loopstop.dialects.streams.sse import named_frame
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer, Call
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 
 class MessagesSnapshot(Struct, frozen=True):

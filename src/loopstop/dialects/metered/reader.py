@@ -9,16 +9,16 @@ from msgspec.json import Decoder
 from loopstop.dialects import request_type
 from loopstop.dialects.base import Reader, Rendered
 from loopstop.dialects.codec import Json, count, mapping, read, string
-from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.metered.paths import is_response, may_stream_unannounced
 from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
+from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import anthropic_usage, openai_usage
 from loopstop.guard.history.steps import Answer
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 MAX_READ = 64 * 2**20  # bytes of a passing answer that are kept in order to find its usage
 

@@ -11,7 +11,7 @@ from loopstop.dialects.codec import count, mapping, read, string
 from loopstop.dialects.content import PAGE, inline_excess
 from loopstop.dialects.metered.paths import PathKind, model_in
 from loopstop.dialects.usage import service_in
-from loopstop.guard.spend import Service, tokens_in
+from loopstop.guard.spending.spend import Service, tokens_in
 
 # What OpenAI publishes for an image of 1024 by 1536 pixels. Any other quality is taken as high.
 IMAGE_TOKENS = {"low": 408, "medium": 1584, "high": 6240}

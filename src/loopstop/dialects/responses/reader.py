@@ -8,12 +8,12 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import ABSENT, Json, mapping, mappings, read, string
-from loopstop.dialects.holding import Event, HoldingReader
 from loopstop.dialects.responses.items import answer_of, compaction_in, is_call, kind_of
 from loopstop.dialects.responses.writer import ResponsesSnapshot, ResponsesWriter, Stage
+from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 _BEGINNINGS = ("response.created", "response.queued", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")

@@ -27,10 +27,10 @@ from loopstop.dialects.responses.history import (
 from loopstop.dialects.responses.items import BUILT_IN_TOOLS, message_of, runs_on_server, user_item
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
-from loopstop.dialects.sse import named_frame
 from loopstop.dialects.stored import id_of, route_of
+from loopstop.dialects.streams.sse import named_frame
 from loopstop.guard.history.steps import Answer, Message, Role
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 _MIN_OUTPUT = 16  # tokens; the API refuses a lower limit
 _NOT_ASIDE = ("stream", "stream_options", "background", "conversation", "text")

@@ -11,10 +11,10 @@ from loopstop.dialects.codec import Json, encode, mappings, object_of, string
 from loopstop.dialects.content import following
 from loopstop.dialects.ids import make_id, with_ids
 from loopstop.dialects.responses.items import answer_of, kind_of
-from loopstop.dialects.sse import named_frame
+from loopstop.dialects.streams.sse import named_frame
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer
-from loopstop.guard.spend import Usage
+from loopstop.guard.spending.spend import Usage
 
 
 class Stage(IntEnum):

@@ -2,11 +2,11 @@
 
 from msgspec.structs import astuple
 
-from loopstop.guard.budgets import CostEstimate, Prices
 from loopstop.guard.lineage.position import IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import TurnState
 from loopstop.guard.policy import BALANCED, Limits
-from loopstop.guard.spend import Spend, tokens_in
+from loopstop.guard.spending.budgets import CostEstimate, Prices
+from loopstop.guard.spending.spend import Spend, tokens_in
 
 CACHE_SECONDS = 300.0  # for which providers keep a prompt, at the least
 MIN_CACHED = 1024  # tokens; no provider caches a shorter prompt

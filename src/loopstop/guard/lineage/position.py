@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import MAX_GAP
 from loopstop.guard.history.actions import has_action
 from loopstop.guard.history.conversation import opening_of, persons_words, since_last_task, steps_of, user_text
 from loopstop.guard.history.steps import Answer, Message, Step, Task
@@ -13,6 +12,7 @@ from loopstop.guard.ladder import RunState
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, StoredRun, StoredSession, TurnState
 from loopstop.guard.policy import Policy
 from loopstop.guard.rescue import RescueModel
+from loopstop.guard.spending.budgets import MAX_GAP
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import BUDGET_REASONS, OPERATORS_STOP, Finding, Reason, State, Verdict
 

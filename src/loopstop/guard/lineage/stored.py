@@ -7,7 +7,7 @@ from msgspec import Struct
 from loopstop.guard.history.steps import Call
 from loopstop.guard.ladder import RunState
 from loopstop.guard.rescue import RescueState
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 
 

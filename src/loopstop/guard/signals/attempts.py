@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.backoff import backoff_delay
 from loopstop.guard.confirmation import FAILURE_LEASH
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Call
@@ -13,6 +12,7 @@ from loopstop.guard.policy import DEFAULT_TOOL, Policy
 from loopstop.guard.progress.assessments import CallAssessment, Outcome, StepAssessment, StepKind
 from loopstop.guard.progress.table import EXTRA_ATTEMPTS
 from loopstop.guard.signals.base import Signal, waiting_discount
+from loopstop.guard.tools.backoff import backoff_delay
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
 MAX_CALLS = 64  # failing calls that are remembered

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from loopstop.guard.budgets import SUBJECTS
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Answer, Call, Step
 from loopstop.guard.progress.assess import with_results
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.progress.failures import outcome_of
+from loopstop.guard.spending.budgets import SUBJECTS
 from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_TOOL
 
 MARK = "[loopstop]"

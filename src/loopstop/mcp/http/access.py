@@ -10,8 +10,8 @@ from contextlib import suppress
 from loopstop.config import Config
 from loopstop.guard.policy import Policy
 from loopstop.proxy.http.replies import Headers
+from loopstop.proxy.routing.credentials import cached_admin_token
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
-from loopstop.proxy.routing.routes import cached_admin_token
 from loopstop.store import Store
 from loopstop.telemetry.sites import is_own_host, is_own_origin
 

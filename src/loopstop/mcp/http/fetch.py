@@ -1,17 +1,15 @@
 """One HTTP request to the server, and the reading of its reply: a whole body, or a stream of events."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
 
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.dialects import sse
+from loopstop.config import network
+from loopstop.dialects.streams import sse
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
 from loopstop.mcp.http.events import fields_of, with_data
@@ -143,7 +141,8 @@ class Fetch:
         if self.waiting:
             outcome = Outcome.OUTAGE if whole.status in (408, 429) or whole.status >= 500 else Outcome.FAILURE
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
-            self._end_requests(text, outcome, _retry_after(whole.headers))
+            asked = dict(whole.headers).get(b"retry-after", b"").decode("latin-1").strip()
+            self._end_requests(text, outcome, network.retry_after(asked))
 
     def _passed(self, data: bytes, parsed: list[RpcMessage]) -> bytes:
         self.waiting.difference_update(message.id for message in parsed if not message.method)
@@ -182,12 +181,3 @@ async def _body_of(reply: Reply) -> bytes:
 def _redirected(reply: Reply) -> str:
     location = dict(reply.headers).get(b"location", b"").partition(b"?")[0].decode(errors="replace")
     return f"The MCP server redirects to {location}. Loopstop follows no redirect: put that URL in its configuration."
-
-
-def _retry_after(headers: Headers) -> float:
-    """Seconds. The header has a number of them, or a date."""
-    if not (value := dict(headers).get(b"retry-after", b"").decode("latin-1").strip()):
-        return 0.0
-    with suppress(ValueError, OverflowError):
-        return float(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-    return 0.0

@@ -5,10 +5,10 @@ import asyncio
 import structlog
 
 from loopstop.dialects.questions import MAX_OUTPUT, PATHS, Question
-from loopstop.guard.budgets import CostEstimate
 from loopstop.guard.commands import REJECTED, GetOpinion
 from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.spend import tokens_in
+from loopstop.guard.spending.budgets import CostEstimate
+from loopstop.guard.spending.spend import tokens_in
 from loopstop.guard.wording.question import opinion_in
 from loopstop.proxy.asides.routing import at_upstream, beside_the_request
 from loopstop.proxy.billing.prices import token_prices

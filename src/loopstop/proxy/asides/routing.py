@@ -4,8 +4,9 @@ from loopstop.config import Upstream
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.http.response import JSON
 from loopstop.proxy.rounds import Aside
+from loopstop.proxy.routing.credentials import provider_key
 from loopstop.proxy.routing.keys import keys_in
-from loopstop.proxy.routing.routes import Destination, for_model, provider_key, url_at
+from loopstop.proxy.routing.routes import Destination, for_model, url_at
 from loopstop.proxy.routing.subscriptions import may_be_subscription
 
 HEADER = b"x-loopstop-aside"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loopstop.dialects.base import Reader
 from loopstop.guard.history.fingerprints import without_text
 from loopstop.guard.records import Alert
-from loopstop.guard.spend import Usage, tokens_in
+from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.proxy.billing.bill import Bill
 from loopstop.proxy.sessions.matching import digest_of_answer, handle_of
 from loopstop.store import links, turns

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import Allowance, CostEstimate, allow
 from loopstop.guard.policy import Scope
 from loopstop.guard.records import Alert, AlertKind, Record
-from loopstop.guard.spend import UNSPECIFIED, Service, Spend, Usage
+from loopstop.guard.spending.budgets import Allowance, CostEstimate, allow
+from loopstop.guard.spending.spend import UNSPECIFIED, Service, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
 from loopstop.proxy.billing import prices
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext

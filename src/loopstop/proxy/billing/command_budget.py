@@ -4,9 +4,9 @@ import time
 
 from msgspec.structs import replace
 
-from loopstop.guard.budgets import Account
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.budgets import Account
+from loopstop.guard.spending.spend import Spend
 from loopstop.store.accounts import ReservationState
 
 

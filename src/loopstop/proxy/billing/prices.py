@@ -19,8 +19,9 @@ from msgspec.structs import asdict, replace
 
 from loopstop.config import Config, Price
 from loopstop.config.tables import dotted
-from loopstop.guard.spend import UNSPECIFIED, Service, Usage, money_of
-from loopstop.proxy.routing.routes import Destination, deployment_in
+from loopstop.guard.spending.spend import UNSPECIFIED, Service, Usage, money_of
+from loopstop.proxy.routing.azure import deployment_in
+from loopstop.proxy.routing.routes import Destination
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice, Provider
@@ -151,7 +152,7 @@ def what_to_configure(model: str, rate: Rate | None) -> str:
         what = f'the service tier, speed or region that this request asks of "{name}"'
         settings = f"{rate.missing} to the multiple of the standard price that it costs"
     return (
-        f"Loopstop has no price for {what}, so it cannot keep this key's dollar budget. Give it one in the "
+        f"Loopstop has no price for {what}, so it cannot enforce this key's dollar budget. Give it one in the "
         f'configuration: under [prices."{(rate and rate.entry) or name}"], set {settings}.'
     )
 

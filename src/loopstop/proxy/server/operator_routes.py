@@ -10,7 +10,8 @@ import structlog
 from loopstop.config import ConfigError, ConfigSource
 from loopstop.dashboard.token import admin_token
 from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
-from loopstop.store import Store, StoreError, tool_events
+from loopstop.store import Store, StoreError
+from loopstop.store.tools import tool_events
 from loopstop.telemetry import Telemetry
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.metrics import CONTENT_TYPE

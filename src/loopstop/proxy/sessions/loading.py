@@ -9,8 +9,6 @@ from loopstop import frameworks
 from loopstop.dialects.base import Amendments, Request, Tool
 from loopstop.dialects.codec import mapping
 from loopstop.dialects.ids import TRACE
-from loopstop.guard.breaker import Breaker
-from loopstop.guard.budgets import Allowance
 from loopstop.guard.commands import Commands, Placement
 from loopstop.guard.guard import Guard
 from loopstop.guard.history.fingerprints import digest, encoded
@@ -26,6 +24,8 @@ from loopstop.guard.lineage.stored import (
     StoredSession,
     TurnState,
 )
+from loopstop.guard.spending.budgets import Allowance
+from loopstop.guard.tools.breaker import Breaker
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_DESCRIPTION, FINISH_TOOL
 from loopstop.proxy.billing.bill import Bill
@@ -36,9 +36,10 @@ from loopstop.proxy.sessions.bridging import BridgeFinder
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match, session_id
 from loopstop.proxy.sessions.rotation import Rotation
 from loopstop.proxy.sessions.switching import Switching
-from loopstop.store import breakers, links
+from loopstop.store import links
 from loopstop.store.base import StoreError, Transaction
 from loopstop.store.links import UNCLAIMED
+from loopstop.store.tools import breakers
 
 _FINISH_SCHEMA = {"type": "object", "properties": {FINISH_ARGUMENT: {"type": "string"}}, "required": [FINISH_ARGUMENT]}
 FINISH = Tool(FINISH_TOOL, FINISH_DESCRIPTION, _FINISH_SCHEMA)

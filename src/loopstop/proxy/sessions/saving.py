@@ -18,7 +18,7 @@ from loopstop.guard.lineage.bridges import Key
 from loopstop.guard.lineage.stored import UNKNOWN_INDEX, NoticePosition, StoredRun
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.records import ENDINGS, Action, Alert, AlertKind, Failure, Record, RescueRecord
-from loopstop.guard.spend import Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.partial import runs_named_in
 from loopstop.proxy.sessions.loading import GuardedRequest

@@ -17,7 +17,8 @@ from loopstop.guard.rescue import RescueEnd, RescueModel
 from loopstop.proxy.billing.bill import Bill
 from loopstop.proxy.billing.prices import Rate, cache_saving, token_prices
 from loopstop.proxy.context import RequestContext
-from loopstop.proxy.routing.routes import deployment_in, for_model
+from loopstop.proxy.routing.azure import deployment_in
+from loopstop.proxy.routing.routes import for_model
 
 
 class Switching:

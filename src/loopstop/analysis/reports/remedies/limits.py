@@ -9,9 +9,9 @@ from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.units import IN_ORDER
 from loopstop.config.tables import SettingPath
-from loopstop.guard.budgets import CostEstimate, to_go_on
 from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
-from loopstop.guard.spend import DOLLAR, Spend, dollars_of
+from loopstop.guard.spending.budgets import CostEstimate, to_go_on
+from loopstop.guard.spending.spend import DOLLAR, Spend, dollars_of
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store import accounts
 from loopstop.store.accounts import SUMS

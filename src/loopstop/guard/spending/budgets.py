@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spend import Spend, dollars_of
+from loopstop.guard.spending.spend import Spend, dollars_of
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
 MAX_GAP = 600.0  # seconds: the most that the wait between two requests counts for

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from loopstop.guard.breaker import Breaker, count_results, with_probe
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.progress.assessments import CallAssessment
+from loopstop.guard.tools.breaker import Breaker, count_results, with_probe
 from loopstop.store.accounts import Payer
 from loopstop.store.base import Transaction
 

@@ -6,8 +6,8 @@ from io import StringIO
 from typing import Generic, TypeVar
 
 from loopstop.dialects.base import Reader
-from loopstop.dialects.bursts import MAX_BURST, MIN_BURST, tokens_like
-from loopstop.dialects.sse import Splitter, data_of
+from loopstop.dialects.streams.bursts import MAX_BURST, MIN_BURST, tokens_like
+from loopstop.dialects.streams.sse import Splitter, data_of
 from loopstop.guard.history.steps import Answer
 
 Snapshot = TypeVar("Snapshot")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import astuple
 
-from loopstop.guard.breaker import Breaker
+from loopstop.guard.tools.breaker import Breaker
 from loopstop.store.base import Store, Transaction
 
 Key = tuple[str, int]  # an owner and a circuit

@@ -1,0 +1,1 @@
+"""What requests use (`spend`), and whether that fits their limits (`budgets`)."""

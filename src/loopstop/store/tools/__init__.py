@@ -1,0 +1,1 @@
+"""The proxy's `breakers`, and the breakers and counts of the MCP relay."""
