@@ -301,7 +301,7 @@ async def test_a_missing_embedding_model_is_not_fetched(folder, provider, tmp_pa
     ran = await loopstop("replay", folder, LOOPSTOP_EMBEDDER="", **hub)
 
     assert (ran.status, provider.asked) == (0, [])
-    assert ran.err.startswith("the guard only counts repeats")
+    assert ran.err.startswith("Without embeddings, the guard only counts repeats")
 
 
 @every_format
