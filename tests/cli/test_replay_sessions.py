@@ -262,7 +262,7 @@ def test_explain_goes_through_each_run_of_a_session(folder, run):
 
     text = run("--explain", session.id, *STUCK).stdout
 
-    parts = (f"Task  {saved.TASK}", "2  stale", "stopped", "more steps", r"Task  Read \x07it.", "22  progress")
+    parts = (f"Task  {saved.TASK}", "2  stale", "stopped", "more steps", "Task  Read it.", "22  progress")
     places = [text.index(part) for part in parts]
     assert places == sorted(places)
 
