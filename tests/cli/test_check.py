@@ -83,3 +83,11 @@ async def test_a_mistake_gets_one_clear_line(check, text, arguments, message):
 async def test_a_rescue_model_without_a_price_is_reported(check, model, warns):
     result = await check(f'policy.rescue.model = "{model}"', "--offline")
     assert any(row[:2] == ("warning", "policy.rescue") and model in row[2] for row in findings(result)) is warns
+
+
+async def test_a_providers_key_that_goes_nowhere_is_reported(check, provider, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "sk-proj-unused")
+    text = 'upstreams.openai.key_env = "TEAM_KEY"'
+    for arguments, warned in ([], []), (["--upstream", provider.url], ["upstreams.openai"]):
+        result = await check(text, "--offline", *arguments)
+        assert [subject for grade, subject, _ in findings(result) if grade == "warning"] == warned

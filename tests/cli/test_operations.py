@@ -59,6 +59,19 @@ async def test_show_has_the_steps_the_notices_the_opinion_and_the_cause(provider
     assert json.loads(written) == await ask(proxy, f"/runs/{run}")
 
 
+async def test_marking_a_stop_wrong_shows_the_setting_for_its_own_tool(provider, start_proxy, make_agent, db, command):
+    proxy, provider.script = await start_proxy(db=db), stubborn()
+    await make_agent(proxy).run()
+    run = proxy.records[0].run
+
+    before, marked = await command("show", run), await command("show", run, "--mark", "wrong")
+
+    assert "--mark wrong" in before.stdout
+    assert "[policy.tools.search]\npolling = true" in marked.stdout
+    assert '"search(PATTERN)"' in marked.stdout
+    assert (await ask(proxy, f"/runs/{run}"))["run"]["review"] == "wrong"
+
+
 async def test_show_takes_whatever_a_user_would_paste(store, command):
     await add_run(store, session="00ff", name="Nightly Build", ago=60)
     run = await add_run(store, session="00ff", ago=30)

@@ -42,6 +42,16 @@ async def test_a_stop_has_its_own_status_unless_it_was_only_observed(provider, p
     assert ran.status == status
     assert ("[loopstop]" in ran.out) == (status == STOPPED)
     assert "stopped a run after" in ran.err
+    assert "notice" in ran.err and "refusal" in ran.err
+    assert ("would-be" in ran.err) == (profile == "observe")
+
+
+async def test_observe_says_which_runs_depend_on_an_opinion(provider):
+    provider.script = lambda asked: stubborn()(asked) if asked.step < 6 else Reply("I give up.")
+
+    ran = await loopstop("run", "--profile", "observe", *AGENT, "sk-a", OPENAI_BASE_URL=provider.url)
+
+    assert "1 run might be stopped when enforced" in ran.err
 
 
 async def test_a_budget_bounds_the_whole_command_over_runs_and_keys(provider):

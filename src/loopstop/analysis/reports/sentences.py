@@ -110,7 +110,7 @@ def why(run: Run) -> tuple[str, str]:
     if run.failed_status:
         return "Provider error", f"Its latest request failed with HTTP {run.failed_status}."
     if run.asked_step is not None:
-        return "Would have asked", f"An opinion would have been asked after step {run.asked_step}."
+        return "Might be stopped", f"An opinion would have been asked after step {run.asked_step}."
     if run.rescued:
         return "Rescued", f"A stronger model took over. {run.finding}".strip()
     return (f"{REASONS[run.reason]}, {run.state}", run.finding) if run.reason else ("", "")

@@ -115,7 +115,7 @@ def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterato
     usual = calibration.by_percentile(samples, list(budget))
     costs = [calibration.cost_of(each, samples) for each in (budget, usual, {})]
     healthy = len(calibration.healthy(samples))
-    rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "as they ran"]]
+    rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "no limits"]]
     rows += [[_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget]
     stopped = [cost.healthy_stopped for cost in costs[:2]]
     rows.append(["healthy stopped, at most", *(f"{runs:,} ({runs / healthy:.1%})" for runs in stopped)])

@@ -85,10 +85,22 @@ def _doubts(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckRes
     for name, upstream in config.upstreams.items():
         if upstream.provider and not is_provider(upstream.provider):
             yield CheckResult("warning", dotted(("upstreams", name)), f'no prices are known for "{upstream.provider}"')
+    yield from _unused_keys(config, issued or [])
     yield from _unpriced_rescues(config)
     for model, price in config.prices:
         if price.same_as and published_rate(price.same_as.lower()) is None:
             yield CheckResult("warning", dotted(("prices", model)), f'no price is known for "{price.same_as}"')
+
+
+def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResult]:
+    """A provider's key goes to its own upstream alone, so with `--upstream` it may go nowhere."""
+    policies = (config.policy, *(key.policy for key in config.keys.values()))
+    named = {key.upstream for key in config.keys.values()} | {key.upstream for key in issued}
+    named |= {policy.opinion.upstream for policy in policies}
+    for name, upstream in config.upstreams.items():
+        if upstream.holds_key and name not in named and upstream not in (config.upstream, config.anthropic_upstream):
+            text = f"has a key, but requests go to {config.upstream.host} without it; to use it there, set url here"
+            yield CheckResult("warning", dotted(("upstreams", name)), text)
 
 
 def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:

@@ -21,6 +21,8 @@ from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Outcome, Progress
+from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.store.controls import Mark, mark_stop
 
 INDENT = 6  # the columns of a step's number
 
@@ -40,17 +42,27 @@ _COLOURS = {
 @click.option(
     "--step", type=click.IntRange(1), metavar="N", help="In a run of over 200 steps, show the part that has this step."
 )
+@click.option(
+    "--mark",
+    type=click.Choice([mark.value for mark in Mark], case_sensitive=False),
+    help="Record whether the stop was right. For a wrong one, it shows the setting that would have let the run pass.",
+)
 @json_option
 @config_option
 @db_option
-def command(words: tuple[str, ...], step: int | None, as_json: bool, config: Path | None, db: str | None) -> None:
+def command(
+    words: tuple[str, ...], step: int | None, mark: str | None, as_json: bool, config: Path | None, db: str | None
+) -> None:
     """Show a run's steps, what the guard did about them, and why it was stopped.
 
     ID is a run's id or its link in the dashboard. With a session's name or id, it shows that session's latest run.
     """
 
     async def read(source: Source) -> Timeline:
-        timeline = await read_timeline(source.store, time.time(), await find_run(source, words), step, source.config)
+        run = await find_run(source, words)
+        if mark and not await mark_stop(source.store, run, Mark(mark), time.time()):
+            raise click.ClickException("that run was not stopped, so there is nothing to mark")
+        timeline = await read_timeline(source.store, time.time(), run, step, source.config)
         if timeline is None:
             raise click.ClickException("that run has just been deleted, being older than the retention period")
         # The proxy's options win over its file, so only the store knows whether it enforces.
@@ -131,11 +143,13 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
     if run.stopped_at:
         yield ""
         yield paragraph(sentences.verdict(run), fg="red" if run.enforced else "magenta", bold=True)
-        degraded = "This was decided without embeddings." if run.degraded else ""
+        degraded = "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
         marked = f"It is marked {run.review}." if run.review else ""
         yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
         if _goes_on_with_a_message(run, session):
             yield paragraph("To continue, send the agent a new message. That starts a new run.")
+        if not run.review and run.reason is not Reason.OPERATOR:
+            yield paragraph("If this stop was wrong, add --mark wrong to see the setting that prevents it.", dim=True)
     if notes := list(sentences.standing(run, session, now)):
         yield from ("", *map(note, notes))
     if timeline.remedy:

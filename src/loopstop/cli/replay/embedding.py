@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from loopstop.config import EmbedderSettings
 from loopstop.guard.signals.base import Vectors
 
-TEXTS_KEPT = 256  # a task is embedded again at each step that may have drifted from it
+TEXTS_KEPT = 256  # each of the three plays of a run embeds the same texts
 
 
 class LocalEmbedding:

@@ -20,7 +20,8 @@ class Summary:
         self._stops: dict[int, Record] = {}  # by run
         self._rescues = self._rescue_money = 0
         self._rescued: dict[int, Record] = {}  # the latest of each run that has had a rescue
-        self._has_unpriced = False
+        self._unasked: set[int] = set()  # observed runs that were due for an opinion
+        self._has_unpriced = self._has_enforced = False
 
     @property
     def was_main_agent_stopped(self) -> bool:
@@ -28,6 +29,9 @@ class Summary:
 
     def add(self, record: Record) -> None:
         self._requests += 1
+        self._has_enforced |= record.enforced
+        if record.opinion is Opinion.NOT_ASKED and not record.enforced:
+            self._unasked.add(record.run)
         self._notices += len(record.notices) - record.refusals if record.enforced else record.action is Action.NOTICE
         self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
         self._refusals += record.refusals if record.enforced else record.action is Action.REFUSAL
@@ -52,6 +56,8 @@ class Summary:
             yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
             return
         yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
+        if doubtful := self._unasked - self._stops.keys():
+            yield f"{plural(len(doubtful), 'run')} might be stopped when enforced, depending on an opinion."
         if self._rescues:
             yield self._rescue_line()
         stops = sorted(self._stops.values(), key=lambda stop: stop.run in self._subagents)
@@ -68,7 +74,13 @@ class Summary:
         if self._notional:
             yield f"{at_least}{dollars(self._notional / DOLLAR)} notional (a subscription)"
         yield duration(spent.seconds)
-        counted = {"notice": self._notices, "opinion": self._opinions, "refusal": self._refusals, "error": self._errors}
+        would_be = "" if self._has_enforced else "would-be "
+        counted = {
+            f"{would_be}notice": self._notices,
+            "opinion": self._opinions,
+            f"{would_be}refusal": self._refusals,
+            "error": self._errors,
+        }
         yield from (plural(number, noun) for noun, number in counted.items() if number)
 
     def _rescue_line(self) -> str:

@@ -136,6 +136,6 @@ class Loop(Signal):
 
 
 def _finding(steps: int, brought_little: bool, tools: str) -> Finding:
-    template = "The last {steps} steps brought {amount} new" + (", and repeated calls to {tools}." if tools else ".")
+    template = "The last {steps} steps brought {amount} new" + (". They repeated calls to {tools}." if tools else ".")
     amount = "little or nothing" if brought_little else "nothing"
     return Finding(template, {"steps": steps, "amount": amount, "tools": tools})

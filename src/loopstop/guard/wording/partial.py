@@ -36,7 +36,7 @@ def error(finding: object) -> str:
 
 def next_steps(run: int, *, is_barred: bool) -> str:
     """An agent with a shell reads this too, so it must not name the command that lifts an operator's stop."""
-    going_on = "Send a new message to go on" + (", once that no longer applies." if is_barred else ".")
+    going_on = "Once that is lifted, send a new message to go on." if is_barred else "Send a new message to go on."
     return f"{going_on} For details: loopstop show {run}"
 
 

@@ -13,14 +13,14 @@ from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.config import Config
 from loopstop.config.tables import dotted
-from loopstop.guard.policy import Scope
+from loopstop.guard.policy import Scope, split_pattern
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store.base import Store
 from loopstop.store.controls import Mark
 
 _PASTE = "Paste it into the configuration. If the file already has one of these tables, add the lines to that table."
 _CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
-_NARROWER = 'Budgets still apply. To allow only some calls of a tool, add a pattern, as in "bash(kubectl wait *)".'
+_NARROWER = 'It covers every call of that tool, though budgets still apply. For only some, write "{}(PATTERN)".'
 
 
 class Remedy(Struct, frozen=True):
@@ -42,7 +42,8 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
         options = (f"--{name.replace('_', '-')} {value}" for (_, name), value in settings.items())
         command = " ".join(["loopstop run", *options]).replace('"', "")
         return Remedy(command, " ".join(["The limit that stopped it was an option of `loopstop run`.", *notes]))
-    notes += [_NARROWER] if any(path[0] == "tools" for path in settings) else []
+    whole_tools = sorted(path[1] for path in settings if path[0] == "tools" and split_pattern(path[1])[1] is None)
+    notes += map(_NARROWER.format, whole_tools[:1])
     return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
 
 
