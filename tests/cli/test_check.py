@@ -88,6 +88,6 @@ async def test_a_rescue_model_without_a_price_is_reported(check, model, warns):
 async def test_a_providers_key_that_goes_nowhere_is_reported(check, provider, monkeypatch):
     monkeypatch.setenv("TEAM_KEY", "sk-proj-unused")
     text = 'upstreams.openai.key_env = "TEAM_KEY"'
-    for arguments, warned in ([], []), (["--upstream", provider.url], ["upstreams.openai"]):
-        result = await check(text, "--offline", *arguments)
+    for upstream, warned in ("openai", []), (provider.url, ["upstreams.openai"]):
+        result = await check(text, "--offline", upstream=upstream)
         assert [subject for grade, subject, _ in findings(result) if grade == "warning"] == warned

@@ -47,6 +47,7 @@ class Framework:
     option: str = ""  # where it reads no variable: the option that takes the base URL
     in_text: bool = False  # it declares no tools
     most_requests: int = 10  # until a plain loop is ended; openai-agents allows no more
+    rebuilds_history: bool = False  # in one message, so that earlier notices have no place in it
 
     async def run(self, origin, folder, *, wrapper=(), variables=None):
         """Give it the task, in a folder that is also its home, with `origin` as its provider."""
@@ -111,7 +112,9 @@ FRAMEWORKS = {
     "codex": Framework("coding", _CODEX, models.CODEX, option="-c openai_base_url"),
     "claude-code": Framework("coding", _CLAUDE, models.CLAUDE_CODE, variable="ANTHROPIC_BASE_URL"),
     "qwen-code": Framework("node", _QWEN, models.shell("run_shell_command", "command", is_background=False)),
-    "browser-use": Framework("browser-use", _python("browser_use"), models.BROWSER, in_text=True, most_requests=12),
+    "browser-use": Framework(
+        "browser-use", _python("browser_use"), models.BROWSER, in_text=True, most_requests=12, rebuilds_history=True
+    ),
     "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _OPENCODE),
     "opencode-anthropic": Framework(
         "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _OPENCODE, variable="ANTHROPIC_BASE_URL"

@@ -90,7 +90,8 @@ async def test_a_model_that_never_gives_up_is_ended(framework, play, provider, p
     assert (last.action, last.status) == (Action.STOP, framework.error or 200)
     assert not {record.action for record in earlier} & {Action.FINISH, Action.STOP}, "it asked again after its end"
     assert len(earlier) < framework.most_requests
-    assert_notices_stay(provider)
+    if not framework.rebuilds_history:
+        assert_notices_stay(provider)
 
 
 @each(*(name for name, framework in FRAMEWORKS.items() if not framework.in_text))
@@ -150,3 +151,12 @@ async def test_a_history_rewritten_around_errors_is_still_one_run(play, provider
     assert "[loopstop]" in ran.output
     assert len(the_run(proxy, provider)) <= 10
     assert_notices_stay(provider)
+
+
+@each("opencode")
+@pytest.mark.parametrize("settings", [{"policy": {"run": {"tokens": 503}}}], ids=["budget"])
+async def test_a_number_in_a_final_error_is_not_taken_for_a_status(play, proxy):
+    ran = await play(models.never_gives_up)
+
+    assert "tokens has too little left" in ran.output
+    assert len([record for record in proxy.records if record.status == 402]) <= 2, "the task and its title, once each"

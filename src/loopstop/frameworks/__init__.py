@@ -10,6 +10,7 @@ from loopstop.frameworks.endings import acts_again, closing_text, ending, is_las
 from loopstop.frameworks.histories import as_it_happened
 from loopstop.frameworks.identity import (
     error_status,
+    final_message,
     header_for,
     is_codex,
     is_side_request,
@@ -24,6 +25,7 @@ __all__ = [
     "closing_text",
     "ending",
     "error_status",
+    "final_message",
     "header_for",
     "is_codex",
     "is_last_word",

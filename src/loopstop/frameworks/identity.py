@@ -1,5 +1,6 @@
 """What a client says about itself: its session, its sub-agents, its side requests, and what it would retry."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
@@ -34,6 +35,8 @@ SIDE_PROMPTS = (
 
 # How the user agents of mini-swe-agent's HTTP libraries start. Other harnesses borrow its prompt.
 MINI_LIBRARIES = ("openai/python", "azureopenai/python", "litellm/", "python-requests/")
+
+_BEFORE_STATUS_END = re.compile(r"(?<=42)(?=9)|(?<=5[02])(?=\d)")
 
 
 def session_name(headers: Mapping[str, str]) -> str | None:
@@ -83,3 +86,10 @@ def error_status(request: Request | None, headers: Mapping[str, str]) -> int:
         return HTTPStatus.BAD_REQUEST.value
     convention = None if request is None else convention_of(request)
     return (convention.status if convention else HTTPStatus.PAYMENT_REQUIRED).value
+
+
+def final_message(message: str, headers: Mapping[str, str]) -> str:
+    """opencode retries any error whose text has a status such as 503, be it in a budget or inside a run's id."""
+    if not headers.get("user-agent", "").lower().startswith("opencode"):
+        return message
+    return _BEFORE_STATUS_END.sub("\N{WORD JOINER}", message)  # which is invisible

@@ -44,8 +44,9 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
 
 
 def turned_away(guarded: GuardedRequest, message: str, code: str) -> Delivery:
-    status = frameworks.error_status(guarded.request, guarded.context.headers)
-    return failed(guarded, ErrorResponse(status, code, message))
+    headers = guarded.context.headers
+    status = frameworks.error_status(guarded.request, headers)
+    return failed(guarded, ErrorResponse(status, code, frameworks.final_message(message, headers)))
 
 
 def failed(guarded: GuardedRequest, error: ErrorResponse) -> Delivery:

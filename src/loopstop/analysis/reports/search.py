@@ -25,7 +25,8 @@ _SESSION_IN_LINK = re.compile(r"/loopstop/(?:runs\?(?:.*&)?session=|api/sessions
 
 
 def run_id_in(text: str) -> int | None:
-    found = _RUN_ID.search(text)
+    visible = "".join(each for each in text if each.isprintable() or each.isspace())  # see `frameworks.final_message`
+    found = _RUN_ID.search(visible)
     return int(found[1]) if found and int(found[1]) <= MAX_ID else None
 
 

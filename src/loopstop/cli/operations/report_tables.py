@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from loopstop.analysis.judgments import MAX_STREAK, POOLED_STEPS, Chance, Delta
+from loopstop.analysis.judgments import MAX_STREAK, Chance, Delta
 from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.judgments import Judgments
 from loopstop.analysis.reports.key_names import KeyStatus
@@ -120,10 +120,7 @@ def _streak_row(chance: Chance) -> Sequence[str]:
 
 def _delta(delta: Delta | None) -> str:
     if delta is None:
-        return (
-            f"Δ cannot be measured yet. At one of steps {POOLED_STEPS[0]} to {POOLED_STEPS[-1]} it needs a run "
-            "that had judged every result useless, and one that had found a useful result before a useless one."
-        )
+        return "There are too few such runs to tell whether agents give up once they judge every result useless."
     if delta.low > 0:
         meaning = "more often when nothing has helped: they act on their own judgment"
     elif delta.high < 0:
