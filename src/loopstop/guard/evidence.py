@@ -6,6 +6,7 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -46,7 +47,7 @@ class Evidence:
 
     @property
     def loop_count(self) -> int:
-        return max(self._ask_each(lambda signal: signal.stale_steps()), default=0)
+        return max(self._ask_each(methodcaller("stale_steps")), default=0)
 
     def take_in(
         self, item: Task | Step, policy: Policy, *, after_stop: bool = False
@@ -107,7 +108,7 @@ class Evidence:
         return next(filter(None, self._ask_each(lambda signal: signal.verdict_on_stream(written, tail), policy)), None)
 
     def delay(self, answer: Answer, policy: Policy) -> float:
-        return max(self._ask_each(lambda signal: signal.delay(answer.calls, policy)), default=0.0)
+        return max(self._ask_each(methodcaller("delay", answer.calls, policy)), default=0.0)
 
     def _begin_run(self, task: StepAssessment) -> None:
         """What the lineage has seen stays. So does its suspicion, unless the last run was stopped for that."""
@@ -131,7 +132,8 @@ class Evidence:
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)
-        self._ask_each(lambda signal: signal.add(assessment) if signal.spans_runs or not is_task else None)
+        add = methodcaller("add", assessment)
+        self._ask_each((lambda signal: signal.spans_runs and add(signal)) if is_task else add)
 
     def _active(self, policy: Policy | None) -> Iterable[Signal]:
         if policy is None or not policy.signals_off:

@@ -35,7 +35,7 @@ def is_feedback(text: str) -> bool:
     if _FEEDBACK_OPENING.match(text, 0, FEEDBACK_REACH):
         return True
     ends = (text[:FEEDBACK_REACH] + text[FEEDBACK_REACH:][-FEEDBACK_REACH:]).lower()
-    return any(wording in ends for wording in _FEEDBACK_WORDING)
+    return any(map(ends.__contains__, _FEEDBACK_WORDING))
 
 
 def steps_of(messages: Sequence[Message], uses_tools: bool) -> list[Task | Step]:

@@ -67,7 +67,7 @@ def _reads_as_failure(ends: str) -> bool:
         return True
     if ends.startswith("{"):
         return _FAILURE_FIELD.search(ends, 0, BARE) is not None
-    return any(words in ends for words in _FAILURE_WORDS)
+    return any(map(ends.__contains__, _FAILURE_WORDS))
 
 
 def _may_be_bare_message(ends: str) -> bool:

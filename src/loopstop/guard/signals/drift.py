@@ -42,14 +42,10 @@ def subgoal_of(thought: str, plan: Plan) -> str:
 
 def is_off_task(subgoal: str, task: AbstractSet[int]) -> bool | None:
     """Whether the subgoal shares no telling word with the task. None if it says too little."""
-    telling = codes_of(filter(_is_word, words_of(subgoal))) - _COMMON
+    telling = codes_of([word for word in words_of(subgoal) if word.isalpha() or not word.isascii()]) - _COMMON
     if not telling.isdisjoint(task):
         return False
     return True if len(telling) >= MIN_WORDS and len(task) > MIN_WORDS else None
-
-
-def _is_word(word: bytes) -> bool:
-    return word.isalpha() or not word.isascii()
 
 
 class Drift(Signal):

@@ -97,7 +97,8 @@ class Rate(Struct, frozen=True):
         is_as_asked = served.tier in ("", "auto") or (served.tier in _FAST_TIERS and asked.tier in _FAST_TIERS)
         caches_12h = asked.caches_12h if usage.cache_write_12h is None else usage.cache_write_12h > 0
         tier = asked.tier if is_as_asked else served.tier
-        return self.for_service(Service(tier, served.speed or asked.speed, served.region or asked.region, caches_12h))
+        service = Service(tier, served.speed or asked.speed, served.region or asked.region, caches_12h)
+        return self if service == asked == UNSPECIFIED else self.for_service(service)
 
     def price_at(self, prompt: int) -> Price:
         for start, price in self.tiers:
