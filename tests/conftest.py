@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 from dataclasses import dataclass
 
 import httpx
@@ -11,6 +12,11 @@ from loopstop.config import Options
 from tests.provider import DIALECTS, Agent, Provider
 
 pytest_plugins = ["tests.configs", "tests.processes", "tests.stores"]
+
+# Under nohup or in a background job these are ignored, and so would be by the commands that the tests send them to.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @dataclass

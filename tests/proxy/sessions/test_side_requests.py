@@ -116,7 +116,7 @@ async def test_an_ending_says_how_to_look_it_up_and_go_on(provider, start_proxy,
         except openai.APIStatusError as error:
             text = error.message
         assert f"loopstop show {proxy.records[-1].run}" in text
-        assert "Send a new message" in text and "resume" not in text.lower()
+        assert "send a new message" in text.lower() and "resume" not in text.lower()
 
 
 async def test_a_side_request_leaves_its_runs_status_alone(provider, proxy, make_agent):
