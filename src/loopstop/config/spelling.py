@@ -8,11 +8,12 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from loopstop.config.policies import LIMIT_FIELDS
+from loopstop.config.schema import LIMITS
 from loopstop.config.tables import SettingPath, dotted
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
 from loopstop.guard.spending.spend import dollars_of
 
-_SETTINGS = {field: name for name, field in LIMIT_FIELDS.items()}
+LIMIT_SETTINGS = {LIMIT_FIELDS.get(name, name): name for name in LIMITS}  # by field
 _DURATIONS = ("seconds", "backoff", "timeout", "window", "cooldown")
 
 
@@ -28,7 +29,7 @@ def policy_as_toml(policy: Policy, place: SettingPath = ("policy",)) -> str:
 
 
 def _assignments(fields: dict[str, object]) -> Iterator[str]:
-    return (f"{_SETTINGS.get(field, field)} = {_value(field, value)}" for field, value in fields.items())
+    return (f"{LIMIT_SETTINGS.get(field, field)} = {_value(field, value)}" for field, value in fields.items())
 
 
 def _value(field: str, value: object) -> str:

@@ -17,12 +17,9 @@ from loopstop.cli.options import existing_store
 from loopstop.cli.reading import Transcripts
 from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
-from loopstop.config.policies import LIMIT_FIELDS
-from loopstop.config.schema import LIMITS
+from loopstop.config.spelling import LIMIT_SETTINGS
 from loopstop.config.tables import dotted
 from loopstop.guard.spending.spend import DOLLAR, dollars_of
-
-_SETTINGS = {LIMIT_FIELDS.get(name, name): name for name in LIMITS}  # by measure
 
 
 def print_budget(
@@ -55,7 +52,7 @@ def print_budget(
         f"useless_streak = {streak.length}",
         f"\n[{table}.run]",
         f"# {promise}",
-        *(f"{_SETTINGS[measure]} = {_as_toml(measure, limit)}" for measure, limit in budget.items()),
+        *(f"{LIMIT_SETTINGS[measure]} = {_as_toml(measure, limit)}" for measure, limit in budget.items()),
     ]
     click.echo("\n".join(lines))
     transcripts.fail_if_skipped()
@@ -76,10 +73,12 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
         "tool_calls": bool(spends) and not any(spend.tool_calls for spend in spends),
     }
     unknown |= {measure: True for sample in calibration.healthy(samples) for measure in sample.unknown}
-    for measure, setting in _SETTINGS.items():
+    for measure, setting in LIMIT_SETTINGS.items():
         if setting in wanted and spends and unknown.get(measure):
             raise click.ClickException(f"--limit {setting}: these runs do not record it")
-    return [name for name, setting in _SETTINGS.items() if (setting in wanted if wanted else not unknown.get(name))]
+    return [
+        name for name, setting in LIMIT_SETTINGS.items() if (setting in wanted if wanted else not unknown.get(name))
+    ]
 
 
 def _too_few(samples: Sequence[Sample], measures: Sequence[str], guarantee: Guarantee) -> Iterator[str]:
@@ -116,7 +115,9 @@ def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterato
     costs = [calibration.cost_of(each, samples) for each in (budget, usual, {})]
     healthy = len(calibration.healthy(samples))
     rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "no limits"]]
-    rows += [[_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget]
+    rows += [
+        [LIMIT_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget
+    ]
     stopped = [cost.healthy_stopped for cost in costs[:2]]
     rows.append(["healthy stopped, at most", *(f"{runs:,} ({runs / healthy:.1%})" for runs in stopped)])
     if healthy < len(samples):

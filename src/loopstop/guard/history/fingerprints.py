@@ -30,8 +30,7 @@ def digest(*parts: str | bytes) -> int:
     """A signed 64-bit hash that is the same in every process."""
     value = 0
     for part in parts:
-        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part  # `encoded`, without the call
-        value = xxh3_64_intdigest(data, value + 1 & (1 << 64) - 1)
+        value = xxh3_64_intdigest(encoded(part) if isinstance(part, str) else part, value + 1 & (1 << 64) - 1)
     return value - (1 << 63)
 
 
