@@ -8,7 +8,7 @@ import pytest
 
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
-from loopstop.dialects.streams.bursts import tokens_like
+from loopstop.dialects.streams.bursts import burst_after
 from loopstop.guard.history.steps import Answer, Call, Role
 from loopstop.guard.spending.spend import Usage
 from loopstop.guard.wording.partial import mark
@@ -184,4 +184,14 @@ def test_a_burst_of_tokens_reads_as_its_events_do_one_by_one(dialect, seed):
 def test_numbers_and_padding_do_not_break_a_burst():
     event = b'data: {"sequence_number":%d,"delta":"t%d","obfuscation":"%b"}\n\n'
     first, *later = [event % (n, n, b"x" * n) for n in range(12)]
-    assert tokens_like(first, [*later, b"data: [DONE]\n\n"]) == [f"t{n}" for n in range(1, 11)]
+    tokens, size = burst_after(first, b"".join(later) + b"data: [DONE]\n\n")
+    assert tokens == [f"t{n}" for n in range(1, 11)]
+    assert size == len(b"".join(later[:10]))
+
+
+@pytest.mark.parametrize("blank_line", [b"\n\n", b"\r\n\r\n"])
+def test_a_burst_leaves_its_last_whole_event_to_be_read_in_full(blank_line):
+    first, *later = [b'event: token\ndata: {"delta":"t%d"}%b' % (n, blank_line) for n in range(8)]
+    for cut in range(1, len(later[-1])):
+        tokens, size = burst_after(first, b"".join(later)[:-cut])
+        assert (tokens, size) == ([f"t{n}" for n in range(1, 6)], 5 * len(first))

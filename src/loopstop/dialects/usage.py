@@ -5,20 +5,26 @@ from decimal import Decimal
 from typing import Any
 
 from loopstop.dialects.codec import Json, count, mapping, mappings, string
-from loopstop.guard.spending.spend import DOLLAR, Service, Usage, money_of
+from loopstop.guard.spending.spend import DOLLAR, UNSPECIFIED, Service, Usage, money_of
+
+SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
 
 _MAX_DOLLARS = 10**6  # beyond it a reported cost is nonsense, and would overflow the store
+_TOTALS = frozenset(("prompt_tokens", "input_tokens", "completion_tokens", "output_tokens", "total_tokens"))
 
 
 def service_in(field: Callable[[str], Any]) -> Service:
     """`field` gives the value of a field of a request, or of an answer's usage."""
-    ttl = mapping(field("prompt_cache_options")).get("ttl")
-    return Service(string(field("service_tier")), string(field("speed")), string(field("inference_geo")), ttl == "12h")
+    tier, speed, region, caching = values = tuple(map(field, SERVICE_FIELDS))
+    if not any(values):
+        return UNSPECIFIED
+    return Service(string(tier), string(speed), string(region), mapping(caching).get("ttl") == "12h")
 
 
 def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
     """Chat's or Responses' usage, in which cached tokens are part of the input. The answer's tier stands beside it."""
-    usage = mapping(reported)
+    if not (usage := mapping(reported)):
+        return None
     input_ = _first(usage, "prompt_tokens", "input_tokens")
     output = _first(usage, "completion_tokens", "output_tokens")
     total = _first(usage, "total_tokens")
@@ -28,12 +34,14 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
         return None
     # xAI and Gemini count reasoning in the total alone.
     output = max(output, total - input_)
+    if not service_tier and _TOTALS.issuperset(usage):
+        return Usage(input_, output)
     inputs = usage | mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     outputs = usage | mapping(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
     read = _first(inputs, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "num_cached_tokens")
     read = min(read, input_)
     written = min(_first(inputs, "cache_write_tokens", "cache_creation_input_tokens"), input_ - read)
-    hour, reasoning = min(_hour_writes(usage), written), min(_first(outputs, "reasoning_tokens"), output)
+    hour, reasoning = written and min(_hour_writes(usage), written), min(_first(outputs, "reasoning_tokens"), output)
     long = count(mapping(inputs.get("cache_write_tokens_details")).get("ttl_12h_tokens"))
     long, service = long and min(long, written - hour), service_in(({"service_tier": service_tier} | usage).get)
     return Usage(input_, output, read, written, hour, reasoning, _money(usage), cache_write_12h=long, service=service)
@@ -41,16 +49,16 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
 
 def anthropic_usage(usage: Json) -> Usage | None:
     """Messages' usage, in which cached tokens come on top, and the totals omit compaction and advisors."""
-    parts = mappings(usage.get("iterations")) or (usage,)
+    parts = mappings(usage.get("iterations"))
 
     def total(name: str) -> int:
-        return max(sum(_first(part, name) for part in parts), _first(usage, name))
+        return max(sum(_first(part, name) for part in parts), _first(usage, name)) if parts else _first(usage, name)
 
     read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
     input_, output = total("input_tokens") + read + written, total("output_tokens")
     if not (input_ or output):
         return None
-    hour = min(max(sum(map(_hour_writes, parts)), _hour_writes(usage)), written)
+    hour = written and min(max(sum(map(_hour_writes, parts)), _hour_writes(usage)), written)
     reasoning = min(_first(mapping(usage.get("output_tokens_details")), "thinking_tokens"), output)
     return Usage(input_, output, read, written, hour, reasoning, _money(usage), service=service_in(usage.get))
 
@@ -74,7 +82,8 @@ def _hour_writes(usage: Json) -> int:
 def _money(usage: Json) -> int | None:
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks * DOLLAR // 10**10
-    cost = usage.get("cost")
+    if (cost := usage.get("cost")) is None:
+        return None
     money = _dollars(cost.get("total_cost") if type(cost) is dict else cost)
     if money is None or not usage.get("is_byok"):
         return money

@@ -44,7 +44,11 @@ class ChatMessage(Struct, gc=False):
     name: Any = None
 
     def said(self) -> str:
-        return said_in(self.content) + string(self.refusal)
+        said = said_in(self.content) if self.content else ""
+        return said + string(self.refusal) if self.refusal else said
+
+    def may_have_thought(self) -> bool:
+        return bool(self.reasoning_content or self.reasoning or self.reasoning_details) or type(self.content) is list
 
     def thought(self) -> str:
         """The reasoning, under whichever name this provider has for it."""
@@ -55,11 +59,11 @@ class ChatMessage(Struct, gc=False):
         return "".join([said_in(part.get("thinking")) for part in mappings(self.content)])
 
     def answer(self) -> Answer:
-        calls = [_call_of(call) for call in self.tool_calls or ()]
+        calls = tuple(map(_call_of, self.tool_calls)) if self.tool_calls else ()
         if (legacy := self.function_call) and legacy.name:
             # It has no id: its result is matched by name.
-            calls.append(Call(legacy.name, legacy.name, arguments_of(legacy.arguments)))
-        return answer_of(self.said(), tuple(calls), self.thought())
+            calls += (Call(legacy.name, legacy.name, arguments_of(legacy.arguments)),)
+        return answer_of(self.said(), calls, self.thought() if self.may_have_thought() else "")
 
 
 _ENTRY = Decoder(ChatMessage)

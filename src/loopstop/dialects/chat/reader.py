@@ -127,15 +127,15 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
 
     def _read_body(self, body: bytes) -> None:
         completion = read(_COMPLETION, body) or _Completion()
-        choices = completion.choices or []
         self.model = string(completion.model)
         self.usage = openai_usage(completion.usage, completion.service_tier)
-        self.broken = bool(completion.error) or any(choice.error for choice in choices)
-        self._answers = [choice.message.answer() for choice in choices if choice.message]
-        self.has_reasoning_content = any(choice.message and choice.message.reasoning_content for choice in choices)
-        self.ended = bool(choices)
-        for answer in self._answers:
-            self._write_whole(answer)
+        self.broken, self.ended = bool(completion.error), bool(completion.choices)
+        for choice in completion.choices or ():
+            self.broken |= bool(choice.error)
+            if message := choice.message:
+                self._answers.append(answer := message.answer())
+                self._write_whole(answer)
+                self.has_reasoning_content |= bool(message.reasoning_content)
 
     def _read_event(self, data: bytes) -> Event:
         if self._read_token(data):
@@ -178,7 +178,7 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
             draft = self._drafts[index] = _Draft()
         if delta.role:
             draft.has_role = True
-        if delta.reasoning_content or delta.reasoning or delta.reasoning_details or type(delta.content) is list:
+        if delta.may_have_thought():
             self._write(draft.reasoning, delta.thought())
             self.has_reasoning_content |= bool(delta.reasoning_content)
         if delta.content or delta.refusal:

@@ -1,16 +1,16 @@
 """Reads a burst in one go: events that arrive together, and are the same but for their token."""
 
 import re
-from collections.abc import Sequence
-from itertools import takewhile
-from operator import methodcaller
+from io import BytesIO
+from itertools import islice, takewhile
+from operator import itemgetter, methodcaller
 
 from msgspec.json import Decoder
 
 from loopstop.dialects.codec import MALFORMED
 
 MIN_BURST = 4  # events: fewer are quicker to read one by one
-MAX_BURST = 128  # events that are looked at in one go
+MAX_BURST = 2**16  # bytes that are looked at in one go
 
 _TOKEN = re.compile(
     rb'"(?:content|reasoning_content|arguments|text|thinking|partial_json|delta)": ?"((?:[^"\\]|\\.)*+)"'
@@ -20,26 +20,32 @@ _VARYING = re.compile(rb'"sequence_number": ?\d++'), re.compile(rb'"obfuscation"
 _STRINGS = Decoder(list[str])
 
 
-def tokens_like(first: bytes, later: Sequence[bytes]) -> list[str]:
-    """The tokens of the burst with which `later` begins, if any. `first` is an event that only brought a token.
+def burst_after(first: bytes, later: bytes) -> tuple[list[str], int]:
+    """The tokens of the burst with which `later` begins, if any, and the size of their events in bytes.
 
-    The burst's last event is left out. It is to be read in full, since its number counts.
+    `first` is an event that only brought a token. The burst's last event is left out, to be read in full, since its
+    number counts.
     """
-    count = len(later)
+    blank_line = first[len(first.rstrip(b"\r\n")) :]
+    plain = later = later[: later.rfind(blank_line) + len(blank_line)]
     for field in _VARYING:
         if field.search(first):
-            first, *later = field.sub(b"", b"\0".join([first, *later])).split(b"\0")
+            first, plain = field.sub(b"", first), field.sub(b"", plain)
     found = list(_TOKEN.finditer(first))
-    if len(found) != 1 or len(later) != count:
-        return []
+    if len(found) != 1 or not first.endswith(b"\n"):
+        return [], 0
     opening, closing = first[: found[0].start(1)], first[found[0].end(1) :]
-    if not later[0].endswith(closing):
-        return []
-    alike = takewhile(methodcaller("startswith", opening), later)
-    written = [event.removeprefix(opening).removesuffix(closing) for event in alike][:-1]
+    before, after, height = opening.rpartition(b"\n")[2], closing.partition(b"\n")[0], first.count(b"\n")
+    lines = islice(BytesIO(plain), opening.count(b"\n"), None, height)  # of each event, the one with the token
+    alike = takewhile(methodcaller("startswith", before), lines)
+    written = list(map(itemgetter(slice(len(before), -len(after) - 1)), alike))[:-1]
+    events = b"".join((opening, (closing + opening).join(written), closing))
+    if not plain.startswith(events):
+        return [], 0
     try:
-        # An event with another closing still has its line breaks, which no JSON string can hold.
         tokens = _STRINGS.decode(b'["%b"]' % b'","'.join(written))
     except MALFORMED:
-        return []
-    return tokens if len(tokens) == len(written) else []
+        return [], 0
+    if len(tokens) != len(written):
+        return [], 0
+    return tokens, len(events) if plain is later else sum(map(len, islice(BytesIO(later), len(tokens) * height)))

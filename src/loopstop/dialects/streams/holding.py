@@ -6,7 +6,7 @@ from io import StringIO
 from typing import Generic, TypeVar
 
 from loopstop.dialects.base import Reader
-from loopstop.dialects.streams.bursts import MAX_BURST, MIN_BURST, tokens_like
+from loopstop.dialects.streams.bursts import MAX_BURST, MIN_BURST, burst_after
 from loopstop.dialects.streams.sse import Splitter, data_of
 from loopstop.guard.history.steps import Answer
 
@@ -35,35 +35,35 @@ class HoldingReader(Reader, Generic[Snapshot]):
         self._closed = False
 
     def feed(self, data: bytes) -> bytes:
-        if self._splitter is None:
+        if (splitter := self._splitter) is None:
             self._held.append(data)
             return b""
-        passing: list[bytes] = []
-        events, start = self._splitter.feed(data), 0
-        while start < len(events):
-            event, end, written = events[start], start + 1, self.written
-            kind = self._read_event(payload := data_of(event))
-            may_lead_burst = len(events) - end >= MIN_BURST and kind is Event.TOKEN and self.written > written
-            if may_lead_burst and self._misses < MAX_MISSES:
-                tokens = tokens_like(event, events[end : end + MAX_BURST])
-                self._write(self._writing, "".join(tokens))
-                end, self._misses = end + len(tokens), 0 if tokens else self._misses + 1
+        data, start, passing = splitter.resume(data), 0, []
+        while found := splitter.find_end(data, start):
+            end, written = found.end(), self.written
+            kind = self._read_event(payload := data_of(data[start:end]))
+            if payload:
+                self.events += 1
+            if len(data) - end >= MIN_BURST * (end - start) and kind is Event.TOKEN and self.written > written:
+                end += self._read_burst(data, start, end)
             if kind is not Event.HIDDEN:
-                (passing if self._shown is None else self._held).extend(events[start:end])
-            self.events += end - start if payload else 0
+                (passing if self._shown is None else self._held).append(data[start:end])
             start = end
+        if start < len(data):
+            splitter.keep(data[start:])
         return b"".join(passing)
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._hold()
         if self._splitter is None:
             self._held = [b"".join(self._held)]
             self._read_body(self._held[0])
-        elif (rest := self._splitter.rest()) and self._read_event(data_of(rest)) is not Event.HIDDEN:
-            self._held.append(rest)
+        else:
+            self._hold()
+            if (rest := self._splitter.rest()) and self._read_event(data_of(rest)) is not Event.HIDDEN:
+                self._held.append(rest)
         self.broken = self.broken or not self.ended
 
     def release(self) -> bytes:
@@ -90,6 +90,16 @@ class HoldingReader(Reader, Generic[Snapshot]):
     def _snapshot(self) -> Snapshot:
         """The state after the events read so far."""
 
+    def _read_burst(self, data: bytes, start: int, end: int) -> int:
+        """Read the events after `end` that are like the one before it. Returns their size."""
+        if self._misses == MAX_MISSES:
+            return 0
+        tokens, size = burst_after(data[start:end], data[end : end + MAX_BURST])
+        self._write(self._writing, "".join(tokens))
+        self.events += len(tokens)
+        self._misses = 0 if tokens else self._misses + 1
+        return size
+
     def _hold(self) -> Snapshot:
         """Hold everything from here on, and tell what the client has seen."""
         if self._shown is None:
@@ -97,8 +107,10 @@ class HoldingReader(Reader, Generic[Snapshot]):
         return self._shown
 
     def _write_whole(self, answer: Answer) -> None:
-        for written in (answer.reasoning, answer.text, *(call.arguments for call in answer.calls)):
-            self._write([], written)
+        self._write([], answer.reasoning)
+        self._write([], answer.text)
+        for call in answer.calls:
+            self._write([], call.arguments)
 
     def _write(self, pieces: list[str], piece: str) -> None:
         if piece:

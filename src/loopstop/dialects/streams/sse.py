@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from loopstop.dialects.codec import Json, encode
 
+_LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
 _LF_END = re.compile(rb"\n\n")  # several times quicker to search for than the general form
 _CRLF_END = re.compile(rb"\n\r?\n")  # so is this
 _CR_END = re.compile(rb"\r\r")
@@ -13,30 +14,38 @@ _ANY_END = re.compile(rb"\n\r?\n|\r\r")
 
 
 class Splitter:
-    """Splits a stream into events, each with its closing blank line. No byte is searched more than twice."""
+    """Splits a stream into events, each with its closing blank line. No byte is searched more than twice.
+
+    `feed` does it all. A reader that takes several events at once uses `resume`, `find_end` and `keep` itself.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._end = _LF_END
+        self.find_end = _LF_END.search
 
     def feed(self, data: bytes) -> list[bytes]:
+        data = self.resume(data)
+        ends = [0, *(found.end() for found in self._end.finditer(data))]
+        self.keep(data[ends[-1] :])
+        return [data[start:end] for start, end in pairwise(ends)]
+
+    def resume(self, data: bytes) -> bytes:
+        """What was kept, followed by `data`. If that still ends no event, it is all kept, and nothing is returned."""
         buffer = self._buffer
-        if self._end is not _ANY_END and b"\r" in data:
+        if _CR in data and self._end is not _ANY_END:
             has_cr_end = _CR_END.search(data) or _CR_END.match(buffer[-1:] + data[:1])
             self._end = _ANY_END if has_cr_end else _CRLF_END
-        if buffer:
-            searched = max(len(buffer) - 2, 0)
-            buffer += data
-            if not self._end.search(buffer, searched):
-                return []
-            data = self.rest()
-        if self._end is _LF_END:
-            events = _LF_END.split(data)  # twice as quick as `bytes.split`
-            buffer += events.pop()
-            return [event + b"\n\n" for event in events]
-        ends = [found.end() for found in self._end.finditer(data)]
-        buffer += data[ends[-1] :] if ends else data
-        return [data[start:end] for start, end in pairwise([0, *ends])]
+            self.find_end = self._end.search
+        if not buffer:
+            return data
+        searched = max(len(buffer) - 2, 0)
+        buffer += data
+        return self.rest() if self._end.search(buffer, searched) else b""
+
+    def keep(self, start: bytes) -> None:
+        """Keep the start of an event until its end comes."""
+        self._buffer += start
 
     def rest(self) -> bytes:
         """Take what no blank line has closed."""
@@ -48,7 +57,7 @@ class Splitter:
 def data_of(event: bytes) -> bytes:
     """An event's data, perhaps with white space around it. A comment has none."""
     before, _, data = event.partition(b"data:")
-    if data.find(b"\n") == len(data) - 2 and (not before or before[-1] == 10) and b"\r" not in data:
+    if data.find(_LF) == len(data) - 2 and (not before or before[-1] == _LF) and _CR not in data:
         return data
     lines = event.removeprefix(BOM_UTF8).splitlines()
     return b"\n".join([line[5:] for line in lines if line.startswith(b"data:")])
