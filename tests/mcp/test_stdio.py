@@ -189,6 +189,18 @@ async def test_a_client_that_reads_slowly_holds_up_the_server_and_no_clock_runs_
     assert await relay.receive() == result(2, "")
 
 
+async def test_a_call_that_is_made_while_the_client_reads_nothing_does_not_time_out(wrap):
+    relay = await wrap("--timeout", "1s")
+    await relay.ask(call(1))
+    chatter = line(notification("message", data="x" * 50_000))
+    relay.send(call(2, write=chatter.decode(), times=1000))
+    await asyncio.sleep(0.8)
+    relay.send(call(3))
+    await asyncio.sleep(1.2)
+    assert await relay.process.stdout.readexactly(len(chatter) * 1000) == chatter * 1000
+    assert [await relay.receive(), await relay.receive()] == [result(2, ""), result(3, "")]
+
+
 async def test_a_server_that_has_stopped_reading_does_not_stop_the_timeouts(wrap):
     relay = await wrap("--timeout", "300ms")
     relay.send(call(1, "a", sleep=60), call(2, "b", text="x" * 2**20), call(3, "c"))

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import structlog
@@ -65,6 +66,7 @@ class StdioBridge(Channel):
         self._relay = ToolRelay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
         self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # unanswered requests other than calls
+        self._is_client_behind = False  # it has left so much unread that the server is not read either
         self._paused: set[Clock] = set()
         self._to_client = PipeWriter(STDOUT, self._regulate)
         self._to_server = PipeWriter(child.stdin.fileno(), self._regulate)
@@ -88,6 +90,7 @@ class StdioBridge(Channel):
         self._to_client.write_line(response.data)
 
     def send(self, request: RpcMessage) -> None:
+        self._pause_clocks([request])
         self._to_server.write_line(request.data)
 
     def cancel(self, request: RpcMessage, reason: str) -> None:
@@ -104,7 +107,9 @@ class StdioBridge(Channel):
             self._refuse_from_client(line.envelope)
         else:
             parsed = parse(line)
-            _pass_on(line, joined(line, parsed, self._relay.from_client(parsed, self)), self._to_server)
+            passed = self._relay.from_client(parsed, self)
+            self._pause_clocks(passed)
+            _pass_on(line, joined(line, parsed, passed), self._to_server)
             for message in parsed:
                 if message.id is not None and message.method not in ("", messages.CALL, messages.LISTEN):
                     self._open_requests.put(message.id, None)
@@ -150,20 +155,26 @@ class StdioBridge(Channel):
 
     def _regulate(self) -> None:
         """Back-pressure. The client is still read while the server reads nothing, so that its calls can time out."""
-        is_client_behind = self._to_client.unsent > MAX_UNREAD
-        self._from_server.set_reading(not is_client_behind)
+        was_behind, self._is_client_behind = self._is_client_behind, self._to_client.unsent > MAX_UNREAD
+        self._from_server.set_reading(not self._is_client_behind)
         self._from_client.set_reading(max(self._to_server.unsent, self._to_client.unsent) <= MAX_MESSAGE)
-        # An answer may be waiting in the pipe that is not read, and that is no fault of the server's.
-        if is_client_behind and len(self._paused) != len(self.calls):
-            for clock in {call.clock for call in self.calls if call.clock} - self._paused:
-                clock.pause()
-                self._paused.add(clock)
-        while self._paused and not is_client_behind:
+        if not was_behind:
+            self._pause_clocks(call.sent for call in self.calls)
+        while self._paused and not self._is_client_behind:
             self._paused.pop().resume()
         if self._to_client.is_broken:
             self._closing.set()
         if self._from_client.has_ended and not self._to_server.unsent:
             self._close_input()
+
+    def _pause_clocks(self, requests: Iterable[RpcMessage]) -> None:
+        """Only while the client is behind: an answer may then wait unread in the pipe, by no fault of the server."""
+        if not self._is_client_behind:
+            return
+        for request in requests:
+            if (call := self._relay.call_sent_as(request.id)) and call.clock and call.clock not in self._paused:
+                call.clock.pause()
+                self._paused.add(call.clock)
 
     def _close_input(self) -> None:
         if not self._child.stdin.closed:
