@@ -110,6 +110,11 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
     assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(policy)}').policy == policy
 
 
+def test_any_character_in_a_table_of_models_reads_back(configure):
+    policy = configure('policy.rescue.model = { "🦙-*" = "🦙-large" }').policy
+    assert configure(policy_as_toml(policy)).policy.rescue == policy.rescue
+
+
 def test_a_pattern_for_an_argument_wins_over_the_tools_name_and_inherits_from_it(configure):
     policy = configure("""
         [policy.tools]

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.config.schema import LIMITS
-from loopstop.config.tables import SettingPath, dotted
+from loopstop.config.tables import SettingPath, dotted, quoted
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
 from loopstop.guard.spending.spend import dollars_of
 
@@ -36,7 +36,7 @@ def _value(field: str, value: object) -> str:
     if value is None:
         return "{ enabled = false }" if field == "judge" else '"none"'
     if field == "model" and isinstance(value, tuple):
-        entries = (f"{json.dumps(pattern)} = {json.dumps(model)}" for pattern, model in value)
+        entries = (f"{quoted(pattern)} = {quoted(model)}" for pattern, model in value)
         return f"{{ {', '.join(entries)} }}" if value else '"none"'
     if isinstance(value, Struct):
         return f"{{ {', '.join(_assignments(asdict(value)))} }}"
