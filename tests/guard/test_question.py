@@ -49,3 +49,7 @@ def test_a_change_in_the_middle_of_a_long_result_is_shown():
 )
 def test_only_the_one_word_is_an_opinion(answer, opinion):
     assert opinion_in(answer) is opinion
+
+
+def test_an_opinion_is_read_from_a_model_that_ignores_its_output_limit():
+    assert opinion_in("Let me see.\n" * 100_000 + "STUCK") is Opinion.STUCK
