@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from loopstop.guard.tools.breaker import Breaker
+from loopstop.guard.tools.breaker import Breaker, has_opened
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.store import Store, StoreError
@@ -30,11 +30,11 @@ class Breakers:
             on_open()
 
     def _apply(self, key: Key, change: Change) -> bool:
-        """Whether that opened it."""
+        """Returns whether the change opened the breaker."""
         before = self.current.pop(key, None)
         if after := change(before):
             self.current.put(key, after)
-        return _has_opened(before, after)
+        return has_opened(before, after)
 
 
 class ProcessBreakers(Breakers):
@@ -47,13 +47,14 @@ class ProcessBreakers(Breakers):
     def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
         before = self.current.get(key)
         super().change(key, change, on_open)
-        if _is_open(after := self.current.get(key)) or _is_open(before):
+        after = self.current.get(key)
+        if (before and before.is_open) or (after and after.is_open):
             self._recorder.copy_breaker(key, after)
 
     def close(self) -> None:
-        """They end with the process, so their copies go too."""
+        """The breakers end with the process, so their copies are removed."""
         for key, breaker in self.current.items():
-            if _is_open(breaker):
+            if breaker.is_open:
                 self._recorder.copy_breaker(key, None)
 
 
@@ -97,10 +98,10 @@ class SharedBreakers(Breakers):
         opened = [each.opened_here for each in saving]
         try:
             states = await tool_breakers.change(self._store, [(each.key, each.change) for each in saving])
-            opened = [_has_opened(before, after) for before, after in states]  # so that one process reports it
+            opened = [has_opened(before, after) for before, after in states]  # so that one process reports it
         finally:
-            for each, has_opened in zip(saving, opened, strict=True):
-                if has_opened:
+            for each, is_reported_here in zip(saving, opened, strict=True):
+                if is_reported_here:
                     each.on_open()
 
     async def _load(self) -> None:
@@ -109,11 +110,3 @@ class SharedBreakers(Breakers):
         self.current.update(stored)
         for each in self._unsaved:
             self._apply(each.key, each.change)
-
-
-def _has_opened(before: Breaker | None, after: Breaker | None) -> bool:
-    return _is_open(after) and not _is_open(before)
-
-
-def _is_open(breaker: Breaker | None) -> bool:
-    return breaker is not None and breaker.open_until is not None

@@ -197,7 +197,7 @@ class ToolRelay:
 
     def _has_tries_left(self, call: PendingCall) -> bool:
         """A probe has none, since its breaker is open."""
-        return call.tries < call.settings.attempts and call.channel.can_send and not self._server.open_breaker(call)
+        return call.tries < call.settings.attempts and call.channel.can_send and not self._server.breaker_if_open(call)
 
     async def _retry(self, call: PendingCall, retry_after: float) -> None:
         await self._tools.learn_about(call)

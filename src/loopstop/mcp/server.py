@@ -28,13 +28,15 @@ class Server:
     def record(self, call: PendingCall, event: ToolEvent) -> None:
         self._recorder.add(self.name, call.tool, event, call.enforced)
 
-    def open_breaker(self, call: PendingCall) -> Breaker | None:
-        breaker, is_on = self._breaker(call), call.settings.breaker.outages and not call.settings.exempt
-        return breaker if is_on and breaker and breaker.open_until is not None else None
+    def breaker_if_open(self, call: PendingCall) -> Breaker | None:
+        if call.settings.exempt or not call.settings.breaker.outages:
+            return None
+        breaker = self._breaker(call)
+        return breaker if breaker and breaker.is_open else None
 
     def admit(self, call: PendingCall) -> Breaker | None:
         """The breaker that refuses this call, if one does. The call may become the probe."""
-        breaker, now = self.open_breaker(call), time.time()
+        breaker, now = self.breaker_if_open(call), time.time()
         if breaker is None or not breaker.may_probe(now):
             return breaker
 

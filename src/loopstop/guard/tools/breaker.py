@@ -15,19 +15,23 @@ from loopstop.guard.policy import DEFAULT_TOOL, Policy, ToolPolicy, split_patter
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
-PROBE_PATIENCE = 60.0  # seconds after which a probe of a tool without a timeout counts as lost
+PROBE_TIMEOUT = 60.0  # seconds after which a probe of a tool without a timeout counts as lost
 
 
 class Breaker(Struct, frozen=True):
     circuit: int
     tool: str
     outages: int
-    since: float
-    open_until: float | None = None
+    since: float  # when the first of these outages came
+    open_until: float | None = None  # when a probe may go; None while it is closed
     probing: int = 0  # the run whose probe is out
 
+    @property
+    def is_open(self) -> bool:
+        return self.open_until is not None
+
     def may_probe(self, now: float, run: int | None = None) -> bool:
-        """A run that asks again without its probe's result never got the call, and still has the turn."""
+        """After the cooldown any run may. The probing run may too: if it asks again, it never got its call."""
         return self.open_until is not None and (now >= self.open_until or self.probing == run)
 
     def verdict(self, now: float, run: int | None = None, policy: Policy | None = None) -> Verdict | None:
@@ -48,11 +52,11 @@ def after_result(
 ) -> Breaker | None:
     """The breaker once this result is in. `None` is one that is closed and counts nothing."""
     rule = policy.breaker
-    if breaker and breaker.open_until is not None and breaker.probing != run:
+    if breaker and breaker.is_open and breaker.probing != run:
         return breaker
     if call.outcome is not Outcome.OUTAGE or not rule.outages or policy.exempt:
         return None
-    if breaker is None or (breaker.open_until is None and now - breaker.since > rule.window):
+    if breaker is None or (not breaker.is_open and now - breaker.since > rule.window):
         # It must find its settings again by this name, so a pattern for an argument is part of it.
         breaker = Breaker(call.circuit, call.rule if split_pattern(call.rule)[1] else call.tool, 0, now)
     outages = breaker.outages + 1
@@ -61,11 +65,13 @@ def after_result(
     )
 
 
+def has_opened(before: Breaker | None, after: Breaker | None) -> bool:
+    return after is not None and after.is_open and not (before and before.is_open)
+
+
 def with_probe(breaker: Breaker, run: int, policy: ToolPolicy, now: float) -> Breaker:
     """The breaker while this run's probe is out. It stays open to the others until the probe counts as lost."""
-    return replace(
-        breaker, probing=run, open_until=now + max(policy.breaker.cooldown, policy.timeout or PROBE_PATIENCE)
-    )
+    return replace(breaker, probing=run, open_until=now + max(policy.breaker.cooldown, policy.timeout or PROBE_TIMEOUT))
 
 
 def without_probe(breaker: Breaker, run: int, now: float) -> Breaker:

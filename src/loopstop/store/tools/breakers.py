@@ -1,4 +1,4 @@
-"""Breakers in the store, where every process sees the same ones."""
+"""The proxy's breakers in the store, where every process sees the same ones."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.progress.assessments import CallAssessment
-from loopstop.guard.tools.breaker import Breaker, count_results, with_probe
+from loopstop.guard.tools.breaker import Breaker, count_results, has_opened, with_probe
 from loopstop.store.accounts import Payer
 from loopstop.store.base import Transaction
 
@@ -55,15 +55,14 @@ async def count(
         await tx.fetch("DELETE FROM breakers WHERE owner = ? AND circuit = ?", _owner(payer, before[gone].tool), gone)
     for breaker in set(after.values()).difference(before.values()):
         await _save(tx, payer, breaker)
-    was_open = {circuit for circuit, breaker in before.items() if breaker.open_until is not None}
-    return after, [each for each in after.values() if each.open_until is not None and each.circuit not in was_open]
+    return after, [breaker for circuit, breaker in after.items() if has_opened(before.get(circuit), breaker)]
 
 
 async def take_probes(tx: Transaction, payer: Payer, run: int, circuits: set[int], now: float) -> list[Breaker]:
     """Let this run probe each of these circuits that is due for it. Returns those that still block this run."""
     blocked = []
     for breaker in (await _load_to_change(tx, payer)).values():
-        if breaker.circuit not in circuits or breaker.open_until is None:
+        if breaker.circuit not in circuits or not breaker.is_open:
             continue
         if breaker.may_probe(now, run):
             await _save(tx, payer, with_probe(breaker, run, payer.policy.tool(breaker.tool), now))
