@@ -32,6 +32,11 @@ def _proxy_for(scheme: str, host: str) -> str | None:
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
+def is_transient(status: int) -> bool:
+    """Whether a request that got this HTTP status may succeed if it is sent again."""
+    return status in (408, 429) or status >= 500
+
+
 def retry_after(header: str) -> float:
     """The seconds that a Retry-After header asks for, which has a number of them or a date. 0 for anything else."""
     with suppress(ValueError, OverflowError):

@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from loopstop.analysis.wording import plural
 from loopstop.mcp.messages import MAX_MESSAGE
 
 MAY_HAVE_RUN = "The action may still have taken effect, so check before you repeat it."
@@ -17,8 +18,8 @@ def timed_out(tool: str, seconds: float, *, silent: bool) -> str:
 
 def breaker_open(tool: str, outages: int, wait: float) -> str:
     return (
-        f"{tool} is temporarily unavailable: its circuit breaker is open after {outages} "
-        f"outage{'s' * (outages != 1)} in a row, so Loopstop did not send this call. "
+        f"{tool} is temporarily unavailable: its circuit breaker is open after {plural(outages, 'outage')} "
+        f"in a row, so Loopstop did not send this call. "
         f"Try again in {_seconds(ceil(wait))}, or use another way."
     )
 

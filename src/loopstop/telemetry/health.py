@@ -7,7 +7,7 @@ from msgspec import Struct
 from loopstop.guard.progress.assessments import Opinion
 
 FAILED_OPINIONS = 3  # in a row
-REMEMBERED = 3600.0  # seconds: opinions are rare, so the one that would show a recovery may never come
+FORGET_AFTER = 3600.0  # seconds: opinions are rare, so the one that would show a recovery may never come
 
 
 class Health(Struct, frozen=True):
@@ -17,7 +17,15 @@ class Health(Struct, frozen=True):
 
     @property
     def degraded(self) -> bool:
-        return self.embedder not in ("ready", "off") or bool(self.store_problem) or self.opinions_failing
+        return any(self.components().values())
+
+    def components(self) -> dict[str, bool]:
+        """Each one's name, and whether it is using its fallback."""
+        return {
+            "embedder": self.embedder not in ("ready", "off"),
+            "store": bool(self.store_problem),
+            "opinions": self.opinions_failing,
+        }
 
     def summary(self) -> dict[str, str]:
         """What `/healthz` says. Anyone may read that, so the store's problem is left to the log."""
@@ -36,7 +44,7 @@ class OpinionHealth:
 
     @property
     def is_failing(self) -> bool:
-        return self._failures >= FAILED_OPINIONS and time.monotonic() - self._failed_at < REMEMBERED
+        return self._failures >= FAILED_OPINIONS and time.monotonic() - self._failed_at < FORGET_AFTER
 
     def add(self, opinion: Opinion) -> None:
         if opinion is Opinion.FAILED:

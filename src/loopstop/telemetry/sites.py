@@ -10,6 +10,15 @@ from loopstop.config import Config
 from loopstop.telemetry.urls import public_origin
 
 
+def site_problem(config: Config, host: str, origin: str | None) -> str:
+    """Why a request with these Host and Origin headers is refused. Empty if it is not."""
+    if not is_own_host(config, host):
+        return "Loopstop is not served under this name. Add it to dashboard.hosts."
+    if origin is not None and not is_own_origin(config, host, origin):
+        return "Loopstop refuses requests whose Origin header names another site."
+    return ""
+
+
 def is_own_host(config: Config, host: str) -> bool:
     """`host` is the Host header. An address is always accepted, since no other site can have it."""
     name = _name_in(host)

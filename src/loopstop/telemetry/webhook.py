@@ -10,7 +10,7 @@ import structlog
 from yarl import URL
 
 from loopstop.config import ConfigSource
-from loopstop.config.network import proxy_for, retry_after, ssl_context
+from loopstop.config.network import is_transient, proxy_for, retry_after, ssl_context
 from loopstop.guard.records import Alert
 from loopstop.telemetry.slack import message_of
 from loopstop.telemetry.urls import public_origin
@@ -81,7 +81,7 @@ class Webhook:
                     return DeliveryOutcome.DELIVERED
                 problem = f"HTTP {response.status}"
                 asked = min(retry_after(response.headers.get("retry-after", "")), MAX_PAUSE)
-                if response.status < 500 and response.status not in {408, 429}:
+                if not is_transient(response.status):
                     break
             if pause is not None:
                 await asyncio.sleep(max(pause, asked))

@@ -13,7 +13,7 @@ from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.routing.credentials import cached_admin_token
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
 from loopstop.store import Store
-from loopstop.telemetry.sites import is_own_host, is_own_origin
+from loopstop.telemetry.sites import site_problem
 
 KEY_HEADER = "x-loopstop-key"
 
@@ -24,11 +24,8 @@ _CREDENTIAL_HEADER = re.compile(rb"(?!mcp-|idempotency-).*(?:auth|key|token|secr
 
 def check_site(config: Config, headers: Mapping[str, str]) -> None:
     """Against DNS rebinding, by which a web page could call a local server's tools. Raises `DeniedError`."""
-    host, origin = headers.get("host", ""), headers.get("origin")
-    if not is_own_host(config, host):
-        raise DeniedError(403, "unknown_host", "Loopstop is not served under this name. Add it to dashboard.hosts.")
-    if origin is not None and not is_own_origin(config, host, origin):
-        raise DeniedError(403, "other_origin", "Loopstop refuses requests whose Origin header names another site.")
+    if problem := site_problem(config, headers.get("host", ""), headers.get("origin")):
+        raise DeniedError(403, "other_site", problem)
 
 
 async def policy_for(config: Config, headers: Mapping[str, str], store: Store) -> Policy:

@@ -139,7 +139,7 @@ class Fetch:
             call = self._relay.call_sent_as(parsed[0].id)
             self._exchange.refusal = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
         if self.waiting:
-            outcome = Outcome.OUTAGE if whole.status in (408, 429) or whole.status >= 500 else Outcome.FAILURE
+            outcome = Outcome.OUTAGE if network.is_transient(whole.status) else Outcome.FAILURE
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
             asked = dict(whole.headers).get(b"retry-after", b"").decode("latin-1").strip()
             self._end_requests(text, outcome, network.retry_after(asked))

@@ -20,7 +20,7 @@ from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import MAX_REMEMBERED, ToolRelay
 from loopstop.mcp.server import Server
-from loopstop.mcp.stdio.child import Child
+from loopstop.mcp.stdio.child import Child, shell_status
 from loopstop.mcp.stdio.lines import Oversized
 from loopstop.mcp.stdio.pipes import PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
@@ -55,7 +55,7 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
     await recorder.close()
     if store:
         await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSE_STORE_SECONDS)
-    return 128 - status if status < 0 else status
+    return shell_status(status)
 
 
 class StdioBridge(Channel):

@@ -23,6 +23,11 @@ def pass_signals_to(handler: Callable[[int], None]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, handler, number)
 
 
+def shell_status(status: int) -> int:
+    """A child's exit status as a shell gives it. Python's is negative for a signal."""
+    return 128 - status if status < 0 else status
+
+
 class Child:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         """Starts it, with our standard error. From here on, signals to this process go to it. Raises `OSError`."""

@@ -15,8 +15,9 @@ from loopstop.store.tools import tool_events
 from loopstop.telemetry import Telemetry
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.metrics import CONTENT_TYPE
+from loopstop.telemetry.urls import ROOT
 
-OPERATOR_PATHS = frozenset({"/", "/healthz", "/metrics", "/favicon.ico", "/loopstop"})  # and all under /loopstop/
+OPERATOR_PATHS = frozenset({"/", "/healthz", "/metrics", "/favicon.ico", ROOT})  # and all paths under ROOT
 SCRAPE_READ_SECONDS = 1.0  # for which a scrape waits for the store
 
 
