@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from loopstop.dialects.metered import fetched_response, other_reader
-from loopstop.dialects.metered.paths import PathKind
+from loopstop.dialects.metered.paths import PathKind, fetched_response
+from loopstop.dialects.metered.reader import reader_for
 from loopstop.dialects.metered.request import read_request
 from loopstop.dialects.usage import anthropic_usage, openai_usage
 from loopstop.guard.spending.spend import DOLLAR, Usage
@@ -49,7 +49,7 @@ def test_which_requests_fetch_a_response():
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/responses/compact", "/v1/responses/resp_1"])
 def test_usage_is_read_on_other_paths(path):
     body = json.dumps({"data": [[0.5] * 100], "output": [], "model": "m", "usage": {"total_tokens": 8}}).encode()
-    reader = other_reader(path, streamed=False)
+    reader = reader_for(path, streamed=False)
     reader.feed(body)
     reader.close()
     assert (reader.model, reader.usage, reader.release()) == ("m", Usage(8), body)

@@ -6,8 +6,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from loopstop import frameworks
-from loopstop.dialects import metered, request_type
-from loopstop.dialects.metered.paths import PathKind, may_stream_unannounced
+from loopstop.dialects import request_type
+from loopstop.dialects.base import Reader
+from loopstop.dialects.metered.paths import PathKind, is_compaction, may_stream_unannounced
+from loopstop.dialects.metered.reader import reader_for
 from loopstop.dialects.metered.request import MeteredRequest, read_request
 from loopstop.guard.lineage.stored import StoredSession
 from loopstop.guard.observe import binding
@@ -27,7 +29,7 @@ from loopstop.proxy.http.upstream import Body
 from loopstop.proxy.passthrough import pass_on
 from loopstop.proxy.rounds import Round
 from loopstop.proxy.routing.keys import DeniedError
-from loopstop.proxy.sessions.compaction import is_compaction, link_compaction
+from loopstop.proxy.sessions.compaction import link_compaction
 from loopstop.proxy.sessions.matching import session_id
 from loopstop.store import coverage
 from loopstop.store.coverage import Gap
@@ -49,8 +51,7 @@ async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body,
                 status = frameworks.error_status(None, context.headers)
                 raise DeniedError(status, "budget_exceeded", error(refusal.finding))
             if isinstance(sent, bytes):
-                reader_for = partial(metered.other_reader, path)
-                await asked.run(sent, reader_for, as_sent=True, as_it_comes=may_stream_unannounced(path))
+                await asked.run(sent, partial(reader_for, path), as_sent=True, as_it_comes=may_stream_unannounced(path))
             else:
                 await pass_on(context, sent)
     except (DeniedError, UpstreamError, InterruptError) as raised:
@@ -58,7 +59,7 @@ async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body,
     finally:
         bill.close()
     if asked.reader and not request.model:
-        bill.model, bill.rate = asked.reader.model, bill.rate_of(asked.reader.model, required=False)
+        _price_by_answer(bill, asked.reader)
     rest, usage = asked.rest(), _usage(asked, endpoint, request, path)
     bill.add_round(usage)
     status = failure.status if failure else context.response.status
@@ -101,6 +102,11 @@ def _margin(policy: Policy) -> CostEstimate:
     return CostEstimate(tokens, 0, money / tokens, may_wait=False)
 
 
+def _price_by_answer(bill: Bill, reader: Reader) -> None:
+    """For a request that names no model."""
+    bill.model, bill.rate = reader.model, bill.rate_of(reader.model, required=False)
+
+
 def _usage(asked: Round, endpoint: PathKind, request: MeteredRequest, path: str) -> Usage | None:
     """What to charge: what the provider reported, or else an estimate if the path is known to cost money."""
     usage, reader = asked.usage, asked.reader
@@ -115,6 +121,7 @@ def _usage(asked: Round, endpoint: PathKind, request: MeteredRequest, path: str)
 
 
 def _gap(bill: Bill, endpoint: PathKind, usage: Usage | None) -> Gap | None:
+    """What Loopstop could not do for a request that was served: count its cost, or watch it for loops."""
     lacks_price = bill.payer.policy.needs_price and not bill.rate
     if usage is None or (lacks_price and usage.money is None):
         return Gap.UNMETERED
@@ -123,14 +130,14 @@ def _gap(bill: Bill, endpoint: PathKind, usage: Usage | None) -> Gap | None:
 
 
 async def relay_fetch(context: RequestContext, sent: bytes, response_id: str) -> None:
-    """What has been paid for may always be fetched."""
+    """Fetches or cancels a stored response. No budget refuses that, since the cost has already been incurred."""
     bill, asked, failure = Bill(context, "", needs_price=False), Round(context, 0), None
     try:
         with context.cancel_scope:
-            await asked.run(sent, partial(metered.other_reader, context.path), as_sent=True)
+            await asked.run(sent, partial(reader_for, context.path), as_sent=True)
     except (DeniedError, UpstreamError, InterruptError) as raised:
         failure = error_response(raised, answering=asked.reader is not None)
     if asked.reader and not asked.reader.pending:
-        bill.model, bill.rate = asked.reader.model, bill.rate_of(asked.reader.model, required=False)
+        _price_by_answer(bill, asked.reader)
         await collect(bill, response_id, asked.reader)
     await (context.refuse(failure) if failure else context.end(asked.rest()))

@@ -62,8 +62,12 @@ def fetched_response(method: str, path: str) -> str | None:
     return found[1] if found and method == ("POST" if found[2] else "GET") else None
 
 
-def is_response(path: str) -> bool:
+def is_stored_response(path: str) -> bool:
     return _RESPONSE.search(path) is not None
+
+
+def is_compaction(path: str) -> bool:
+    return path.rstrip("/").endswith("/responses/compact")
 
 
 def model_in(path: str) -> str:

@@ -11,7 +11,7 @@ from loopstop.dialects.base import Reader, Rendered
 from loopstop.dialects.codec import Json, count, mapping, read, string
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
-from loopstop.dialects.metered.paths import is_response, may_stream_unannounced
+from loopstop.dialects.metered.paths import is_stored_response, may_stream_unannounced
 from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
@@ -49,11 +49,11 @@ class _Report(Struct, rename={"model_version": "modelVersion", "usage_metadata":
 _REPORTS: Decoder[_Report | list[_Report]] = Decoder(_Report | list[_Report])
 
 
-def other_reader(path: str, streamed: bool) -> Reader:
+def reader_for(path: str, streamed: bool) -> Reader:
     dialect = kind.dialect if (kind := request_type(path)) else ""
     if dialect == "messages":
         return MessagesReader(MessagesWriter("", streamed), streamed)
-    if dialect == "responses" or is_response(path):
+    if dialect == "responses" or is_stored_response(path):
         return ResponsesReader(ResponsesWriter(), streamed)
     return (_PassingReader if may_stream_unannounced(path) else _UsageReader)(streamed)
 

@@ -9,6 +9,7 @@ from msgspec.json import Decoder
 
 from loopstop.dialects.codec import count, mapping, read, string
 from loopstop.dialects.content import PAGE, inline_excess
+from loopstop.dialects.envelope import Envelope
 from loopstop.dialects.metered.paths import PathKind, model_in
 from loopstop.dialects.usage import service_in
 from loopstop.guard.spending.spend import Service, tokens_in
@@ -24,12 +25,7 @@ MAX_OUTPUT = 10**7  # tokens; likewise
 _FORM_FIELD = re.compile(rb'; ?name="?(model|n|quality)"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,200})\r\n')
 
 
-class _Fields(Struct):
-    model: Any = None
-    service_tier: Any = None
-    speed: Any = None
-    inference_geo: Any = None
-    prompt_cache_options: Any = None
+class _Fields(Envelope):
     prompt: Any = None
     n: Any = None
     best_of: Any = None

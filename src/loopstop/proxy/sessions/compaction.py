@@ -14,10 +14,6 @@ from loopstop.store import turns
 from loopstop.store.base import Transaction
 
 
-def is_compaction(path: str) -> bool:
-    return path.rstrip("/").endswith("/responses/compact")
-
-
 async def link_compaction(context: RequestContext, request: bytes, answer: bytes, tx: Transaction) -> Sequence[Alert]:
     """Make the compaction item in `answer` a handle of the turn that `request` continues."""
     try:
