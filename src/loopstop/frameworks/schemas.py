@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, field
 
+from loopstop.dialects.codec import object_of
+
 # A field holds prose if the last word of its name is one of these. Earlier words are preferred.
 PROSE = (
     *("answer", "summary", "message", "response", "result", "output", "text", "reply", "report", "content"),
@@ -65,15 +67,12 @@ class ObjectSchema:
         self.required = top.required
         self._fields = {name: self._alternatives(each) for name, each in top.properties.items()}
 
-    @property
-    def only_reports(self) -> bool:
-        """Whether all that it requires is prose or an outcome, as opposed to something to act on."""
-        return all(_prose_rank(name) is not None or _is_outcome(name) for name in self.required)
+    def only_reports(self, *, skip_nullable: bool = False) -> bool:
+        """Whether all that it requires is prose or an outcome, as opposed to something to act on.
 
-    @property
-    def may_only_report(self) -> bool:
-        """The same for a strict schema, which requires even the fields that may be null."""
-        needed = (name for name in self.required if not self._may_be_null(name))
+        `skip_nullable` is for a strict schema, which lists its optional fields as required, and lets them be null.
+        """
+        needed = (name for name in self.required if not (skip_nullable and self._may_be_null(name)))
         return all(_prose_rank(name) is not None or _is_outcome(name) for name in needed)
 
     def text_field(self) -> str | None:
@@ -149,10 +148,7 @@ class ObjectSchema:
 
 def json_object(text: str) -> dict[str, Any]:
     """The object that a model wrote; empty if it wrote anything else."""
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return {}
+    return object_of(text.encode(errors="replace"))
 
 
 def _words(name: str) -> list[str]:

@@ -91,7 +91,7 @@ def terminal_action(request: Request) -> TerminalAction | None:
         return None
     answer = ObjectSchema(schema)
     for listing, name, fields in answer.actions():
-        if _is_certain(name) or (_normalized(name) in LIKELY and fields.may_only_report):
+        if _is_certain(name) or (_normalized(name) in LIKELY and fields.only_reports(skip_nullable=True)):
             return TerminalAction(answer, listing, name, fields)
     return None
 
@@ -103,6 +103,7 @@ def may_take_terminal_action(text: str) -> bool:
 
 
 def _output_class(request: Request) -> Tool | None:
+    """The last tool, if a call is required and that tool alone is named like a class."""
     *others, last = request.tools()
     if request.choice is not Choice.REQUIRED or not others or any(tool.name[:1].isupper() for tool in others):
         return None
@@ -110,7 +111,7 @@ def _output_class(request: Request) -> Tool | None:
 
 
 def _is_likely(tool: Tool) -> bool:
-    return _normalized(tool.name) in LIKELY and ObjectSchema(tool.schema).only_reports
+    return _normalized(tool.name) in LIKELY and ObjectSchema(tool.schema).only_reports()
 
 
 def _is_certain(name: str) -> bool:
