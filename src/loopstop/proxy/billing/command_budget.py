@@ -22,11 +22,12 @@ class CommandBudget:
         return replace(self._settled, seconds=time.monotonic() - self.started_at)
 
     def account(self, request: int, unsettled: Spend) -> Account:
+        """Others' reservations count as `ReservationState` says. The store's budgets apply that rule in SQL."""
         spent, others = self.spent + replace(unsettled, seconds=0.0), Spend()
         for other, (spend, state) in self._reserved.items():
             if state is ReservationState.OWED:
                 spent += spend
-            elif other < request or (other > request and state is ReservationState.IN_FLIGHT):
+            elif other != request and (state is ReservationState.IN_FLIGHT or other < request):
                 others += spend
         return Account(Scope.COMMAND, self.limits, spent, others)
 
