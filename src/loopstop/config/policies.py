@@ -39,7 +39,7 @@ def layered(*layers: Table) -> Policy:
     by_default = profile.opinion.enabled and settings.get("enforce", profile.enforce)
     settings["opinion"] = replace(profile.opinion, **{"enabled": by_default} | settings.get("opinion", {}))
     settings["rescue"] = replace(profile.rescue, **settings.get("rescue", {}))
-    patterns = sorted(settings.get("tools", ()), key=_specificity, reverse=True)
+    patterns = sorted(settings.get("tools", ()), key=_tool_specificity, reverse=True)
     settings["tools"] = tuple((pattern, _tool(pattern, layers)) for pattern in patterns)
     return replace(profile, **settings)
 
@@ -49,8 +49,8 @@ def _tool(pattern: str, layers: tuple[Table, ...]) -> ToolPolicy:
     settings: Table = {}
     for layer in layers:
         tools = layer.get("tools", {})
-        for wider in sorted(tools, key=_specificity):
-            if wider == pattern or (_covers(wider, pattern) and _specificity(wider) < _specificity(pattern)):
+        for wider in sorted(tools, key=_tool_specificity):
+            if wider == pattern or (_covers(wider, pattern) and _tool_specificity(wider) < _tool_specificity(pattern)):
                 settings = merged(settings, tools[wider])
     breaker = BreakerPolicy(**settings.pop("breaker", {}))
     return ToolPolicy(breaker=breaker, **settings)
@@ -62,7 +62,7 @@ def _covers(wider: str, pattern: str) -> bool:
     return covers_argument and fnmatchcase(name, wider_name)
 
 
-def _specificity(pattern: str) -> tuple[object, ...]:
+def _tool_specificity(pattern: str) -> tuple[object, ...]:
     """An entry with a pattern for an argument comes before any without one."""
     name, argument = split_pattern(pattern)
     return argument is not None, specificity(name), specificity(argument or "")

@@ -39,25 +39,25 @@ _LOW_EFFORTS = ("none", "minimal", "low")
 
 
 class Question:
-    def __init__(self, text: str, model: str, dialect: str, like: Request | None) -> None:
-        """`like` is the request whose other fields it keeps."""
+    def __init__(self, text: str, model: str, dialect: str, original: Request | None) -> None:
+        """`original` is the request whose other fields it keeps."""
         self.dialect = dialect
         self._text, self._model = encodable(text), model
-        self._given = fields_of(like.body) if like else {}
+        self._given = fields_of(original.body) if original else {}
         self._kept: Json = {name: value for name, value in self._given.items() if name not in _DROPPED}
         self.service = service_in(lambda name: value_of(self._kept.get(name, ABSENT)))
 
     def body(self, host: str, rejection: bytes | None = None) -> bytes:
-        """After the upstream's `rejection`, without what we added and it complains of."""
+        """`rejection` is the upstream's error for the first try. The second leaves out what that may be about."""
         fields = self._kept | {"model": self._model}
         fields["input" if self.dialect == "responses" else "messages"] = [{"role": "user", "content": self._text}]
-        # An error that quotes the whole request names every field.
+        # An error with a word of our question in it quotes the whole request, so the fields in it mean nothing.
         complaint = "" if rejection is None or b"STUCK" in rejection else rejection.decode(errors="replace")
         named = set(re.findall(r"\w+", complaint))
         fields |= dict.fromkeys(self._limit_fields(host, named), MAX_OUTPUT)
         if rejection is None:
             fields |= dict(self._little_thinking())
-        if self.dialect == "chat" and value_of(self._given.get("store", b"")):
+        if self.dialect == "chat" and value_of(self._given.get("store", ABSENT)):
             fields.pop("metadata", None)  # OpenAI takes it only for what it stores
         # Responses are stored unless they say otherwise. A server that does not know the field stores nothing.
         if "store" in fields or (self.dialect == "responses" and "store" not in named):
@@ -66,19 +66,21 @@ class Question:
 
     def reader(self, streamed: bool) -> Reader:
         if self.dialect == "chat":
-            return ChatReader(ChatWriter(self._model, False, 1, True, False), streamed, hides_usage=False)
+            writer = ChatWriter(self._model, stream=False, choices=1, usage_chunk=True, legacy=False)
+            return ChatReader(writer, streamed, hides_usage=False)
         if self.dialect == "responses":
             return ResponsesReader(ResponsesWriter(), streamed)
-        return MessagesReader(MessagesWriter(self._model, False), streamed)
+        return MessagesReader(MessagesWriter(self._model, stream=False), streamed)
 
     def _limit_fields(self, host: str, named: set[str]) -> list[str]:
+        """The usual field for the output limit. If a rejection has `named` it: the one that it suggests, or none."""
         if self.dialect == "messages":
             return ["max_tokens"]
         usual = quirks_of(host, self._model).limit_field if self.dialect == "chat" else "max_output_tokens"
         return [usual] if usual not in named else list(named & _LIMIT_FIELDS - {usual})[:1]
 
     def _little_thinking(self) -> Iterator[tuple[str, Any]]:
-        """Where the client shows that the model can think, as little of that as it is known to accept."""
+        """For each thinking field that the client has set, the lowest value that the model is known to accept."""
         given = {name: value_of(self._given[name]) for name in _THINKING if name in self._given}
         if "reasoning_effort" in given:
             yield "reasoning_effort", _lowered(given["reasoning_effort"])

@@ -46,9 +46,9 @@ class PendingCall:
         self.request = request  # as the client sent it
         self.id = id
         self.channel = channel
-        self.number = new_id()
+        self.number = new_id()  # in order of arrival; a breaker knows its probe by this
         self.tool: str = request.params.name
-        self.token = request.progress_token
+        self.progress_token = request.progress_token
         self.enforced = channel.policy.enforce
         rule = channel.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
         self.settings = channel.policy.tool(rule or self.tool)

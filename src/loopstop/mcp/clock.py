@@ -17,7 +17,7 @@ class Clock:
         self._started_at = self._progress_at = self._paused_at = self._loop.time()
         self._pauses = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._check()
+        self._set_timer()
 
     def progress(self) -> None:
         self._progress_at = self._paused_at if self._pauses else self._loop.time()
@@ -35,20 +35,20 @@ class Clock:
             paused_for = self._loop.time() - self._paused_at
             self._started_at += paused_for
             self._progress_at += paused_for
-            self._check()
+            self._set_timer()
 
     def stop(self) -> None:
         self._on_expiry = None
         self._cancel_timer()
 
-    def _check(self) -> None:
-        """Sets the timer. Progress does not move it, so it may find that there is time left."""
+    def _set_timer(self) -> None:
+        """Progress does not move the timer, so it may fire early, and is then set again."""
         if self._on_expiry and (due := self._due()) < inf:
-            self._timer = self._loop.call_at(due, self._ring, due)
+            self._timer = self._loop.call_at(due, self._on_timer, due)
 
-    def _ring(self, due: float) -> None:
+    def _on_timer(self, due: float) -> None:
         if self._due() > due:
-            self._check()
+            self._set_timer()
         elif on_expiry := self._on_expiry:
             self.stop()
             is_silence = due < self._started_at + self._total

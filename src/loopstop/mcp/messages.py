@@ -91,7 +91,7 @@ class RpcMessage:
         self.method: str = envelope.method if type(envelope.method) is str else ""
         self.params = envelope.params if type(envelope.params) is RpcParams else _NO_PARAMS
         self.result = envelope.result if type(envelope.result) is RpcResult else _NO_RESULT
-        self.error = object_of(envelope.error)
+        self.error = mapping(envelope.error)
 
     @property
     def is_call(self) -> bool:
@@ -100,12 +100,12 @@ class RpcMessage:
     @property
     def is_stateless(self) -> bool:
         """Whether this request is of 2026-07-28 or later, where each one names its version."""
-        return f"{RESERVED}protocolVersion" in object_of(self.params.meta)
+        return f"{RESERVED}protocolVersion" in mapping(self.params.meta)
 
     @property
     def progress_token(self) -> Id | None:
         """The one that this request offers."""
-        return id_of(object_of(self.params.meta).get("progressToken"))
+        return id_of(mapping(self.params.meta).get("progressToken"))
 
     def with_id(self, id: Id) -> "RpcMessage":
         return RpcMessage(_with_field(self.data, "id", id))
@@ -122,8 +122,8 @@ def joined(data: bytes, parsed: Sequence[RpcMessage], passed: Sequence[RpcMessag
     """The bytes that carry the `passed` messages. They are `data` itself if all that were `parsed` have passed."""
     if passed == parsed:
         return data
-    joint = b",".join(message.data for message in passed)
-    return b"[%b]" % joint if passed and _BATCH.match(data) else joint
+    elements = b",".join(message.data for message in passed)
+    return b"[%b]" % elements if passed and _BATCH.match(data) else elements
 
 
 def own_id() -> str:
@@ -139,17 +139,18 @@ def id_of(value: Any) -> Id | None:
     return value if type(value) in (int, str, float) else None
 
 
-def object_of(value: Any) -> dict[str, Any]:
+def mapping(value: Any) -> dict[str, Any]:
+    """As in `dialects.codec`, whose import would slow the start of `loopstop mcp`."""
     return value if type(value) is dict else {}
 
 
 def objects_in(array: Raw) -> list[dict[str, Any]]:
     values = _read(_ANY, bytes(array))
-    return [*map(object_of, values)] if type(values) is list else []
+    return [*map(mapping, values)] if type(values) is list else []
 
 
 def arguments_of(call: RpcMessage) -> dict[str, object]:
-    return object_of(_read(_ANY, bytes(call.params.arguments)))
+    return mapping(_read(_ANY, bytes(call.params.arguments)))
 
 
 def outcome_of_response(response: RpcMessage) -> Outcome | None:
@@ -191,7 +192,8 @@ def _read(decoder: Decoder[T], data: bytes) -> T | None:
     except msgspec.ValidationError:
         return None
     except _UNREADABLE:
-        # Peers accept what a strict parser does not: NaN, half an emoji, invalid UTF-8. Such an answer ends its call.
+        # Peers accept what a strict parser does not: NaN, half an emoji, invalid UTF-8.
+        # If such an answer went unread, its call would time out.
         with suppress(*_UNREADABLE):
             value = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=str, parse_float=_finite)
             return decoder.decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))

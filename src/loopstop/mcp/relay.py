@@ -35,9 +35,9 @@ class ToolRelay:
         self._waits = InputWaits()
         self._calls: dict[Id, PendingCall] = {}  # by the client's id
         self._tries: dict[Id | None, PendingCall] = {}  # by the id that the server has
-        self._tokens: dict[Id | None, PendingCall] = {}
+        self._tokens: dict[Id | None, PendingCall] = {}  # by progress token
         self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
-        self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)
+        self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)  # likewise for progress
         self._lists: Recent[Id, None] = Recent(MAX_REMEMBERED)  # the client's requests for the list of tools
 
     def from_client(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
@@ -116,8 +116,8 @@ class ToolRelay:
         if is_taken and not call.enforced:
             return call.request
         self._calls[call.id] = call
-        if call.token is not None:
-            self._tokens[call.token] = call
+        if call.progress_token is not None:
+            self._tokens[call.progress_token] = call
         call.channel.calls.add(call)
         return self._try(call, fresh_id=is_taken)
 
@@ -176,8 +176,8 @@ class ToolRelay:
             return
         if call.sent is call.request:
             self._timed_out.put(call.id, None)
-        if call.token is not None:
-            self._timed_out_tokens.put(call.token, None)
+        if call.progress_token is not None:
+            self._timed_out_tokens.put(call.progress_token, None)
         call.channel.cancel(call.sent, "The call timed out.")
         call.channel.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
 
@@ -196,7 +196,7 @@ class ToolRelay:
         return True
 
     def _has_tries_left(self, call: PendingCall) -> bool:
-        """A probe has none, since its breaker is open."""
+        """A call whose breaker is open has none, so a probe is never retried."""
         return call.tries < call.settings.attempts and call.channel.can_send and not self._server.breaker_if_open(call)
 
     async def _retry(self, call: PendingCall, retry_after: float) -> None:
@@ -229,8 +229,8 @@ class ToolRelay:
             call.retry.cancel()
         if self._calls.get(call.id) is call:
             del self._calls[call.id]
-        if self._tokens.get(call.token) is call:
-            del self._tokens[call.token]
+        if self._tokens.get(call.progress_token) is call:
+            del self._tokens[call.progress_token]
         if outcome is Outcome.OUTAGE:
             self._server.record(call, ToolEvent.OUTAGE)
         self._server.count(call, outcome)

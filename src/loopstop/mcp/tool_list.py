@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from loopstop.mcp.calls import PendingCall
-from loopstop.mcp.messages import LIST, RESERVED, Id, RpcMessage, message_of, object_of, objects_in, own_id
+from loopstop.mcp.messages import LIST, RESERVED, Id, RpcMessage, mapping, message_of, objects_in, own_id
 from loopstop.mcp.recent import Recent
 
 MAX_TOOLS = 20_000
@@ -21,7 +21,7 @@ class ToolList:
 
     def add(self, page: RpcMessage) -> None:
         for tool in objects_in(page.result.tools):
-            hints = object_of(tool.get("annotations"))
+            hints = mapping(tool.get("annotations"))
             is_safe = hints.get("readOnlyHint") is True or hints.get("idempotentHint") is True
             self._tools.put(str(tool.get("name")), (is_safe, time.monotonic()))
 
@@ -53,7 +53,7 @@ class ToolList:
     async def _ask(self, call: PendingCall) -> None:
         params: dict[str, object] = {}
         if call.request.is_stateless:
-            meta = object_of(call.request.params.meta)
+            meta = mapping(call.request.params.meta)
             params["_meta"] = {name: value for name, value in meta.items() if name.startswith(RESERVED)}
         while not self.knows(call):
             id = own_id()

@@ -26,11 +26,12 @@ def ended(guarded: GuardedRequest, reader: Reader | None, command: Synthesize) -
 
 
 def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) -> Delivery:
+    """`answer` in place of the upstream's, or as the end of it if some of that has reached the client."""
     request, response, bill = guarded.request, guarded.context.response, guarded.bill
     # Clients crash or ask for ever without usage, so an answer that cost nothing reports its own size.
     size = len(answer.text) + sum(len(call.arguments) for call in answer.calls)
-    usage = bill.last if bill.last.input else Usage(input=guarded.guard.estimate.prompt or 1)
-    usage = replace(usage, output=bill.last.output or tokens_in(size) or 1)
+    usage = bill.last if bill.last.input else Usage(input=guarded.guard.estimate.prompt)
+    usage = replace(usage, output=bill.last.output or tokens_in(size))
     if response.passed and reader:
         rest = answer.text.removeprefix(reader.answers()[0].text.strip()).lstrip()
         rendered = reader.cut(replace(answer, text=rest), usage)
@@ -44,12 +45,14 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
 
 
 def turned_away(guarded: GuardedRequest, message: str, code: str) -> Delivery:
+    """An error in the form that this client will not retry."""
     headers = guarded.context.headers
     status = frameworks.error_status(guarded.request, headers)
     return failed(guarded, ErrorResponse(status, code, frameworks.final_message(message, headers)))
 
 
 def failed(guarded: GuardedRequest, error: ErrorResponse) -> Delivery:
+    """The error as a response, or as an event if the stream has begun."""
     response, request = guarded.context.response, guarded.request
     if response.begun:
         body = request.error_event(error.status, error.code, error.message)

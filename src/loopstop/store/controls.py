@@ -48,6 +48,7 @@ async def resume_session(store: Store, session: str, now: float) -> bool:
 
 
 async def mark_stop(store: Store, run: int, mark: Mark | None, now: float) -> bool:
+    """None removes the mark. `reviewed_at` moves when the run gets a mark or loses it, not when the mark changes."""
     unchanged = "review IS NOT NULL" if mark else "review IS NULL"
     sql = f"""UPDATE runs SET review = ?, reviewed_at = CASE WHEN {unchanged} THEN reviewed_at ELSE ? END
         WHERE id = ? AND stopped_at IS NOT NULL RETURNING 1"""

@@ -31,7 +31,7 @@ class _RevivedError(Exception):
 async def prune(store: Store, config: Config, now: float) -> int:
     """Returns the number of runs deleted."""
     cutoff = max(now - config.retention, 0.0)
-    first_kept_day = min(day_of(cutoff), day_of(now)[:-2] + "01")
+    first_kept_day = min(day_of(cutoff), day_of(now)[:-2] + "01")  # a monthly budget needs all of this month's days
     pruner = _Pruner(store, cutoff)
     await pruner.delete("reservations", "turn", "expires_at < ?", [now])
     for breakers in ("breakers", "tool_breakers"):

@@ -11,7 +11,7 @@ from functools import partial
 from loopstop.guard.policy import Policy
 from loopstop.mcp.calls import Channel
 from loopstop.mcp.http.events import event_of
-from loopstop.mcp.http.fetch import Fetch, Whole
+from loopstop.mcp.http.fetch import Fetch, WholeResponse
 from loopstop.mcp.http.session import McpSession
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import LISTEN, Id, RpcMessage, cancellation, joined, parse
@@ -35,7 +35,7 @@ class Exchange(Channel):
         self.upstream = upstream
         self.has_had_calls = False
         self.is_listening = False  # it is for notifications, and has no end of its own
-        self.refusal: Whole | None = None  # a reply without a result, to pass on if the response has not begun
+        self.error_reply: WholeResponse | None = None  # passed on whole, unless the response has begun
         self._in_background = in_background
         self._fetches: set[Fetch] = set()
         self._stream_headers: Headers | None = None
@@ -73,12 +73,13 @@ class Exchange(Channel):
         return self.rest(response)
 
     def rest(self, response: ClientResponse) -> bytes:
-        if response.begun or self._stream_headers is not None or (len(self._responses) > 1 and not self.refusal):
+        """All of the body that is not yet written. If the response has not begun, this sets its status and headers."""
+        if response.begun or self._stream_headers is not None or (len(self._responses) > 1 and not self.error_reply):
             return self._take_stream(response)
-        if self._responses and not self.refusal:
-            whole = Whole(200, self._response_headers, self._responses.pop())
+        if self._responses and not self.error_reply:
+            whole = WholeResponse(200, self._response_headers, self._responses.pop())
         else:
-            whole = self.refusal or Whole(202, (), b"")  # the client has cancelled its call
+            whole = self.error_reply or WholeResponse(202, (), b"")  # the client has cancelled its call
         response.status, response.headers = whole.status, whole.headers
         return whole.body
 
@@ -98,7 +99,7 @@ class Exchange(Channel):
     def send(self, request: RpcMessage) -> None:
         assert request.id is not None
         if request.is_call:
-            self.refusal = None
+            self.error_reply = None
         post = partial(self.upstream.post, request.data, request.method)
         self._fetches.add(Fetch(self, post, [request.id], is_hidden=not request.is_call))
 
@@ -153,7 +154,7 @@ class Exchange(Channel):
         return data
 
     def _take_over(self, interrupted: "Exchange", last_event_id: bytes) -> None:
-        """The client resumes a call's stream. What the server has sent since, it sends again; what we answered, not."""
+        """The client resumes a call's stream. The server sends its events again, and our own answers move here."""
         self.session.relay.stop_retrying(interrupted)
         self.has_had_calls = True
         self.calls, interrupted.calls = interrupted.calls, set()

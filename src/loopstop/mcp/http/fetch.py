@@ -25,10 +25,10 @@ log = structlog.get_logger()
 RESUME_AFTER = 1.0  # seconds, if the server names no time; the SDKs wait as long
 _REDIRECTS = (301, 302, 303, 307, 308)
 
-Send = Callable[[], Awaitable[Reply]]
+SendRequest = Callable[[], Awaitable[Reply]]
 
 
-class Whole(Struct, frozen=True):
+class WholeResponse(Struct, frozen=True):
     """A response that is no stream."""
 
     status: int
@@ -42,7 +42,13 @@ class _UnusableError(Exception):
 
 class Fetch:
     def __init__(
-        self, exchange: "Exchange", send: Send, ids: Sequence[Id], *, is_hidden: bool = False, resumes: bytes = b""
+        self,
+        exchange: "Exchange",
+        send: SendRequest,
+        ids: Sequence[Id],
+        *,
+        is_hidden: bool = False,
+        resumes: bytes = b"",
     ) -> None:
         """`ids` are those of the requests whose answers it is to bring. A client sees nothing of a hidden one."""
         self.ids = ids
@@ -59,7 +65,7 @@ class Fetch:
         self._task.cancel()
         self._exchange.fetch_ended(self)
 
-    async def _run(self, send: Send) -> None:
+    async def _run(self, send: SendRequest) -> None:
         try:
             await self._read(await send())
             while self._can_resume():
@@ -83,7 +89,7 @@ class Fetch:
             if reply.status == 200 and reply.is_stream(asked=False):
                 await self._read_stream(reply)
             else:
-                self._take_whole(Whole(reply.status, reply.headers, await _body_of(reply)))
+                self._take_whole(WholeResponse(reply.status, reply.headers, await _body_of(reply)))
         finally:
             reply.close()
 
@@ -129,7 +135,7 @@ class Fetch:
         elif passed and not self._is_hidden:
             self._exchange.add_event(with_data(event, passed), event_id)
 
-    def _take_whole(self, whole: Whole) -> None:
+    def _take_whole(self, whole: WholeResponse) -> None:
         parsed = parse(whole.body)
         if whole.status == 200 and any(message.id in self.waiting for message in parsed):
             if passed := self._passed(whole.body, parsed):
@@ -137,7 +143,7 @@ class Fetch:
         elif not self._is_hidden:
             # The client acts on a status such as 401 or 404, so it gets this very reply unless its response has begun.
             call = self._relay.call_sent_as(parsed[0].id)
-            self._exchange.refusal = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
+            self._exchange.error_reply = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
         if self.waiting:
             outcome = Outcome.OUTAGE if network.is_transient(whole.status) else Outcome.FAILURE
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
@@ -151,7 +157,7 @@ class Fetch:
     def _fail(self, text: str, outcome: Outcome | None) -> None:
         if not self._exchange.has_had_calls:
             id = next(iter(self.waiting), None)
-            self._exchange.refusal = Whole(502, JSON, error_response(id, text).data)
+            self._exchange.error_reply = WholeResponse(502, JSON, error_response(id, text).data)
         self._end_requests(text, outcome)
 
     def _end_requests(self, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> None:

@@ -12,7 +12,7 @@ from loopstop.mcp.tool_list import ToolList
 if TYPE_CHECKING:
     from loopstop.mcp.http.exchange import Exchange
 
-MAX_SESSIONS = 10_000  # and as many clients
+MAX_SESSIONS = 10_000  # also the most clients without a session whose lists of tools are kept
 
 
 class McpSession:

@@ -15,7 +15,7 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Channel
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, object_of, parse
+from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, mapping, parse
 from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import MAX_REMEMBERED, ToolRelay
@@ -144,8 +144,8 @@ class StdioBridge(Channel):
 
     def _learn_name(self, result: messages.RpcResult) -> None:
         """Records use the server's own name: its command line may hold a secret, and many start with `npx`."""
-        info = result.server_info or object_of(result.meta).get(f"{messages.RESERVED}serverInfo")
-        if type(name := object_of(info).get("name")) is str and name:
+        info = result.server_info or mapping(result.meta).get(f"{messages.RESERVED}serverInfo")
+        if type(name := mapping(info).get("name")) is str and name:
             self._server.name = name
 
     def _client_ended(self) -> None:
@@ -200,11 +200,11 @@ class StdioBridge(Channel):
 
     async def _flush(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS) as patience:
+            async with asyncio.timeout(FLUSH_SECONDS) as deadline:
                 while unsent := self._to_client.unsent:
                     await asyncio.sleep(0.005)
                     if self._to_client.unsent < unsent:
-                        patience.reschedule(asyncio.get_running_loop().time() + FLUSH_SECONDS)
+                        deadline.reschedule(asyncio.get_running_loop().time() + FLUSH_SECONDS)
         self._to_client.release()
 
 

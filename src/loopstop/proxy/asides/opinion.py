@@ -25,18 +25,18 @@ log = structlog.get_logger()
 
 
 class _NotAskedError(Exception):
-    pass
+    """No question may be sent. The message says why."""
 
 
 async def get_opinion(guarded: GuardedRequest, command: GetOpinion) -> Opinion:
-    """It never raises for the upstream: without an opinion, the leash decides."""
+    """A failure of the upstream is `Opinion.FAILED`, and no exception: without an opinion, the leash decides."""
     context = guarded.context
     if guarded.request.stream:
         context.response.keep_alive()
     try:
         # It ends before the upstream's silence would end the client's request.
         async with asyncio.timeout(min(command.policy.timeout, 0.9 * context.config.upstream_timeout)):
-            asked = await _Asking(guarded, command).run()
+            asked = await _OpinionRequest(guarded, command).run()
         if asked.reader is None:
             raise UpstreamError(f"status {asked.status}")
         if (opinion := opinion_in(asked.reader.answers()[0].text)) is Opinion.FAILED:
@@ -50,7 +50,7 @@ async def get_opinion(guarded: GuardedRequest, command: GetOpinion) -> Opinion:
     return opinion
 
 
-class _Asking:
+class _OpinionRequest:
     def __init__(self, guarded: GuardedRequest, command: GetOpinion) -> None:
         self._context, self._request, self._bill = guarded.context, guarded.request, guarded.bill
         self._text, self._upstream = command.question, command.policy.upstream

@@ -27,7 +27,8 @@ async def collect(bill: Bill, response_id: str, reader: Reader) -> None:
     record = bill.record(dialect="other", spend=replace(bill.metered, tool_calls=len(answer.calls)))
 
     async def write(tx: Transaction) -> Sequence[Alert] | None:
-        if not (link := await links.by_handle(tx, handle) if await turns.collect(tx, handle) else None):
+        is_first = await turns.collect(tx, handle)
+        if not is_first or not (link := await links.by_handle(tx, handle)):
             return None
         state = replace(link.turn_state, planned=without_text(answer.calls), prompt=usage.input, output=usage.output)
         await turns.complete(tx, replace(link, answer_digest=digest_of_answer(key, answer), turn_state=state), record)

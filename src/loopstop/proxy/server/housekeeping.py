@@ -1,4 +1,4 @@
-"""Periodic work: reporting stalled runs, and retention."""
+"""Periodic work: updating the metrics of health, reporting stalled runs, and retention."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ PRUNE_EVERY = 3600.0  # seconds, or the retention period if that is shorter
 async def run_housekeeping(source: ConfigSource, store: Store, telemetry: Telemetry) -> None:
     """Runs until it is cancelled."""
 
-    async def report_stalls() -> None:
+    async def watch() -> None:
         telemetry.metrics.note_health()
         for alert in await claim_stalls(store, time.time()):
             telemetry.alert(alert)
@@ -31,7 +31,7 @@ async def run_housekeeping(source: ConfigSource, store: Store, telemetry: Teleme
             log.info("pruned old runs", runs=runs)
 
     async with asyncio.TaskGroup() as jobs:
-        jobs.create_task(_repeat(report_stalls, lambda: WATCH_EVERY))
+        jobs.create_task(_repeat(watch, lambda: WATCH_EVERY))
         jobs.create_task(_repeat(delete_old, lambda: min(PRUNE_EVERY, max(source.current.retention, WATCH_EVERY))))
 
 

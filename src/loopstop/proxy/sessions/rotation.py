@@ -29,11 +29,13 @@ class Rotation:
     async def find(self, tx: Transaction) -> tuple[AnswerMatcher, Match | None]:
         """The matcher for the key under which the session began, and what it finds."""
         owner = await links.owner_of(tx, self._membership)
-        if not owner and (
-            (match := await self._own.find(tx)) or not (owner := await links.owner_of(tx, self._shown()))
-        ):
+        if not owner and (match := await self._own.find(tx)):
             return self._own, match
-        matcher = AnswerMatcher(self._request, owner[0], self._own.name, session=owner[1])
+        owner = owner or await links.owner_of(tx, self._shown())
+        if not owner:
+            return self._own, None
+        key, session = owner
+        matcher = AnswerMatcher(self._request, key, self._own.name, session=session)
         return matcher, await matcher.find(tx)
 
     def left_by(self, matcher: AnswerMatcher, answer: Answer, handles: Sequence[str], *, accepted: bool) -> list[int]:
@@ -42,6 +44,7 @@ class Rotation:
         return proofs + self._membership if accepted and matcher.key != self._own.key else proofs
 
     def _shown(self) -> list[int]:
+        """The proofs that this request shows."""
         request = self._request
         proofs = [digest(self._scope, request.previous)] if request.previous else []
         answers = (index for index in reversed(range(len(request))) if request.message(index).role is Role.ASSISTANT)
