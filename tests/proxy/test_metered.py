@@ -124,6 +124,15 @@ async def test_under_observe_a_spent_cap_refuses_nothing(start, upstream, http):
     assert {(await http.post(proxy.url + path, json={})).status_code for path in COSTLY} == {200}
 
 
+async def test_opencode_finds_no_status_to_retry_in_a_refusal(start, upstream, http):
+    proxy = await start({"day": {"dollars": 500}})
+    await spend(proxy, upstream, http, 501)
+    headers = {"user-agent": "opencode/1.0"}
+    reply = await http.post(f"{proxy.url}{GEMINI}:generateContent", json={}, headers=headers)
+    assert reply.status_code == 402
+    assert "500" not in reply.json()["error"]["message"]
+
+
 async def test_a_key_in_the_query_keeps_its_cap(start, upstream, http):
     proxy = await start({}, keys={"ci": {"sha256": sha256_of("AIza-ci"), "policy": DOLLAR_A_DAY}})
     del http.headers["authorization"]

@@ -49,7 +49,8 @@ async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body,
         with context.cancel_scope:
             if refusal := binding(await _reserve(bill, endpoint, request), context.caller.policy):
                 status = frameworks.error_status(None, context.headers)
-                raise DeniedError(status, "budget_exceeded", error(refusal.finding))
+                message = frameworks.final_message(error(refusal.finding), context.headers)
+                raise DeniedError(status, "budget_exceeded", message)
             if isinstance(sent, bytes):
                 await asked.run(sent, partial(reader_for, path), as_sent=True, as_it_comes=may_stream_unannounced(path))
             else:
