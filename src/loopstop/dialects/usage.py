@@ -7,15 +7,14 @@ from typing import Any
 from loopstop.dialects.codec import Json, count, mapping, mappings, string
 from loopstop.guard.spending.spend import DOLLAR, UNSPECIFIED, Service, Usage, money_of
 
-SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
-
 _MAX_DOLLARS = 10**6  # beyond it a reported cost is nonsense, and would overflow the store
+_SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
 _TOTALS = frozenset(("prompt_tokens", "input_tokens", "completion_tokens", "output_tokens", "total_tokens"))
 
 
 def service_in(field: Callable[[str], Any]) -> Service:
     """`field` gives the value of a field of a request, or of an answer's usage."""
-    tier, speed, region, caching = values = tuple(map(field, SERVICE_FIELDS))
+    tier, speed, region, caching = values = tuple(map(field, _SERVICE_FIELDS))
     if not any(values):
         return UNSPECIFIED
     return Service(string(tier), string(speed), string(region), mapping(caching).get("ttl") == "12h")

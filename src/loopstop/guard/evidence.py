@@ -6,8 +6,8 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
-from operator import methodcaller
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,13 +23,13 @@ from loopstop.guard.signals import SIGNALS
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.verdicts import Verdict
 
-T = TypeVar("T")
-
 LATEST = 12  # steps that an opinion is shown
 TASK_KEPT = 1_500  # characters
 
 # What the fold holds in memory, measured with tracemalloc.
 EMPTY_BYTES, CALL_BYTES, DIGEST_BYTES = 4_000, 600, 75
+
+_STALE_STEPS = attrgetter("stale_steps")
 
 
 class Evidence:
@@ -47,7 +47,7 @@ class Evidence:
 
     @property
     def loop_count(self) -> int:
-        return max(self._ask_each(methodcaller("stale_steps")), default=0)
+        return max(map(_STALE_STEPS, self._signals.values()))
 
     def take_in(
         self, item: Task | Step, policy: Policy, *, after_stop: bool = False
@@ -101,14 +101,31 @@ class Evidence:
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
         found: list[Verdict] = []
-        self._ask_each(lambda signal: found.extend(signal.verdicts(policy)), policy)
+        for signal in self._active(policy):
+            try:
+                found += signal.verdicts(policy)
+            except Exception as fault:
+                self.faults.append(fault)
         return found
 
     def verdict_on_stream(self, written: int, tail: Callable[[int], str], policy: Policy) -> Verdict | None:
-        return next(filter(None, self._ask_each(lambda signal: signal.verdict_on_stream(written, tail), policy)), None)
+        for signal in self._active(policy):
+            try:
+                if verdict := signal.verdict_on_stream(written, tail):
+                    return verdict
+            except Exception as fault:
+                self.faults.append(fault)
+        return None
 
     def delay(self, answer: Answer, policy: Policy) -> float:
-        return max(self._ask_each(methodcaller("delay", answer.calls, policy)), default=0.0)
+        longest = 0.0
+        for signal in self._signals.values():
+            try:
+                if seconds := signal.delay(answer.calls, policy):
+                    longest = max(longest, seconds)
+            except Exception as fault:
+                self.faults.append(fault)
+        return longest
 
     def _begin_run(self, task: StepAssessment) -> None:
         """What the lineage has seen stays. So does its suspicion, unless the last run was stopped for that."""
@@ -132,20 +149,14 @@ class Evidence:
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)
-        add = methodcaller("add", assessment)
-        self._ask_each((lambda signal: signal.spans_runs and add(signal)) if is_task else add)
-
-    def _active(self, policy: Policy | None) -> Iterable[Signal]:
-        if policy is None or not policy.signals_off:
-            return self._signals.values()
-        return [signal for name, signal in self._signals.items() if name not in policy.signals_off]
-
-    def _ask_each(self, question: Callable[[Signal], T], policy: Policy | None = None) -> list[T]:
-        """Without a policy, even the signals that are turned off are asked."""
-        answers = []
-        for signal in self._active(policy):
+        for signal in self._signals.values():  # even those that are turned off, since the policy may change
             try:
-                answers.append(question(signal))
+                if signal.spans_runs or not is_task:
+                    signal.add(assessment)
             except Exception as fault:
                 self.faults.append(fault)
-        return answers
+
+    def _active(self, policy: Policy) -> Iterable[Signal]:
+        if not policy.signals_off:
+            return self._signals.values()
+        return [signal for name, signal in self._signals.items() if name not in policy.signals_off]

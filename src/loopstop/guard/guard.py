@@ -166,8 +166,9 @@ class Guard:
             yield Release()
 
     def _decisions(self, allowance: Allowance) -> Commands:
-        if judging := self._wants_judge(allowance) and self._policy.judge:
-            self.position.items[-1] = replace(self.position.items[-1], judged=(yield commands.Judge(judging)))
+        judge = self._policy.judge
+        if judging := judge and self._wants_judge(allowance) and commands.Judge(judge):
+            self.position.items[-1] = replace(self.position.items[-1], judged=(yield judging))
         yield from self._take_in_steps()
         if judging or allowance.crowded:
             allowance = yield Reserve(self.estimate)
@@ -176,7 +177,7 @@ class Guard:
             rescue.is_reserved = rescue.is_active and not self.position.side
             self.estimate = self._estimate(rescue.model if rescue.is_reserved else None)
             allowance = yield Reserve(self.estimate)
-        yield self._with_next_steps(ending)
+        yield ending if isinstance(ending, Release) else self._with_next_steps(ending)
 
     def _with_next_steps(self, ending: Ending) -> Ending:
         if isinstance(ending, commands.Synthesize) and ending.mark and self.position.side:
@@ -192,7 +193,7 @@ class Guard:
 
     def _wants_judge(self, allowance: Allowance) -> bool:
         position = self.position
-        if not (self._policy.judge and self._request.may_be_copied and position.has_work and position.items):
+        if not (self._request.may_be_copied and position.has_work and position.items):
             return False
         ending = position.verdict or allowance.verdict or allowance.crowded or position.run_state.state is State.STOPPED
         return isinstance(position.items[-1], Step) and not ending
@@ -213,8 +214,10 @@ class Guard:
     def _round(self, allowance: Allowance) -> Generator[Command, Any, Ending | Again]:
         """Ask upstream once, unless the run is stopped, and decide about what comes back."""
         turn, run = self.turn, self.position.run.id
-        breakers = (breaker.verdict(self._now, run, self._policy) for breaker in self._breakers.values())
-        ask = turn.decide(allowance, [*filter(None, (self.position.verdict, *breakers))])
+        verdicts = [self.position.verdict]
+        for breaker in self._breakers.values():
+            verdicts.append(breaker.verdict(self._now, run, self._policy))
+        ask = turn.decide(allowance, [*filter(None, verdicts)])
         if not isinstance(ask, Ask):
             return ask
         self._has_asked = True
@@ -231,7 +234,7 @@ class Guard:
         if not reply.broken and turn.wants_opinion(reply.answers[0], last_word=reply.last_word):
             turn.opined((yield from self._opinion(reply.answers[0])))
         ending = turn.answered(reply.answers, output=reply.output, last_word=reply.last_word)
-        if isinstance(ending, Release) and (shut := (yield from self._take_probes(reply))):
+        if self._breakers and isinstance(ending, Release) and (shut := (yield from self._take_probes(reply))):
             return turn.answered(reply.answers, output=reply.output, last_word=reply.last_word, others=shut)
         return ending
 

@@ -32,7 +32,7 @@ def highest(verdicts: Iterable[Verdict]) -> Verdict | None:
 
 
 def climb(before: RunState, verdicts: list[Verdict]) -> RunState:
-    cause = highest(verdicts)
+    cause = highest(verdicts) if verdicts else None
     if before.state >= State.FINISHING:  # it keeps the reason that it is being ended for
         return replace(before, state=max(before.state, cause.state)) if cause else before
     if cause is None:

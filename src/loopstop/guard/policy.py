@@ -156,7 +156,7 @@ class Policy(Struct, frozen=True):
         return entries.get(name) or entries.get(self.rule_for(name), DEFAULT_TOOL)
 
     def rule_for_call(self, call: Call) -> str:
-        return self.rule_for(call.tool, lambda: strings_in(arguments_of(call)))
+        return self.rule_for(call.tool, lambda: strings_in(arguments_of(call))) if self.tools else ""
 
     def for_call(self, call: Call) -> ToolPolicy:
         return self.tool(self.rule_for_call(call) or call.tool)

@@ -78,6 +78,7 @@ class Turn:
         self._allowance = Allowance()
         self._given: list[Verdict] = []  # by signals, breakers and budgets...
         self._verdicts: list[Verdict] = []  # ...and as far as they are confirmed
+        self._suspicions: list[Suspicion] = []  # those among the given that may be confirmed
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
         self._has_told_rescue = False
@@ -86,7 +87,7 @@ class Turn:
     @property
     def repetition(self) -> float:
         """The most that a suspicion rests on."""
-        return max((suspicion.repetition for suspicion in self._suspicions()), default=0.0)
+        return max((suspicion.repetition for suspicion in self._suspicions), default=0.0)
 
     @property
     def is_barred(self) -> bool:
@@ -107,12 +108,7 @@ class Turn:
         if self._discarded:
             self._count_refusal(*self._discarded)
         self._allowance = allowance
-        self._given = [*others, *self.evidence.verdicts(self._policy), *filter(None, [allowance.verdict])]
-        if self._traits.side:
-            self._given = [verdict for verdict in self._given if verdict.state is State.STOPPED]
-        if self.evidence.confirmation.needs_no_opinion(self._suspicions(), self._policy):
-            self.opined(Opinion.NOT_NEEDED)
-        self._weigh()
+        self._take([*others, *self.evidence.verdicts(self._policy), *filter(None, [allowance.verdict])])
         if self._policy.rescue.model or self.rescue.is_active:
             self._review_rescue()
             if self._is_rescuing != self.rescue.is_reserved:
@@ -148,9 +144,10 @@ class Turn:
 
     def wants_opinion(self, answer: Answer, *, last_word: bool) -> bool:
         """Whether this is the moment at which the guard would refuse the answer, or end the run, if it were sure."""
-        due = self._due() if self.run_state.state < State.FINISHING and not (last_word and answer.calls) else []
+        if not self._suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
+            return False
         goes_on = bool(answer.calls) or not (self._traits.has_tools and answer.text)
-        for verdict in due:
+        for verdict in self._due():
             if verdict.reason in (Reason.ATTEMPTS, Reason.BREAKER):
                 if answer.calls and all(verdict.futile & call_keys(call) for call in answer.calls):
                     return True
@@ -185,7 +182,7 @@ class Turn:
             return Release()
         if len(answer.calls) > self._allowance.tool_calls.amount:
             return self.stop(_exceeded(self._allowance.tool_calls))
-        if objections := self._objections(answers, others):
+        if (self._verdicts or others) and (objections := self._objections(answers, others)):
             self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
             self.notices.append(notices.refusal([call.tool for call in answer.calls], objections))
             self.rescue.begin()
@@ -230,6 +227,17 @@ class Turn:
     def _reset_action(self) -> None:
         self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.notices else Action.PASS
 
+    def _take(self, given: list[Verdict]) -> None:
+        self._given = [verdict for verdict in given if verdict.state is State.STOPPED] if self._traits.side else given
+        self._suspicions, self._verdicts = [], []
+        if not given:
+            return
+        if not self._policy.only_steers:
+            self._suspicions = [verdict.suspicion for verdict in self._given if verdict.suspicion]
+        if self.evidence.confirmation.needs_no_opinion(self._suspicions, self._policy):
+            self.opined(Opinion.NOT_NEEDED)
+        self._weigh()
+
     def _weigh(self) -> None:
         self._verdicts = list(map(self._confirmed, self._given))
 
@@ -238,18 +246,15 @@ class Turn:
             return only_advising(verdict)
         return self.evidence.confirmation.applied(verdict)
 
-    def _suspicions(self) -> list[Suspicion]:
-        return [] if self._policy.only_steers else [each.suspicion for each in self._given if each.suspicion]
-
     def _due(self) -> list[Verdict]:
         """The verdicts that are worth an opinion now."""
-        if self.opinion or not self._suspicions() or not self.evidence.confirmation.is_due(self.repetition):
+        if self.opinion or not self._suspicions or not self.evidence.confirmation.is_due(self.repetition):
             return []
         return [verdict for verdict in self._given if verdict.suspicion]
 
     def _climb(self, verdicts: list[Verdict]) -> None:
         self.run_state = climb(self.run_state, verdicts)
-        if (cause := highest(verdicts)) and cause.reason is self.run_state.reason:
+        if verdicts and (cause := highest(verdicts)) and cause.reason is self.run_state.reason:
             self.scope = cause.scope
 
     def _tell(self, before: RunState) -> None:
@@ -266,7 +271,7 @@ class Turn:
             self.notices.append(notices.rescue(causes, self.evidence.tools_in_vain()))
             return
         # A refusal has its own notice.
-        if news := [verdict for verdict in self._verdicts if before.is_news(verdict) and not self.refusals]:
+        if not self.refusals and (news := list(filter(before.is_news, self._verdicts))):
             self.notices.append(notices.steering(news, with_contract=not run_state.contract))
         elif self._has_contract_always() and not run_state.contract:
             self.notices.append(notices.contract())
@@ -288,8 +293,7 @@ class Turn:
         # Thinking may be signed with the tools, so a conversation has `finish` in all its requests or in none.
         wants_finish = self._has_contract_always() and not traits.has_terminal and not traits.kept
         always = traits.has_tools and (wants_finish if traits.had_finish is None else traits.had_finish)
-        suspect = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self._verdicts)
-        suspect |= self._policy.opinion.enabled and bool(self._due())
+        suspect = bool(self._verdicts) and self._may_refuse()
         tight = allowance.output.amount < ROOMY_OUTPUT
         limited = tight and self.fallbacks.may_limit and (traits.kept or not traits.streamed)
         stronger = self.rescue.model if self._is_rescuing else None
@@ -305,6 +309,10 @@ class Turn:
             tight=tight,
         )
         return ask if Fallbacks.is_last_try(ask) else replace(ask, is_last_try=False)
+
+    def _may_refuse(self) -> bool:
+        has_objection = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self._verdicts)
+        return has_objection or (self._policy.opinion.enabled and bool(self._due()))
 
     def _objections(self, answers: Sequence[Answer], others: Sequence[Verdict]) -> list[Verdict]:
         """The verdicts against an answer that plans only futile calls; none against any other."""

@@ -38,7 +38,8 @@ class HoldingReader(Reader, Generic[Snapshot]):
         if (splitter := self._splitter) is None:
             self._held.append(data)
             return b""
-        data, start, passing = splitter.resume(data), 0, []
+        passing: list[bytes] = []
+        data, start = splitter.resume(data), 0
         while found := splitter.find_end(data, start):
             end, written = found.end(), self.written
             kind = self._read_event(payload := data_of(data[start:end]))

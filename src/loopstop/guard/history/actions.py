@@ -47,7 +47,7 @@ def _divided(text: str) -> tuple[str, str]:
     thought, marked, code = before.partition("<code>")
     if marked:
         return thought, code.partition("</code>")[0]
-    if line := _ACTION_LINE.search(text):
+    if "Action" in text and (line := _ACTION_LINE.search(text)):
         return text[: line.start()], text[line.end() :]
     thought, *fenced = text.split("```")
     if len(fenced) >= 2:

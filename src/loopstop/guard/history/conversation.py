@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
+from loopstop.guard.history.steps import Answer, Message, Result, Role, Step, Task
 
 FEEDBACK_REACH = 300  # characters at each end of a message in which a framework's wording is sought
 
@@ -46,17 +46,23 @@ def steps_of(messages: Sequence[Message], uses_tools: bool) -> list[Task | Step]
     """
     items: list[Task | Step] = []
     for answer, following in _exchanges(messages):
-        said = [message.text for message in following if message.role is not Role.SYSTEM and message.text]
+        said: list[str] = []
+        results: list[Result] = []
+        for message in following:
+            results += message.results
+            if message.text and message.role is not Role.SYSTEM:
+                said.append(message.text)
         reply = "\n".join(said)
-        results = tuple(result for message in following for result in message.results)
         if answer is None or (uses_tools and not answer.calls and not results and _is_person(following)):
             items.append(Task(reply, answer))
         else:
-            items.append(Step(answer, results, reply))
+            items.append(Step(answer, tuple(results), reply))
     return items
 
 
 def since_last_task(items: list[Task | Step]) -> list[Task | Step]:
+    if len(items) < 2:
+        return items
     return items[max((at for at, item in enumerate(items) if isinstance(item, Task)), default=0) :]
 
 
@@ -71,8 +77,12 @@ def user_text(messages: Iterable[Message]) -> str:
 
 def persons_words(messages: Sequence[Message]) -> str:
     """What a person has just said, if anything. On Messages that may share a turn with the results."""
-    last = next((message for message in reversed(messages) if message.role is not Role.SYSTEM), None)
-    if last is None or last.role is Role.ASSISTANT or (last.text and is_feedback(last.text)):
+    for last in reversed(messages):
+        if last.role is not Role.SYSTEM:
+            break
+    else:
+        return ""
+    if last.role is Role.ASSISTANT or (last.text and is_feedback(last.text)):
         return ""
     if last.role is Role.USER:
         return last.text or "…"

@@ -18,19 +18,21 @@ _PROGRAM = re.compile(
     r"\s*+(?:(?:cd|source|export) [^;&\n]*+[;&\s]++|\w++=\S*+\s++|(?:sudo|env|time|nohup)\s++"
     r"|(?:timeout|sleep) \S++[;&\s]++|\S*sh -l?c ['\"]?)*+([^\s;&|]*)"
 )
+_KEEP_SURROGATES = "surrogatepass"  # clients cut texts inside an emoji
 _NESTED = frozenset((dict, list))
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def encoded(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
+    return text.encode("utf-8", _KEEP_SURROGATES)
 
 
 def digest(*parts: str | bytes) -> int:
     """A signed 64-bit hash that is the same in every process."""
     value = 0
     for part in parts:
-        value = xxh3_64_intdigest(encoded(part) if isinstance(part, str) else part, value + 1 & (1 << 64) - 1)
+        data = part.encode("utf-8", _KEEP_SURROGATES) if isinstance(part, str) else part  # a call would double the time
+        value = xxh3_64_intdigest(data, value + 1 & (1 << 64) - 1)
     return value - (1 << 63)
 
 
@@ -86,8 +88,8 @@ def tool_key(tool: str) -> int:
 
 def command_of(arguments: dict[str, object]) -> str:
     """The start of the command line that a shell-like tool was given, or ""."""
-    for key in COMMAND_KEYS:
-        command = arguments.get(key)
+    for key in filter(arguments.__contains__, COMMAND_KEYS):
+        command = arguments[key]
         if isinstance(command, list):
             command = " ".join(word for word in command[:16] if isinstance(word, str))
         if isinstance(command, str):
@@ -102,7 +104,7 @@ def program_of(command: str) -> str:
 
 def circuit_of(tool: str, arguments: dict[str, object]) -> int:
     command = command_of(arguments)
-    for address in (*map(arguments.get, ADDRESS_KEYS), command):
+    for address in filter(None, (*map(arguments.get, ADDRESS_KEYS), command)):
         if isinstance(address, str) and "://" in address and (host := _HOST.search(address, 0, COMMAND_HEAD)):
             return digest("host", tool, host[1].lower())
     return digest("program", tool, program_of(command)) if command else tool_key(tool)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from zlib import crc32
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
@@ -35,14 +35,8 @@ TASK_REACH = 12_000  # characters at the end of a task whose words may name targ
 NAMES_HEAD, NAMES_TAIL = 4_500, 1_500  # the same in bytes, at each end of a step's new content
 CAUSE_REACH = 750  # bytes at each end of a failure that tell its cause
 
+_FAILURE = attrgetter("failure")
 _plan_of_text = lru_cache(maxsize=1)(plan_of)  # the answer before a message is read when that is weighed, and again
-
-
-class _AssessedCall(Struct, frozen=True):
-    attempt: Attempt
-    appraisal: Appraisal
-    call: CallAssessment
-    trace: Trace
 
 
 def assess_task(task: Task, policy: Policy, seen: Seen) -> StepAssessment:
@@ -70,15 +64,15 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
         return StepAssessment(number, *MEANINGS[StepKind.DROPPED], kind=StepKind.DROPPED)
     planned, thought = planned_in(step.answer)
     assessed = [_assess_call(call, result, step, policy, seen) for call, result in with_results(planned, step)]
-    best, unseen = assessed[0].appraisal, assessed[0].attempt.content.unseen
+    attempts, appraisals, calls, traces = zip(*assessed, strict=True)
+    plan, best, unseen = attempts[0].plan, appraisals[0], attempts[0].content.unseen
     if len(assessed) > 1:
         # A step is as good as its best call. An exempt call counts only where there is no other.
-        best = min((one.appraisal for one in assessed), key=lambda each: (each.kind is StepKind.EXEMPT, each.kind))
-        unseen = {key: piece for one in assessed for key, piece in one.attempt.content.unseen.items()}
+        best = min(appraisals, key=lambda each: (each.kind is StepKind.EXEMPT, each.kind))
+        unseen = {key: piece for attempt in attempts for key, piece in attempt.content.unseen.items()}
     # Step 0 is a task with the answer before it, which belongs to another run.
     judgment, reports_absence = own_word(step.answer) if number else (Judgment.NONE, False)
-    plan = assessed[0].attempt.plan
-    pieces = {*unseen, *[one.attempt.failure for one in assessed]}
+    pieces = {*unseen, *map(_FAILURE, attempts)}
     pieces.discard(0)
     is_in_run = best.earlier and best.earlier.clock > seen.run_began
     return StepAssessment(
@@ -86,9 +80,9 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
         *MEANINGS[best.kind],
         repeats=best.earlier.step if best.earlier and is_in_run else None,
         judgment=judgment,
-        calls=tuple([one.call for one in assessed]) if step.answer.calls else (),
+        calls=calls if step.answer.calls else (),
         kind=best.kind,
-        traces=tuple([one.trace for one in assessed]),
+        traces=traces,
         judged=step.judged,
         pieces=packed(pieces, "I"),
         names=_names_in(unseen.values()),
@@ -116,7 +110,9 @@ def with_results(calls: Sequence[Call], step: Step) -> Iterator[tuple[Call, Resu
             yield call, Result(call.id, "" if step.results else step.reply)
 
 
-def _assess_call(call: Call, result: Result, step: Step, policy: Policy, seen: Seen) -> _AssessedCall:
+def _assess_call(
+    call: Call, result: Result, step: Step, policy: Policy, seen: Seen
+) -> tuple[Attempt, Appraisal, CallAssessment, Trace]:
     rule = policy.rule_for_call(call)
     settings, outcome = policy.tool(rule or call.tool), outcome_of(result)
     plan = _plan_of_text(call) if step.sent_back else plan_of(call)
@@ -151,10 +147,10 @@ def _assess_call(call: Call, result: Result, step: Step, policy: Policy, seen: S
         is_novel=appraisal.is_novel,
         pairs=packed(plan.pairs),
         shape=plan.shape,
-        noise=packed(appraisal.noise),
+        noise=packed(appraisal.noise) if appraisal.noise else b"",
         stems=tuple(sorted(plan.stems)),
     )
-    return _AssessedCall(attempt, appraisal, _call_assessment(plan, outcome, similarity, rule), trace)
+    return attempt, appraisal, _call_assessment(plan, outcome, similarity, rule), trace
 
 
 def _cause_of(content: Content, plan: Plan) -> int:

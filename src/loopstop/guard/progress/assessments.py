@@ -1,6 +1,7 @@
 """What the guard made of a step. An assessment is stored: it holds no text, and a new field goes last."""
 
 from enum import IntEnum, StrEnum
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +9,8 @@ from msgspec import Struct
 from loopstop.guard.history.steps import Judgment
 
 PHRASE = 2  # a call whose one argument is a few words of free text, as a search is
+
+_WAITS = attrgetter("waits")
 
 
 class Progress(StrEnum):
@@ -138,6 +141,10 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     def may_have_changed_things(self) -> bool:
         """Whether a call that was made in vain before this step could now find something else."""
         return self.progress is Progress.PROGRESS or (self.kind is StepKind.VARIED and not self.failed)
+
+    @property
+    def waits(self) -> bool:
+        return any(map(_WAITS, self.traces))
 
     @property
     def failed(self) -> bool:

@@ -1,7 +1,6 @@
 """Cuts a result into pieces, and finds those that the lineage has not seen."""
 
 import re
-from collections.abc import Sequence
 from fnmatch import translate
 from functools import lru_cache
 from zlib import crc32
@@ -18,11 +17,12 @@ FEW_LINES = 3
 _LINE_NUMBER = re.compile(rb"\n *+\d++(?:\t|:(?!\d\d\b)| ?\||\xe2\x86\x92)")
 _LINE_END = re.compile(r"\n|\\n")  # also inside a JSON string
 _BRACKETS = bytes.maketrans(b"{}[]", b"\n\n\n\n")
-# Each with its rarest byte, whose absence is found far sooner.
+# Each with its rarest byte, whose absence is found far sooner. A pattern replaces twice as fast as `bytes.replace`.
 _CLAUSE_ENDS = tuple(
-    (end, end[at]) for end, at in ((b"\\n", 0), (b", ", 0), (b". ", 0), (b"; ", 0), (b',"', 1), (b",'", 1))
+    (re.compile(re.escape(end)).sub, end[at])
+    for end, at in ((b"\\n", 0), (b", ", 0), (b". ", 0), (b"; ", 0), (b',"', 1), (b",'", 1))
 )
-_WIDE_CLAUSE_ENDS = tuple((end, end[0]) for end in map(str.encode, "\u3001\u3002\uff0c\uff1b"))
+_WIDE_CLAUSE_ENDS = tuple((re.compile(end).sub, end[0]) for end in map(str.encode, "\u3001\u3002\uff0c\uff1b"))
 
 
 class Content(Struct, frozen=True):
@@ -58,12 +58,12 @@ _cut_message = lru_cache(maxsize=1)(_cut)  # it is weighed first, to tell whethe
 
 def pieces_of(data: bytes) -> dict[int, bytes]:
     """Lines by their digests. Where lines are long or few, as in prose and in JSON, clauses."""
-    lines = _LINE_NUMBER.sub(b"\n", b"\n" + data).split(b"\n")
+    lines = (data := _LINE_NUMBER.sub(b"\n", b"\n" + data)).split(b"\n")
     if len(lines) <= FEW_LINES + 1:
-        lines = _clauses(lines)
+        lines = _clauses(data)
     elif max(map(len, lines)) > LONG_LINE:
         long = [line for line in lines if len(line) > LONG_LINE]
-        lines = [line for line in lines if len(line) <= LONG_LINE] + _clauses(long)
+        lines = [line for line in lines if len(line) <= LONG_LINE] + _clauses(b"\n".join(long))
     pieces = list(filter(None, map(bytes.strip, lines)))
     return dict(zip(map(crc32, pieces), pieces, strict=True))
 
@@ -82,9 +82,9 @@ def _sampled(text: str) -> str:
     return f"{text[:start]}\n{digest(text[start:end]):_}\n{text[end:]}"
 
 
-def _clauses(lines: Sequence[bytes]) -> list[bytes]:
-    data = b"\n".join(lines).translate(_BRACKETS)
-    for end, rare in _CLAUSE_ENDS if data.isascii() else _CLAUSE_ENDS + _WIDE_CLAUSE_ENDS:
+def _clauses(data: bytes) -> list[bytes]:
+    data = data.translate(_BRACKETS)
+    for substitute, rare in _CLAUSE_ENDS if data.isascii() else _CLAUSE_ENDS + _WIDE_CLAUSE_ENDS:
         if rare in data:
-            data = data.replace(end, b"\n")
+            data = substitute(b"\n", data)
     return data.split(b"\n")

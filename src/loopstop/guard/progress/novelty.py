@@ -32,17 +32,18 @@ def novelty_of(
     words: dict[int, set[bytes]] = {}
     figures: dict[int, int] = {}
     certain = 0  # new words that are no noise
+    first_place = start * 32 % 2**16  # as if both words before were `start`
     for piece in pieces:
-        last = before_last = start
+        last, place = start, first_place
         in_piece: dict[int, int] = {}
         for word in words_in(piece):
-            code, place = crc_hqx(word, 0), (before_last * 31 + last) % 2**16
+            code = crc_hqx(word, 0)
             if is_figure(word):
                 if code not in known:
                     in_piece[place] = in_piece.get(place, 0) + 1
                     figures[place] = max(figures.get(place, 0), in_piece[place])
             elif code in known:
-                before_last, last = last, code
+                last, place = code, (last * 31 + code) % 2**16
             elif word not in (there := words.setdefault(place, set())):
                 there.add(word)
                 if (certain := certain + (place not in noise)) > enough:

@@ -28,6 +28,7 @@ FEW_PAIRS = 4  # new pairs of words: changing two words of a call makes this man
 
 # Arguments that say how or why, and not what. A call that differs only in these repeats the earlier one.
 _COMMENTARY = re.compile(r"timeout\w*|yield_time_ms|explanation|justification|reasoning|thoughts?", re.IGNORECASE)
+_COMMAND_COMMENTARY = re.compile(f"{_COMMENTARY.pattern}|(?-i:description)", re.IGNORECASE)
 _PHRASE = re.compile(r"""[^\n/\\=<>{}|;&$*_]+""")
 
 
@@ -48,12 +49,9 @@ class Plan(Struct, frozen=True, kw_only=True):
 def plan_of(call: Call) -> Plan:
     given = arguments_of(call)
     fingerprint = call.fingerprint or fingerprint_of(call.tool, given)
-    is_command = bool(command_of(given))
-    arguments = {
-        name: value
-        for name, value in given.items()
-        if not (_COMMENTARY.fullmatch(name) or (is_command and name == "description"))
-    } or given
+    command, arguments = command_of(given), given
+    if commentary := {*filter((_COMMAND_COMMENTARY if command else _COMMENTARY).fullmatch, given)}:
+        arguments = {name: value for name, value in given.items() if name not in commentary} or given
     intent = fingerprint if len(arguments) == len(given) else fingerprint_of(call.tool, arguments)
     values = list(islice(values_in(arguments), MAX_VALUES + 1))
     whole = " ".join(texts := list(map(str, values)))
@@ -72,7 +70,7 @@ def plan_of(call: Call) -> Plan:
         intent=intent,
         shape=intent if is_partial else digest(call.tool) ^ crc32(b" ".join(plain)),
         stems=_stems(call.tool, texts, strings),
-        is_phrase=len(strings) == 1 and not is_command and _is_phrase(strings[0]) and len(plain) > 1,
+        is_phrase=len(strings) == 1 and not command and _is_phrase(strings[0]) and len(plain) > 1,
         text=text,
         words=words,
         codes=codes,
@@ -82,8 +80,9 @@ def plan_of(call: Call) -> Plan:
 
 def _stems(tool: str, texts: list[str], strings: list[str]) -> set[int]:
     whole = reduce(xor, map(crc32, map(encoded, texts)), crc32(encoded(tool)))
-    remarks = [text for text in strings if _is_phrase(text)][:MAX_REMARKS] if len(strings) > 1 else []
-    return {whole, *(whole ^ crc32(encoded(text)) for text in remarks)}
+    if len(strings) < 2:
+        return {whole}
+    return {whole, *[whole ^ crc32(encoded(text)) for text in islice(filter(_is_phrase, strings), MAX_REMARKS)]}
 
 
 def _overflow(value: object) -> str:

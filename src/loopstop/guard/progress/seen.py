@@ -68,7 +68,8 @@ class Seen:
                     self.tried_new_shape = self.clock
             results = earlier.results[1 - OWN_RESULTS :] if earlier else ()
             self.calls[trace.intent] = Earlier(self.clock, assessment.number, trace.times + 1, (*results, trace.result))
-            self.noise.update(unpacked(trace.noise))
+            if trace.noise:
+                self.noise.update(unpacked(trace.noise))
             self._words.update(unpacked(trace.words))
             self._traces.append(trace)
             if assessment.names:

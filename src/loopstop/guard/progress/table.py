@@ -163,7 +163,8 @@ def _attempts(attempt: Attempt, settings: ToolPolicy) -> int:
 
 
 def _has_new_attachment(content: Content) -> bool:
-    return any(found[1:-1] in piece for found in ATTACHMENT.findall(content.data) for piece in content.unseen.values())
+    attachments = ATTACHMENT.findall(content.data)
+    return bool(attachments) and any(each[1:-1] in piece for each in attachments for piece in content.unseen.values())
 
 
 def _is_mostly_new(content: Content, novelty: Novelty) -> bool:

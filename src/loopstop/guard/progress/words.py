@@ -15,7 +15,9 @@ _DENSE = "\u0e00-\u0e7f\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7af"  # Thai, J
 _MARKS = "\u0080-\u00bf\u2000-\u3040\u30fb\ufe00-\uff0f\uff1a-\uff20\U0001f000-\U0001ffff"  # punctuation and symbols
 _UNSPACED = re.compile(f"[{_DENSE}{_MARKS}](?:(?<=[{_DENSE}])[{_DENSE}]+|(?<=[{_MARKS}])([{_MARKS}]*))?")
 _SIZES = {"H": 2, "I": 4}
-_DIGIT = re.compile(rb"\d")
+
+# A number or an id: any word with a digit, or one that could be part of a hexadecimal id.
+is_figure = re.compile(rb"\D*+\d|[a-f]{4,}+\Z").match
 
 
 def words_of(text: str) -> list[bytes]:
@@ -64,13 +66,6 @@ def overlap(one: AbstractSet[int], other: AbstractSet[int]) -> float:
     """The share of their words that two texts have in common."""
     shared = len(one & other)
     return shared and shared / (len(one) + len(other) - shared)
-
-
-def is_figure(word: bytes) -> bool:
-    """A number or an id: any word with a digit, or one that could be part of a hexadecimal id."""
-    if word.isalpha():
-        return len(word) > 3 and not word.strip(b"abcdef")
-    return word.isascii() or _DIGIT.search(word) is not None
 
 
 def without_figures(words: Iterable[bytes]) -> list[bytes]:

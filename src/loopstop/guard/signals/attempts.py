@@ -33,6 +33,8 @@ class Attempts(Signal):
         self._failing: dict[int, _Failing] = {}  # by fingerprint, since the last progress
 
     def add(self, assessment: StepAssessment) -> None:
+        if not self._failing and all(call.outcome is Outcome.OK for call in assessment.calls):
+            return
         if assessment.may_have_changed_things and not any(trace.late for trace in assessment.traces):
             self._failing.clear()
         if self._failing and assessment.is_step:

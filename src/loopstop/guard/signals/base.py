@@ -26,10 +26,7 @@ def waiting_discount(assessment: StepAssessment) -> float:
 
 class Signal:
     spans_runs = False  # it keeps its state, and is told of the task, when a run follows another in one lineage
-
-    def stale_steps(self) -> int:
-        """How many steps running it holds against the run, for the log and the metrics."""
-        return 0
+    stale_steps = 0  # how many steps running it holds against the run, for the log and the metrics
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
         """The texts that it needs embedded before this assessment is added; usually none."""

@@ -59,9 +59,9 @@ class Drift(Signal):
         if isinstance(item, Task):
             self._task, self._task_vector = item.text[:TASK_EMBEDDED], None
             return ()
-        suspect = assessment.off_task and not any(trace.waits for trace in assessment.traces)
         steps = self._off_task + 1
-        if not (self._task and suspect and steps <= GIVEN_UP and (self._far or steps % SUSPECT == 0)):
+        is_due = assessment.off_task and self._task and steps <= GIVEN_UP and (self._far or steps % SUSPECT == 0)
+        if not is_due or assessment.waits:
             return ()
         calls, thought = planned_in(item.answer)
         subgoal = subgoal_of(thought, plan_of(calls[0]))

@@ -6,7 +6,6 @@ Suspicion rises with each stale step, and progress clears it. Repetition, which 
 from collections.abc import Iterator
 from math import inf
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard.confirmation import LEASH
@@ -45,14 +44,6 @@ MAX_NAMED = 3  # tools in one finding
 _SAME_CALL = (StepKind.ALTERED, StepKind.REVISIT, StepKind.REPEAT)
 
 
-class _Streak(Struct):
-    """The stale steps of a run since its last progress."""
-
-    steps: int = 0
-    brought_little: bool = False  # as opposed to nothing
-    repeated: dict[int, str] = {}  # the calls that were made in vain, with their tools
-
-
 class Loop(Signal):
     spans_runs = True
 
@@ -64,10 +55,9 @@ class Loop(Signal):
         self._is_vouched_for = False  # an opinion said WORKING of the repetition that is left
         self._is_batch = False  # the last stale step had a new name or figure in a call like the others
         self._check_fails = False  # a known call has failed as before, and only changes have followed
-        self._streak = _Streak()
-
-    def stale_steps(self) -> int:
-        return self._streak.steps
+        # These two and `stale_steps` are about the steps since the last progress.
+        self._brought_little = False  # as opposed to nothing
+        self._repeated: dict[int, str] = {}  # the calls that were made in vain, with their tools
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.opinion:
@@ -81,21 +71,22 @@ class Loop(Signal):
         if assessment.is_step and assessment.kind is not StepKind.CHANGE:
             self._check_fails = assessment.failed and assessment.kind in _SAME_CALL
         if assessment.progress is Progress.TASK:
-            self._streak.steps = self._without_content = 0
+            self.stale_steps = self._without_content = 0
         elif assessment.progress in (Progress.PROGRESS, Progress.STALE):
             is_content = assessment.kind in (StepKind.CONTENT, StepKind.NAMED, StepKind.NEW_FAILURE)
             self._without_content = 0 if is_content else self._without_content + 1
 
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
-        streak, is_strong = self._streak, self._suspicion >= STRONG
+        if self.stale_steps < 2 and self._without_content < 2:
+            return
+        is_strong = self._suspicion >= STRONG
         is_lasting = self._suspicion >= LASTING or self._repetition >= LASTING_REPETITION
         leash = inf if self._is_batch and policy.is_strict else LEASH  # strict asks no opinion to clear it
         suspicion = Suspicion(self._repetition, leash, is_lasting, is_plain=self._plain >= STRONG)
-        if streak.steps >= 2 and (is_strong or is_lasting):
-            finding = _finding(
-                streak.steps, streak.brought_little, ", ".join(sorted({*streak.repeated.values()})[:MAX_NAMED])
-            )
-        elif self._without_content >= 2 and (is_strong or is_lasting):
+        if self.stale_steps >= 2 and (is_strong or is_lasting):
+            tools = ", ".join(sorted({*self._repeated.values()})[:MAX_NAMED])
+            finding = _finding(self.stale_steps, self._brought_little, tools)
+        elif is_strong or is_lasting:
             finding = _finding(self._without_content, True, "")
         elif self._without_content >= WITHOUT_CONTENT and "unmoved" not in policy.signals_off:
             finding = _finding(self._without_content, True, "")
@@ -104,7 +95,7 @@ class Loop(Signal):
             return
         # A batch is asked about without a notice, so that it stays untouched if it is healthy.
         state = State.ADVISED if self._beyond_batch >= STRONG else State.HEALTHY
-        yield Verdict(Reason.LOOP, state, finding, futile=frozenset(streak.repeated), suspicion=suspicion)
+        yield Verdict(Reason.LOOP, state, finding, futile=frozenset(self._repeated), suspicion=suspicion)
 
     def _add_progress(self, suspicion: float, repetition: float) -> None:
         self._suspicion *= suspicion
@@ -112,11 +103,11 @@ class Loop(Signal):
         self._plain *= suspicion
         self._repetition *= repetition
         self._is_vouched_for &= self._repetition >= 1
-        self._streak = _Streak()
+        self.stale_steps, self._brought_little, self._repeated = 0, False, {}
 
     def _add_stale(self, assessment: StepAssessment) -> None:
-        kind, traces, streak, discount = assessment.kind, assessment.traces, self._streak, waiting_discount(assessment)
-        waits, is_altered = any(trace.waits for trace in traces), kind is StepKind.ALTERED
+        kind, traces, discount = assessment.kind, assessment.traces, waiting_discount(assessment)
+        waits, is_altered = assessment.waits, kind is StepKind.ALTERED
         is_new_work = not assessment.failed and any(trace.is_novel for trace in traces)
         weight = WEIGHTS[kind] * discount * (FAILED if assessment.failed else WAITING if waits else 1)
         self._suspicion += weight
@@ -125,14 +116,14 @@ class Loop(Signal):
             self._beyond_batch += weight
             self._plain += 0 if waits or is_altered else weight
         self._repetition += discount * (BATCH_STEP if is_new_work and (is_altered or self._is_vouched_for) else 1)
-        streak.steps += 1
-        streak.brought_little |= is_altered
+        self.stale_steps += 1
+        self._brought_little |= is_altered
         if (is_new_work and kind is not StepKind.REWORDED) or assessment.may_have_changed_things:
-            streak.repeated.clear()
+            self._repeated.clear()
         for call, trace in zip(assessment.calls, traces, strict=False):
             is_known = trace.kind in _SAME_CALL and (trace.times or trace.kind is not StepKind.ALTERED)
-            if is_known and len(streak.repeated) < MAX_FUTILE:
-                streak.repeated[call.fingerprint] = call.tool
+            if is_known and len(self._repeated) < MAX_FUTILE:
+                self._repeated[call.fingerprint] = call.tool
 
 
 def _finding(steps: int, brought_little: bool, tools: str) -> Finding:

@@ -41,10 +41,10 @@ class Neighbours(Signal):
         )
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
-        is_search = [trace.form for trace in assessment.traces] == [PHRASE]
-        if isinstance(item, Task) or assessment.kind not in _SUSPECT or not is_search:
+        if assessment.kind not in _SUSPECT or isinstance(item, Task):
             return ()
-        return [plan_of(planned_in(item.answer)[0][0]).text]
+        is_search = [trace.form for trace in assessment.traces] == [PHRASE]
+        return [plan_of(planned_in(item.answer)[0][0]).text] if is_search else ()
 
     def refine(self, assessment: StepAssessment, vectors: Vectors) -> StepAssessment:
         """The assessment with its signs, and as a rewording if the index holds a close search."""

@@ -1,27 +1,30 @@
 """The strict profile's plain counts: identical calls in a row, and failures running."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import CallAssessment, StepAssessment, StepKind
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
+_FINGERPRINT = attrgetter("fingerprint")
+
 
 class Running(Signal):
     def __init__(self) -> None:
-        self._last: list[CallAssessment] = []
+        self._last: tuple[CallAssessment, ...] = ()
         self._identical = 0
         self._failures = 0
 
     def add(self, assessment: StepAssessment) -> None:
         if not assessment.is_step:
             return
-        if assessment.kind is StepKind.EXEMPT or any(trace.waits for trace in assessment.traces):
-            self._last, self._identical = [], 0
+        if assessment.kind is StepKind.EXEMPT or assessment.waits:
+            self._last, self._identical = (), 0
             return
-        same = {call.fingerprint for call in assessment.calls} == {call.fingerprint for call in self._last}
-        self._last, self._identical = list(assessment.calls), self._identical + 1 if same else 1
+        same = {*map(_FINGERPRINT, assessment.calls)} == {*map(_FINGERPRINT, self._last)}
+        self._last, self._identical = assessment.calls, self._identical + 1 if same else 1
         failed = bool(assessment.traces) and all(trace.failure or trace.late for trace in assessment.traces)
         self._failures = self._failures + 1 if failed else 0
 

@@ -5,7 +5,6 @@ After "Judged Useless, Queried Anyway" (arXiv 2610.06191).
 
 import re
 import tomllib
-from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from importlib.resources import files
@@ -28,14 +27,15 @@ def _phrases(meaning: str) -> list[str]:
     return [phrase for language in _LANGUAGES for phrase in language.get(meaning, ())]
 
 
-_SENTENCE_END = re.compile(r"(?<=\w\w)[.!?]\s+|[。！？]|\n\n")  # noqa: RUF001
+# This and the verdicts open with a class of characters, which is found faster than a look-behind or `\b`.
+_SENTENCE_END = re.compile(r"[.!?。！？\n](?:(?<=\w\w[.!?])\s+|(?<=[。！？])|(?<=\n)\n)")  # noqa: RUF001
 # What the agent means to do, or wonders about, is no judgment.
 _INTENTION = re.compile(rf"\b(?:{'|'.join(_phrases('intention'))})\b(?:(?!because|since|but )[^\s,;]++\s?| )*+")
 
 
 def _pattern(verdict: str, *, only_ascii: bool) -> re.Pattern[str]:
     phrases = _phrases(verdict)
-    spaced = r"\b(?:{})".format("|".join(filter(str.isascii, phrases)))
+    spaced = r"\W(?:{})".format("|".join(filter(str.isascii, phrases)))
     return re.compile(spaced if only_ascii else "|".join([spaced, *(p for p in phrases if not p.isascii())]))
 
 
@@ -60,7 +60,7 @@ def own_word(answer: Answer) -> tuple[Judgment, bool]:
 @lru_cache(maxsize=256)  # an answer is read when it is relayed, and again when the next request brings its result
 def _said_in(thought: str) -> tuple[Judgment, bool] | None:
     opening = "; ".join(_SENTENCE_END.split(thought.lstrip(), 2)[:2]).lower()
-    opening = _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
+    opening = " " + _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
     useless, absent, useful = _PATTERNS[opening.isascii()]
     if (is_verdict := useless.search(opening)) or absent.search(opening):
         return Judgment.USELESS, not is_verdict
@@ -69,7 +69,7 @@ def _said_in(thought: str) -> tuple[Judgment, bool] | None:
 
 class Useless(Signal):
     def __init__(self) -> None:
-        self._streak: Counter[str] = Counter()  # results judged useless, by tool
+        self._streak: dict[str, int] = {}  # results judged useless, by tool
         self._longest: dict[str, int] = {}  # the most that each tool has had in one streak
         self._unjudged: str | None = None  # the tool whose result the next thought speaks of
         self._quiet = 0
@@ -95,7 +95,7 @@ class Useless(Signal):
             self._streak.clear()
         elif judgment is Judgment.USELESS:
             self._quiet = 0
-            self._streak[tool] += 1
+            self._streak[tool] = self._streak.get(tool, 0) + 1
             self._longest[tool] = max(self._longest.get(tool, 0), self._streak[tool])
 
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
