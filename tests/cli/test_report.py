@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from loopstop.cli import main
 from tests.past import DAY, add_run
+from tests.provider import stubborn
 
 
 async def report(*arguments):
@@ -26,6 +27,18 @@ async def test_the_report_shows_stops_spend_and_whether_judgment_is_acted_on(sto
         assert expected in text
     data = json.loads(written)
     assert (data["runs"], data["spend"]["dollars"], data["judgments"]["delta"]["value"]) == (4, 0.15, 1.0)
+
+
+async def test_stops_made_with_embeddings_switched_off_are_counted_and_not_called_a_fault(
+    provider, start_proxy, make_agent, db
+):
+    proxy, provider.script = await start_proxy(db=db, embedder={"backend": "off"}), stubborn()
+    await make_agent(proxy).run()
+
+    _, text = await report("--db", db)
+
+    assert "\n1 stop made without embeddings\n" in text
+    assert "Degraded" not in text
 
 
 async def test_an_empty_store_is_no_error(store, db):

@@ -30,8 +30,8 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
         statuses = (f"{runs:,} {status.replace('_', ' ')}" for status, runs in overview.by_status.items() if runs)
         yield paragraph(", ".join(statuses))
     yield paragraph(f"Spent: {sentences.spent(overview.spend)}, {plural(overview.spend.rounds, 'round')}")
-    if overview.degraded_stops:
-        yield paragraph(f"Degraded: {plural(overview.degraded_stops, 'stop')} made without embeddings", fg="yellow")
+    if overview.degraded_stops:  # not a warning: the store does not say whether they were missing or switched off
+        yield paragraph(f"{plural(overview.degraded_stops, 'stop')} made without embeddings")
     for requests, gap in ((overview.unmetered, "unmetered"), (overview.unguarded, "unguarded")):
         if requests:
             yield paragraph(f"{plural(requests, 'request')} passed {gap}; the log has the paths", fg="yellow")
