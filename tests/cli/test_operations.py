@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 from loopstop.cli import main
 from loopstop.store.controls import Mark, mark_stop
-from tests.admin import ask, named
+from tests.admin import ask, named, token, visitor
 from tests.commands import LOOPSTOP, environment
 from tests.past import add_run
 from tests.provider import diligent, stubborn
@@ -132,6 +132,26 @@ async def test_stopping_an_observed_session_says_that_it_goes_on(start_proxy, ma
 
     assert "only observed" in (await command("stop", proxy.records[0].run)).stdout
     assert "Active" in (await command("runs")).stdout
+
+
+async def test_a_session_without_a_name_is_called_by_its_id(store, command):
+    await add_run(store, session="00ff")
+
+    assert (await command("stop", "00ff")).stdout.startswith("Stopped the session 00ff of key ci.")
+    assert (await command("resume", "00ff")).stdout.startswith("Resumed the session 00ff of key ci.")
+
+
+@pytest.mark.parametrize(("reason", "is_said"), [("loop", True), ("tokens", False)])
+async def test_show_and_the_page_mention_missing_embeddings_only_where_they_mattered(
+    store, start_proxy, db, command, reason, is_said
+):
+    run = await add_run(store, stop=reason, degraded=1)
+    proxy = await start_proxy(db=db)
+
+    async with visitor(proxy, headers={"authorization": f"Bearer {token()}"}) as client:
+        texts = (await command("show", run)).stdout, (await client.get(f"/runs/{run}")).text
+
+    assert ["decided without embeddings" in text for text in texts] == [is_said, is_said]
 
 
 async def test_runs_are_listed_filtered_and_paged(store, command):

@@ -16,7 +16,7 @@ from loopstop.analysis.wording import REASONS, ago, amount, count, dollars, plur
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.verdicts import Reason
+from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 
 MAX_NAMED = 3  # keys in one sentence, and spent budgets
 
@@ -125,6 +125,11 @@ def verdict(run: Run) -> str:
     return f"{what} {where}: {REASONS[run.reason].lower()}"
 
 
+def without_embeddings(run: Run) -> str:
+    """Empty for a stop by a budget, in which embeddings play no part."""
+    return "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
+
+
 def sequel(run: Run) -> str:
     """What a run did after its stop, or after an opinion would have been asked."""
     at = run.asked_step if run.stopped_step is None else run.stopped_step
@@ -165,6 +170,11 @@ def standing(run: Run, session: Session | None, now: datetime) -> Iterator[Note]
         else:
             yield Note("info", "This key is only observed now.", f"{then} it was enforced.")
     yield from _trouble(run, now)
+
+
+def session_label(session: Session) -> str:
+    name = f'"{session.name}"' if session.name else session.id
+    return f"session {name} of key {session.key}"
 
 
 def hold(session: Session) -> str:

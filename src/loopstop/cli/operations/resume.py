@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.sessions import Session
 from loopstop.cli.operations.target import Source, find_session, id_argument, with_store
 from loopstop.cli.operations.terminal import json_option, paragraph, write_json
@@ -30,7 +31,7 @@ def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str 
         return before, await find_session(source, (before.id,))
 
     before, session = with_store(config, db, resume)
-    name = f'session "{session.name}" of key {session.key}'
+    name = sentences.session_label(session)
     if as_json:
         write_json(session)
     elif before.held or before.stops:

@@ -21,7 +21,7 @@ from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Outcome, Progress
-from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.guard.verdicts import Reason
 from loopstop.store.controls import Mark, mark_stop
 
 INDENT = 6  # the columns of a step's number
@@ -143,9 +143,9 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
     if run.stopped_at:
         yield ""
         yield paragraph(sentences.verdict(run), fg="red" if run.enforced else "magenta", bold=True)
-        degraded = "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
         marked = f"It is marked {run.review}." if run.review else ""
-        yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
+        details = run.finding, sentences.sequel(run), sentences.without_embeddings(run), marked
+        yield paragraph(" ".join(filter(None, details)))
         if _goes_on_with_a_message(run, session):
             yield paragraph("To continue, send the agent a new message. That starts a new run.")
         if not run.review and run.reason is not Reason.OPERATOR:

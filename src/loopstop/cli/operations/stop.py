@@ -33,6 +33,6 @@ def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str 
     if as_json:
         write_json(session)
         return
-    name = f'session "{session.name}" of key {session.key}'
+    name = sentences.session_label(session)
     done = f"The {name} was stopped already." if before.held else f"Stopped the {name}."
     click.echo(paragraph(f"{done} {sentences.hold(session)}"))
