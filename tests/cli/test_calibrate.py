@@ -8,7 +8,7 @@ from loopstop.analysis.calibration import RunHealth
 from loopstop.analysis.samples import stored_samples
 from loopstop.cli import main
 from tests import saved
-from tests.past import add_run
+from tests.past import add_run, sha256
 from tests.provider import diligent
 
 LOOSE = ("--risk", "50%", "--confidence", "0.5")
@@ -92,6 +92,17 @@ async def test_limits_from_the_store_let_the_same_runs_through(provider, proxy, 
     assert (await make_agent(calibrated).run("Read book 0 again.")).text == "All pages are read."
     provider.script = diligent(9)
     assert "[loopstop]" in (await make_agent(calibrated).run("Read a longer book.")).text
+
+
+async def test_a_key_has_the_runs_that_it_made_before_it_got_its_name(store, db, tmp_path):
+    await add_run(store, key="sk-1", key_name="")
+    await add_run(store, key="sk-2", key_name="")
+    (config := tmp_path / "named.toml").write_text(f'keys.nightly.sha256 = "{sha256("sk-1")}"')
+
+    result = await asyncio.to_thread(calibrate, "--db", db, "--config", config, "--key", "nightly")
+
+    assert "Read 1 run: 1 healthy." in result.stdout
+    assert "rounds" in tomllib.loads(result.stdout)["keys"]["nightly"]["policy"]["run"]
 
 
 async def test_the_marks_of_the_review_decide_what_is_healthy(store):

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from loopstop.analysis.calibration import Demand, RunHealth, Sample, largest
 from loopstop.analysis.repeats import Repeats
+from loopstop.analysis.reports.search import of_key_named
 from loopstop.analysis.transcripts import Origin, Transcript
+from loopstop.config import Config
 from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate, to_go_on
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import BUDGET_REASONS
@@ -28,11 +30,11 @@ _RUNS = """SELECT r.stopped_at, r.reason, r.review, r.enforced, r.judgments, r.m
 
 
 async def stored_samples(
-    store: Store, key_name: str | None, prices: Callable[[str, int], tuple[float, float]]
+    store: Store, key_name: str | None, prices: Callable[[str, int], tuple[float, float]], config: Config | None = None
 ) -> list[Sample]:
     """Every run, or those of one key. `prices` takes a model's name and a prompt's size."""
-    sql, arguments = (_RUNS, ()) if key_name is None else (f"{_RUNS} AND r.key_name = ?", (key_name,))
-    rows = await store.read(sql, time.time() - MAX_GAP, *arguments)
+    of_key, arguments = ("1 = 1", ()) if key_name is None else await of_key_named(store, config, key_name)
+    rows = await store.read(f"{_RUNS} AND {of_key}", time.time() - MAX_GAP, *arguments)
     samples = []
     for stopped_at, reason, review, enforced, judgments, model, tokens, seconds, *columns in rows:
         spent = Spend(*columns)

@@ -50,6 +50,11 @@ async def of_key(store: Store, config: Config | None, key: str) -> Condition:
     return await _of_keys(store, config, key, lambda name: name == key)
 
 
+async def of_key_named(store: Store, config: Config | None, key: str) -> Condition:
+    """The runs of the key that has this name, or once had it."""
+    return await _of_keys(store, config, "", lambda name: name == key)
+
+
 async def matching(store: Store, config: Config | None, text: str) -> Condition:
     if (run := run_id_in(text)) is not None and await store.read("SELECT 1 FROM runs WHERE id = ?", run):
         return "id = ?", (run,)

@@ -61,7 +61,7 @@ def print_budget(
 async def _from_store(config: Config, key: str | None) -> list[Sample]:
     prices = RecordedPrices(config)
     async with existing_store(config.db, "name one with --db, or give transcripts") as store:
-        return await stored_samples(store, key, prices.token_prices)
+        return await stored_samples(store, key, prices.token_prices, config)
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
