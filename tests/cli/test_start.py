@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from loopstop.cli import COMMANDS, main
 from loopstop.cli.demo.model import demo_script, scripted_model
 from loopstop.cli.exit_status import STOPPED
+from tests import saved
 from tests.commands import environment, loopstop
 
 HEAVY = {"genai_prices", "huggingface_hub", "jinja2", "litestar", "numpy", "onnxruntime", "psutil"}
@@ -74,3 +75,14 @@ def test_an_old_sqlite_is_named_and_the_store_is_left_alone(command, tmp_path, m
     assert result.exit_code == 1
     assert "needs SQLite 3.35 or later, but this Python has 3.34.1" in result.output
     assert db.read_bytes() == b""
+
+
+@pytest.mark.parametrize(("no_color", "is_styled"), [("", True), ("1", False)])
+def test_no_color_holds_for_every_command(monkeypatch, tmp_path, no_color, is_styled):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setenv("LOOPSTOP_EMBEDDER", "off")
+    (file := tmp_path / "run.jsonl").write_text(saved.json_lines(saved.chat(saved.LOOP)))
+    db = str(tmp_path / "new.db")
+
+    for arguments in (["check", "--offline", "--db", db], ["report", "--db", db], ["replay", str(file)]):
+        assert ("\x1b[" in CliRunner().invoke(main, arguments, color=True).stdout) is is_styled, arguments

@@ -53,6 +53,8 @@ class Commands(click.Group):
         from loopstop.store.base import StoreError
 
         atexit.register(gc.freeze)  # the collection at exit would take a tenth of a short command's time
+        if os.environ.get("NO_COLOR"):
+            ctx.color = False  # `click.echo` then takes all styles out
         try:
             return super().invoke(ctx)
         except (ConfigError, StoreError) as error:

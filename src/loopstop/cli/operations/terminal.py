@@ -3,7 +3,6 @@
 In a pipe no line is wrapped, so that grep finds it whole.
 """
 
-import os
 import shutil
 import sys
 import textwrap
@@ -78,5 +77,5 @@ def _record(headings: Sequence[str], row: Sequence[str]) -> str:
 
 
 def _styled(text: str, **style: Any) -> str:
-    """`click.echo` takes styles out for a pipe."""
-    return click.style(text, **style) if any(style.values()) and not os.environ.get("NO_COLOR") else text
+    """`click.echo` takes styles out for a pipe, and under NO_COLOR."""
+    return click.style(text, **style) if any(style.values()) else text
