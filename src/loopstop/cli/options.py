@@ -1,14 +1,12 @@
-"""Options that several commands share, and the store that `--db` names."""
+"""Options that several commands share."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 import click
 
 from loopstop.guard.policy import PROFILES
-from loopstop.store import Store, opened_store
 
 PATH = click.Path(exists=True, path_type=Path)
 
@@ -32,10 +30,3 @@ upstream_option = click.option(
 
 def key_option(purpose: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option("--key", metavar="NAME", help=f"{purpose} Give its name, as `loopstop keys list` shows it.")
-
-
-def existing_store(db: str, advice: str) -> AbstractAsyncContextManager[Store]:
-    """For commands that only read. Opening a store that is not there would create it, and report on nothing."""
-    if "://" not in db and not Path(db).exists():
-        raise click.ClickException(f"there is no store at {db}; {advice}")
-    return opened_store(db)

@@ -1,6 +1,5 @@
 """Works out a run budget from past runs, and prints it as TOML."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil
@@ -13,7 +12,7 @@ from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
-from loopstop.cli.options import existing_store
+from loopstop.cli.opening import with_existing_store
 from loopstop.cli.reading import Transcripts
 from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
@@ -27,7 +26,7 @@ def print_budget(
 ) -> None:
     settings, guarantee = load(options), Guarantee(risk, confidence)
     transcripts = Transcripts(paths, settings, transcript_sample)
-    samples = independent_samples(transcripts) if paths else asyncio.run(_from_store(settings, key))
+    samples = independent_samples(transcripts) if paths else _from_store(settings, key)
     measures = _measures(samples, wanted)
     if not any(sample.health is RunHealth.HEALTHY for sample in samples):
         raise click.ClickException(
@@ -58,10 +57,11 @@ def print_budget(
     transcripts.fail_if_skipped()
 
 
-async def _from_store(config: Config, key: str | None) -> list[Sample]:
-    prices = RecordedPrices(config)
-    async with existing_store(config.db, "name one with --db, or give transcripts") as store:
-        return await stored_samples(store, key, prices.token_prices, config)
+def _from_store(config: Config, key: str | None) -> list[Sample]:
+    prices = RecordedPrices(config).token_prices
+    return with_existing_store(
+        config, lambda store: stored_samples(store, key, prices, config), "name one with --db, or give transcripts"
+    )
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:

@@ -1,4 +1,5 @@
 """The commands that work on the store, so that the proxy need not be running.
 
-`terminal` has what they print with, and `target` finds the run or session that was asked for.
+Each has a module of its own name. `source` opens the store, `target` finds the run or session that was asked for,
+`terminal` lays text out, and `report_tables` has the text of the report.
 """

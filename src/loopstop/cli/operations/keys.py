@@ -1,9 +1,8 @@
 """`loopstop keys`: create, list and revoke the keys that the proxy issues."""
 
-import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,14 +14,14 @@ from loopstop.analysis.reports.key_names import KeyStatus, read_key_names
 from loopstop.analysis.reports.keys import read_keys
 from loopstop.analysis.reports.units import Totals
 from loopstop.analysis.wording import count
+from loopstop.cli.opening import with_store
 from loopstop.cli.operations.terminal import table, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.config import Config, Options, load
 from loopstop.config.tables import dotted
 from loopstop.config.values import suggestion
 from loopstop.proxy.routing.keys import new_key, sha256_of
-from loopstop.store import Store, issued_keys, opened_store
-from loopstop.store.base import T
+from loopstop.store import Store, issued_keys
 from loopstop.store.issued_keys import IssuedKey
 
 
@@ -63,7 +62,7 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
         raise click.ClickException(problem)
     key = new_key()
     issued = IssuedKey(sha256_of(key), name, upstream, time.time())
-    if not _with_store(settings, lambda store: issued_keys.add(store, issued)):
+    if not with_store(settings, lambda store: issued_keys.add(store, issued)):
         raise click.ClickException(f'a key named "{name}" is in use; revoke it first, or choose another name')
     click.echo(key)
     click.echo(f'Issued the key "{name}". Only its hash is kept, so it cannot be shown again.', err=True)
@@ -85,7 +84,7 @@ def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
     It lists created keys and those in the configuration, with their spend today and this month (UTC).
     """
     settings = load(Options(config=config, db=db))
-    keys = _with_store(settings, lambda store: _listed(store, settings))
+    keys = with_store(settings, lambda store: _listed(store, settings))
     if as_json:
         write_json(keys)
     elif keys:
@@ -102,19 +101,11 @@ def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
 def revoke(name: str, config: Path | None, db: str | None) -> None:
     """Revoke a key. Its next request is refused."""
     settings = load(Options(config=config, db=db))
-    if not _with_store(settings, lambda store: issued_keys.revoke(store, name, time.time())):
-        names = [key.name for key in _with_store(settings, issued_keys.every) if key.revoked_at is None]
+    if not with_store(settings, lambda store: issued_keys.revoke(store, name, time.time())):
+        names = [key.name for key in with_store(settings, issued_keys.every) if key.revoked_at is None]
         advice = suggestion(name, names) if names else "this store has none"
         raise click.ClickException(f"no issued key in use has that name; {advice}")
     click.echo(f'Revoked the key "{name}".')
-
-
-def _with_store(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:
-    async def run() -> T:
-        async with opened_store(config.db) as store:
-            return await use(store)
-
-    return asyncio.run(run())
 
 
 async def _listed(store: Store, config: Config) -> list[ListedKey]:

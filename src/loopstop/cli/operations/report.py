@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from loopstop.analysis.reports.judgments import Judgments, read_judgments
 from loopstop.analysis.reports.overview import DAYS, MAX_DAYS, MAX_KEYS, Overview, read_overview
 from loopstop.cli.operations.report_tables import sections
-from loopstop.cli.operations.target import Source, with_store
+from loopstop.cli.operations.source import Source, with_source
 from loopstop.cli.operations.terminal import json_option, write_json
 from loopstop.cli.options import config_option, db_option
 
@@ -39,7 +39,7 @@ def command(config: Path | None, db: str | None, days: int, as_json: bool) -> No
             read_overview(source.store, source.settings, now, days, MAX_KEYS), read_judgments(source.store, now, days)
         )
 
-    overview, judgments = with_store(config, db, read)
+    overview, judgments = with_source(config, db, read)
     if as_json:
         write_json(asdict(overview) | {"judgments": judgments})
     else:

@@ -12,14 +12,16 @@ from loopstop.analysis.reports.overview import Overview
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.observed import Observed, Tally
 from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.reports.tools import ToolCalls, Tools
 from loopstop.analysis.wording import REASONS, amount, count, duration, plural
-from loopstop.cli.operations.report_tools import NUMBERS, tools_table
 from loopstop.cli.operations.terminal import note, paragraph, table
 
+_TOOL_COUNTS = ("Calls", "Timeouts", "Retries", "Outages", "Breakers opened", "Refused")
+# The columns that are aligned to the right.
 _NUMBERS = {
     *("Stopped", "Would stop", "Rounds", "Tokens", "Cost", "Step", "Outages"),
     *("Runs", "Finished anyway", "Decisions", "Finished", "Chance"),
-    *NUMBERS,
+    *_TOOL_COUNTS,
 }
 
 
@@ -38,7 +40,7 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
     if rescues := " ".join(sentences.rescues(overview.rescues)):
         yield from ("", paragraph("Rescues", bold=True), paragraph(rescues))
     if overview.mcp.total:
-        yield _table(*tools_table(overview.mcp))
+        yield _tools_table(overview.mcp)
     if overview.observed.keys_total:
         yield from _observed_tables(overview.observed, days)
     if overview.runs or overview.keys or overview.open_breakers:
@@ -46,6 +48,11 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
         title = "Chance of finishing, by how many results in a row the agent judged useless"
         yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
         yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
+
+
+def _tools_table(tools: Tools) -> str:
+    title = f"Tools behind the MCP relay{_part_of(len(tools.tools), tools.total)}"
+    return _table(title, ("Tool", *_TOOL_COUNTS, "Server"), map(_tool_row, tools.tools))
 
 
 def _observed_tables(observed: Observed, days: int) -> Iterator[str]:
@@ -70,8 +77,8 @@ def _overview_tables(overview: Overview) -> Iterator[str]:
     yield _table("Stops by reason", ("Reason", "Stopped", "Would stop"), stops)
     if overview.latest_stops:
         yield _table("Latest stops", ("Run", "Key", "Step", "Why"), map(_stop_row, overview.latest_stops))
-    more = f" ({len(overview.keys)} of {overview.keys_total:,})" if overview.keys_total > len(overview.keys) else ""
-    yield _table(f"Spend by key{more}", ("Key", "Rounds", "Tokens", "Cost", "Budgets"), map(_key_row, overview.keys))
+    title = f"Spend by key{_part_of(len(overview.keys), overview.keys_total)}"
+    yield _table(title, ("Key", "Rounds", "Tokens", "Cost", "Budgets"), map(_key_row, overview.keys))
     breakers = [_breaker_row(breaker, now) for breaker in overview.open_breakers]
     yield _table("Open breakers", ("Tool", "Host or program", "Key", "Outages", "Probe", "In"), breakers)
     stalled = [
@@ -79,6 +86,15 @@ def _overview_tables(overview: Overview) -> Iterator[str]:
         for run in overview.stalled_runs
     ]
     yield _table("Stalled runs", ("Run", "Key", "Tool", "Waiting for"), stalled)
+
+
+def _part_of(shown: int, total: int) -> str:
+    return f" ({shown} of {total:,})" if total > shown else ""
+
+
+def _tool_row(tool: ToolCalls) -> Sequence[str]:
+    counts = (tool.calls, tool.timeouts, tool.retries, tool.outages, tool.breakers_opened, tool.refusals)
+    return tool.tool, *map(count, counts), tool.server if tool.enforced else f"{tool.server} (observed)"
 
 
 def _tally_row(key: str, tally: Tally) -> Sequence[str]:

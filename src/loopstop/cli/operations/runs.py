@@ -13,7 +13,7 @@ from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, RunPage, St
 from loopstop.analysis.reports.search import MAX_ID
 from loopstop.analysis.wording import ago, plural
 from loopstop.cli.operations import terminal
-from loopstop.cli.operations.target import Source, with_store
+from loopstop.cli.operations.source import Source, with_source
 from loopstop.cli.options import config_option, db_option, key_option
 from loopstop.guard.history.excerpts import clip
 from loopstop.guard.verdicts import Reason
@@ -94,7 +94,7 @@ def command(
     async def read(source: Source) -> RunPage:
         return await list_runs(source.store, time.time(), wanted, before, limit, source.config)
 
-    page = with_store(config, db, read)
+    page = with_source(config, db, read)
     if as_json:
         terminal.write_json(page)
     elif page.runs:

@@ -14,7 +14,8 @@ from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
 from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
 from loopstop.analysis.wording import ago, duration, plural, printable
-from loopstop.cli.operations.target import Source, find_run, id_argument, with_store
+from loopstop.cli.operations.source import Source, with_source
+from loopstop.cli.operations.target import find_run, id_argument
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.guard.history.excerpts import MAX_CALLS
@@ -68,7 +69,7 @@ def command(
         # The proxy's options win over its file, so only the store knows whether it enforces.
         return replace(timeline, session=await read_session(source.store, timeline.run.session))
 
-    timeline = with_store(config, db, read)
+    timeline = with_source(config, db, read)
     if as_json:
         write_json(timeline)
     else:

@@ -7,7 +7,8 @@ import click
 
 from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.sessions import Session
-from loopstop.cli.operations.target import Source, find_session, id_argument, with_store
+from loopstop.cli.operations.source import Source, with_source
+from loopstop.cli.operations.target import find_session, id_argument
 from loopstop.cli.operations.terminal import json_option, paragraph, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.store.controls import stop_session
@@ -29,7 +30,7 @@ def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str 
         await stop_session(source.store, before.id, time.time(), enforced=before.enforced)
         return before, await find_session(source, (before.id,))
 
-    before, session = with_store(config, db, stop)
+    before, session = with_source(config, db, stop)
     if as_json:
         write_json(session)
         return

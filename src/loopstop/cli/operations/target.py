@@ -1,42 +1,19 @@
-"""The store that a command works on, and the run or session that its ID stands for."""
-
-import asyncio
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+"""Finds the run or session that a command's ID stands for."""
 
 import click
-from msgspec import Struct
 
 from loopstop.analysis.reports import search
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.wording import printable
-from loopstop.cli.options import existing_store
-from loopstop.config import Config, Options, load
+from loopstop.cli.operations.source import Source
 from loopstop.guard.history.excerpts import clip
-from loopstop.store.base import Store, T
+from loopstop.store.base import Store
 from loopstop.store.engines.engine import printable_name
 
 MAX_LISTED = 5  # of the sessions that share a name
 
 # Several words are taken as one ID, as when a name with spaces is pasted without quotes.
 id_argument = click.argument("words", metavar="ID", nargs=-1, required=True)
-
-
-class Source(Struct, frozen=True):
-    store: Store
-    settings: Config
-    config: Config | None  # the same, if a file was given; the defaults say nothing of the proxy's keys
-
-
-def with_store(config: Path | None, db: str | None, use: Callable[[Source], Awaitable[T]]) -> T:
-    async def run() -> T:
-        settings = load(Options(config=config, db=db))
-        async with existing_store(
-            settings.db, "start the proxy first, or use the same --db or --config as it does"
-        ) as store:
-            return await use(Source(store, settings, settings if config else None))
-
-    return asyncio.run(run())
 
 
 async def find_run(source: Source, words: tuple[str, ...]) -> int:
