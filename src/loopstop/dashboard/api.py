@@ -12,21 +12,19 @@ from loopstop.analysis.reports.overview import DAYS, KEYS, Overview, read_overvi
 from loopstop.analysis.reports.review import Review, read_review
 from loopstop.analysis.reports.runs import MAX_PAGE, PAGE, RunPage, list_runs
 from loopstop.analysis.reports.sessions import Session
-from loopstop.analysis.reports.timeline import Timeline, read_timeline
+from loopstop.analysis.reports.timeline import Timeline
+from loopstop.dashboard.backend import Proxy
 from loopstop.dashboard.parameters import (
     Before,
     Days,
     FirstStep,
     Keys,
     LastStep,
-    Proxy,
     RunId,
     SessionId,
     StepNumber,
     Wanted,
-    found,
 )
-from loopstop.store import controls
 from loopstop.store.controls import Mark
 
 
@@ -75,13 +73,13 @@ async def timeline(
     proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
 ) -> Timeline:
     """A run with up to 200 of its steps, or 1,000 from `first` on, and what the proxy decided after each."""
-    return found(await read_timeline(proxy.store, time.time(), run, step, proxy.config, first=first, last=last), "run")
+    return await proxy.timeline(run, step, first, last)
 
 
 @post("/runs/{run:int}/review", operation_id="markStop", status_code=200)
 async def mark(proxy: Proxy, run: RunId, data: JSONBody[Marking]) -> Marking:
     """Mark a stop right or wrong, or with null take the mark back. `loopstop calibrate` uses the marks."""
-    found(await controls.mark_stop(proxy.store, run, data.mark, time.time()), "stopped run")
+    await proxy.mark(run, data.mark)
     return data
 
 
@@ -107,7 +105,7 @@ async def stop(proxy: Proxy, session: SessionId) -> Session:
 @post("/sessions/{session:str}/resume", operation_id="resumeSession", status_code=200)
 async def resume(proxy: Proxy, session: SessionId) -> Session:
     """Let a stopped session go on. Its stopped runs start afresh; session, day and month budgets still hold."""
-    await controls.resume_session(proxy.store, session, time.time())
+    await proxy.resume(session)
     return await proxy.session(session)
 
 

@@ -14,8 +14,9 @@ from litestar.static_files import create_static_files_router
 from loopstop.config import ConfigSource
 from loopstop.dashboard import api, pages
 from loopstop.dashboard.access import HEADERS, Access, follow_link, send_form, sign_out
+from loopstop.dashboard.backend import Backend
 from loopstop.dashboard.errors import error_response
-from loopstop.dashboard.parameters import Backend, run_filter
+from loopstop.dashboard.parameters import run_filter
 from loopstop.store.base import Store
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.urls import API, ROOT

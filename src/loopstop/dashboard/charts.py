@@ -32,6 +32,7 @@ class Strip(Struct, frozen=True):
     cells: list[Cell]
     arcs: list[Arc]
     width: float  # of one cell
+    is_dense: bool  # the cells are too narrow to hold their numbers
 
 
 class Bar(Struct, frozen=True):
@@ -56,7 +57,8 @@ def strip(entries: list[TimelineRow]) -> Strip:
     stepped = [entry for entry in entries if entry.step]
     slot = 100 / max(len(stepped), _FEWEST_SLOTS)
     gap = slot * 0.06
-    every = 1 if len(stepped) <= _MAX_NUMBERED else 10 if len(stepped) <= 100 else 20
+    is_dense = len(stepped) > _MAX_NUMBERED
+    every = 1 if not is_dense else 10 if len(stepped) <= 100 else 20
     cells = [
         Cell(entry, round(index * slot, 3), round((index + 0.5) * slot - gap / 2, 3), entry.number % every == 0)
         for index, entry in enumerate(stepped)
@@ -69,7 +71,7 @@ def strip(entries: list[TimelineRow]) -> Strip:
     ]
     longest = max((start - end for start, end in pairs), default=0) or 1
     arcs = [Arc(start, end, round(70 - 95 * (abs(start - end) / longest) ** 0.7, 1)) for start, end in pairs]
-    return Strip(cells, arcs, round(slot - gap, 3))
+    return Strip(cells, arcs, round(slot - gap, 3), is_dense)
 
 
 def spend(key: KeySpend, today: date) -> SpendChart:

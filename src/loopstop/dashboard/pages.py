@@ -16,24 +16,21 @@ from loopstop.analysis.reports.overview import DAYS, KEYS, read_overview
 from loopstop.analysis.reports.overview.problems import Problems, read_problems
 from loopstop.analysis.reports.review import read_review
 from loopstop.analysis.reports.runs import list_runs
-from loopstop.analysis.reports.timeline import read_timeline
 from loopstop.dashboard.access import return_to
+from loopstop.dashboard.backend import Proxy
 from loopstop.dashboard.parameters import (
     Before,
     Days,
     FirstStep,
     Keys,
     LastStep,
-    Proxy,
     RunId,
     SessionId,
     StepNumber,
     Text,
     Wanted,
-    found,
 )
 from loopstop.dashboard.render import AnyRequest, here, link, render
-from loopstop.store import controls
 from loopstop.store.controls import Mark
 from loopstop.telemetry.urls import ROOT
 
@@ -60,8 +57,7 @@ async def runs(request: AnyRequest, proxy: Proxy, wanted: Wanted, before: Before
 async def timeline(
     proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
 ) -> Response[str]:
-    report = await read_timeline(proxy.store, time.time(), run, step, proxy.config, first=first, last=last)
-    report = found(report, "run")
+    report = await proxy.timeline(run, step, first, last)
     policy = (await read_key(proxy.store, proxy.config, report.run.key_sha256)).policy
     # The steps that are being read stay on the page, and one that shows the end grows.
     source = link(
@@ -83,8 +79,7 @@ async def review(
 
 @post("/runs/{run:int}/review")
 async def mark(proxy: Proxy, run: RunId, data: URLEncodedBody[MarkForm], back: Text = ROOT) -> Redirect:
-    mark = None if data.mark == "none" else Mark(data.mark)
-    found(await controls.mark_stop(proxy.store, run, mark, time.time()), "stopped run")
+    await proxy.mark(run, None if data.mark == "none" else Mark(data.mark))
     return return_to(back)
 
 
@@ -96,7 +91,7 @@ async def stop(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirect:
 
 @post("/sessions/{session:str}/resume")
 async def resume(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirect:
-    found(await controls.resume_session(proxy.store, session, time.time()), "session")
+    await proxy.resume(session)
     return return_to(back)
 
 

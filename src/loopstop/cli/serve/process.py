@@ -13,6 +13,7 @@ from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
 from loopstop.proxy.server.workers import Workers
 from loopstop.telemetry.log import configure_logging
+from loopstop.telemetry.urls import ROOT
 
 
 def serve(options: Options, workers: int) -> None:
@@ -46,4 +47,4 @@ def dashboard_address(config: Config, origin: str) -> str:
     except ConfigError as error:
         return f"closed. {error}"
     # The link holds the admin token, and anything but a terminal may be a log.
-    return link if sys.stdout.isatty() else f"{origin}/loopstop (its token is in {config.dashboard.token_file})"
+    return link if sys.stdout.isatty() else f"{origin}{ROOT} (its token is in {config.dashboard.token_file})"
