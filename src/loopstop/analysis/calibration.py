@@ -8,6 +8,7 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from loopstop.analysis.limit_values import rounded_up
 from loopstop.analysis.recording import RecordedTurn, Recording
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.guard.history.steps import Judgment
@@ -19,7 +20,6 @@ from loopstop.guard.spending.spend import Spend
 PERCENTILE = 95
 MARGIN = 0.2
 PROVISIONAL_FACTOR = 2  # of the largest demand: a few runs say little of the long ones to come
-DIGITS = 2  # significant digits of a limit; more would be noise, and rounding up only lowers the risk
 # With fewer recoveries than this, there is too little evidence to shorten the streak.
 ENOUGH_RECOVERIES = 30
 
@@ -116,13 +116,13 @@ def guaranteed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Gu
         for sample in healthy(samples)
     ]
     limits = guarantee.limits(demands)
-    return None if limits is None else dict(zip(measures, map(_rounded_up, limits), strict=True))
+    return None if limits is None else dict(zip(measures, map(rounded_up, limits), strict=True))
 
 
 def provisional(samples: Iterable[Sample], measures: Sequence[str]) -> Budget:
     """Limits without a guarantee, for any number of healthy runs but 0."""
     most = largest(sample.demand for sample in healthy(samples))
-    return {name: _rounded_up(PROVISIONAL_FACTOR * getattr(most, name)) for name in measures}
+    return {name: rounded_up(PROVISIONAL_FACTOR * getattr(most, name)) for name in measures}
 
 
 def runs_needed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Guarantee) -> int:
@@ -133,7 +133,7 @@ def runs_needed(samples: Iterable[Sample], measures: Sequence[str], guarantee: G
 def by_percentile(samples: Iterable[Sample], measures: Sequence[str]) -> Budget:
     spends = [sample.spent for sample in healthy(samples)]
     rank = ceil(len(spends) * PERCENTILE / 100) - 1
-    return {name: _rounded_up(sorted(getattr(each, name) for each in spends)[rank] * (1 + MARGIN)) for name in measures}
+    return {name: rounded_up(sorted(getattr(each, name) for each in spends)[rank] * (1 + MARGIN)) for name in measures}
 
 
 def cost_of(budget: Budget, samples: Iterable[Sample]) -> Cost:
@@ -167,9 +167,3 @@ def useless_streak(samples: Iterable[Sample], current: int, guarantee: Guarantee
     [usual] = guarantee.limits([[length] for length in recoveries]) or [latest]
     least = current if len(recoveries) < ENOUGH_RECOVERIES else min(current, survived + 1)
     return Streak(max(int(usual) + 1, least), len(recoveries), latest)
-
-
-def _rounded_up(limit: float) -> int:
-    whole = max(ceil(limit), 1)
-    step: int = 10 ** max(len(str(whole)) - DIGITS, 0)
-    return ceil(whole / step) * step

@@ -82,13 +82,17 @@ class ReplayedTranscript(Struct):
     is_estimated: bool = False  # some of the tokens are
 
 
+def player_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None) -> Player:
+    """`opinion` is what every opinion says. If it is None, no opinion comes."""
+    assumed, is_last_word = opinion or Opinion.FAILED, partial(transcript.is_last_word, policy)
+    return Player(transcript.recording, Surroundings(policy, embed, is_last_word, lambda *_: assumed))
+
+
 def outcome_of(
     transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None
 ) -> ReplayedTranscript:
     """`opinion` is what every opinion says. If it is None, the three plays are told apart."""
-    assumed = opinion or Opinion.FAILED
-    surroundings = Surroundings(policy, embed, partial(transcript.is_last_word, policy), lambda *_: assumed)
-    plays = _Plays(Player(transcript.recording, surroundings), may_fork=opinion is None)
+    plays = _Plays(player_of(transcript, policy, embed, opinion), may_fork=opinion is None)
     notes = _Notes(transcript)
     for turn in transcript.recording.turns:
         notes.add(turn, plays.offer(turn))

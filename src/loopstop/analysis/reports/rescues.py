@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from loopstop.analysis.reports.search import MAX_ID
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store.base import Store
@@ -33,7 +34,7 @@ class RescueTurn(Struct, frozen=True):
     dollars: float
 
 
-async def read_rescues(store: Store, *, first_run: int, last_run: int = 2**63 - 1) -> Rescues:
+async def read_rescues(store: Store, *, first_run: int, last_run: int = MAX_ID) -> Rescues:
     """Of the runs with these ids."""
     ((*sums, money, would_begin),) = await store.read(
         """SELECT SUM(began), COUNT(*) FILTER (WHERE began > 0),

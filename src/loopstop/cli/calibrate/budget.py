@@ -9,6 +9,7 @@ import click
 
 from loopstop.analysis import calibration
 from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
+from loopstop.analysis.limit_values import as_toml
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
@@ -18,7 +19,7 @@ from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
 from loopstop.config.spelling import LIMIT_SETTINGS
 from loopstop.config.tables import dotted
-from loopstop.guard.spending.spend import DOLLAR, dollars_of
+from loopstop.guard.spending.spend import DOLLAR
 
 
 def print_budget(
@@ -51,7 +52,7 @@ def print_budget(
         f"useless_streak = {streak.length}",
         f"\n[{table}.run]",
         f"# {promise}",
-        *(f"{LIMIT_SETTINGS[measure]} = {_as_toml(measure, limit)}" for measure, limit in budget.items()),
+        *(f"{LIMIT_SETTINGS[measure]} = {as_toml(measure, limit)}" for measure, limit in budget.items()),
     ]
     click.echo("\n".join(lines))
     transcripts.fail_if_skipped()
@@ -116,7 +117,7 @@ def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterato
     healthy = len(calibration.healthy(samples))
     rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "no limits"]]
     rows += [
-        [LIMIT_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget
+        [LIMIT_SETTINGS[name], *(as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget
     ]
     stopped = [cost.healthy_stopped for cost in costs[:2]]
     rows.append(["healthy stopped, at most", *(f"{runs:,} ({runs / healthy:.1%})" for runs in stopped)])
@@ -134,15 +135,6 @@ def _recoveries(streak: Streak) -> str:
         return "No tool recovered from a result judged useless, so this stays as it is."
     latest = plural(streak.latest, "result")
     return f"Tools recovered {plural(streak.recoveries, 'time')}, at the latest after {latest} judged useless."
-
-
-def _as_toml(measure: str, limit: int) -> str:
-    if measure == "money":
-        return f"{dollars_of(limit):f}"
-    if measure == "seconds":
-        minutes, seconds = divmod(limit, 60)
-        return f'"{minutes}m{seconds}s"' if minutes else f'"{seconds}s"'
-    return f"{limit:_}" if limit >= 10_000 else str(limit)
 
 
 def _percent(share: float) -> str:

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.outcomes import ReplayedTranscript, outcome_of
-from loopstop.analysis.replay import Player, Surroundings
+from loopstop.analysis.outcomes import ReplayedTranscript, outcome_of, player_of
 from loopstop.analysis.savings import Savings
 from loopstop.analysis.transcripts import Transcript
 from loopstop.cli.reading import Transcripts
@@ -80,10 +79,10 @@ def _play(
         return None
     steps = []
     if only is not None and not as_json:
+        # It is played twice, and the turns of a session's file can be read only once.
         recording = replace(transcript.recording, turns=tuple(transcript.recording.turns))
         transcript = replace(transcript, recording=recording)
-        ends, assumed = partial(transcript.is_last_word, policy), opinion or Opinion.FAILED
-        steps = list(explanation(Player(recording, Surroundings(policy, embed, ends, lambda *_: assumed)).play()))
+        steps = list(explanation(player_of(transcript, policy, embed, opinion).play()))
     return _Played(outcome_of(transcript, policy, embed, opinion), steps, embed.problem if embed else "")
 
 

@@ -1,20 +1,20 @@
 """The limits that a run needs."""
 
-from decimal import ROUND_CEILING, Context
 from math import ceil
 
 from msgspec.structs import astuple
 
+from loopstop.analysis.limit_values import as_toml, rounded_up
 from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.units import IN_ORDER
+from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.config.tables import SettingPath
 from loopstop.guard.policy import BALANCED, UNLIMITED, Scope
 from loopstop.guard.spending.budgets import CostEstimate, to_go_on
-from loopstop.guard.spending.spend import DOLLAR, Spend, dollars_of
+from loopstop.guard.spending.spend import DOLLAR, Spend
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
-from loopstop.store import accounts
-from loopstop.store.accounts import SUMS
+from loopstop.store.accounts import SUMS, day_of
 from loopstop.store.base import Store
 from loopstop.store.links import decode_turn_state
 
@@ -26,7 +26,6 @@ AT_LEAST = 2  # ...and at least this many times
 
 # In the order of `Spend` and `Limits`. Each value is the name of the setting.
 _MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME)
-_round_up = Context(prec=2, rounding=ROUND_CEILING).create_decimal
 
 
 async def higher_limits(store: Store, key: NamedKey, run: Run) -> Settings:
@@ -75,7 +74,7 @@ async def _used_with_others(store: Store, key: NamedKey, run: Run, scope: Scope)
     if scope is Scope.SESSION:
         (row,) = await store.read(f"SELECT {SUMS} FROM sessions WHERE id = ?", run.session)
     elif scope in (Scope.DAY, Scope.MONTH):
-        day = accounts.day_of((run.stopped_at or run.last_at).timestamp())
+        day = day_of((run.stopped_at or run.last_at).timestamp())
         (row,) = await store.read(
             f"""SELECT {SUMS} FROM key_days WHERE day LIKE ?
             AND (key = ? OR key IN (SELECT sha256 FROM issued_keys WHERE name = ?))""",
@@ -87,9 +86,7 @@ async def _used_with_others(store: Store, key: NamedKey, run: Run, scope: Scope)
 
 
 def _spelled(measure: Reason, amount: float) -> str:
-    rounded = int(_round_up(ceil(amount)))
-    if measure is Reason.DOLLARS:
-        return f"{dollars_of(rounded).normalize():f}"
+    limit = rounded_up(amount)
     if measure is Reason.TIME:
-        return f'"{ceil(rounded / 60)}m"'
-    return f"{rounded:_}"
+        limit = ceil(limit / 60) * 60  # whole minutes
+    return as_toml(LIMIT_FIELDS.get(measure, measure), limit)
