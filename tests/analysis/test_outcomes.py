@@ -27,5 +27,5 @@ def test_each_play_stops_where_a_replay_with_only_its_opinion_does(seed):
     def stops(opinion):
         return next((run.stops for run in outcome_of(transcript, BALANCED, None, opinion).runs), {})
 
-    opinions = {Play.ASSUMED: Opinion.FAILED, Play.EARLIEST: Opinion.STUCK, Play.LATEST: Opinion.WORKING}
+    opinions = {Play.ASSUMED: Opinion.FAILED, Play.STUCK: Opinion.STUCK, Play.WORKING: Opinion.WORKING}
     assert stops(None) == {play: stop for play in Play if (stop := stops(opinions[play]).get(Play.ASSUMED))}

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from loopstop.cli.exit_status import NOT_FOUND, OUTLIVED, STOPPED
-from loopstop.cli.run.claude_code import ways_around
+from loopstop.cli.run.claude_code import bypasses
 from tests.commands import LOOPSTOP, environment, finish, loopstop, start
 from tests.provider import Reply, diligent, stubborn
 
@@ -160,4 +160,4 @@ async def test_it_warns_at_the_start_where_claude_code_would_go_around_it():
 )
 def test_claude_codes_own_settings_count_too(tmp_path, variables, warns):
     (tmp_path / "settings.json").write_text(json.dumps({"env": variables}), encoding="utf-8-sig")
-    assert bool([*ways_around(["claude"], {"CLAUDE_CONFIG_DIR": str(tmp_path), "ANTHROPIC_BASE_URL": "y"})]) is warns
+    assert bool([*bypasses(["claude"], {"CLAUDE_CONFIG_DIR": str(tmp_path), "ANTHROPIC_BASE_URL": "y"})]) is warns

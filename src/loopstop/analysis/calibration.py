@@ -16,20 +16,20 @@ from loopstop.guard.signals.useless import judgment_of
 from loopstop.guard.spending.budgets import MAX_GAP, to_go_on
 from loopstop.guard.spending.spend import Spend
 
-# The usual rule, for comparison.
+# The usual rule of thumb is a percentile plus a margin. It is shown for comparison.
 PERCENTILE = 95
 MARGIN = 0.2
-PROVISIONAL_FACTOR = 2  # of the largest demand: a few runs say little of the long ones to come
+PROVISIONAL_FACTOR = 2  # times the largest demand, since a few runs say little about the long ones to come
 # With fewer recoveries than this, there is too little evidence to shorten the streak.
 ENOUGH_RECOVERIES = 30
 
 _STREAK = re.compile(f"({Judgment.USELESS}+)({re.escape(Judgment.USEFUL)}?)")
 
-Budget = dict[str, int]  # by the fields of `Spend`
+RunLimits = dict[str, int]  # by the fields of `Spend`
 
 
 class RunHealth(IntEnum):
-    """Where several runs make one sample, it has the highest of their values."""
+    """A sample that is made of several runs takes the highest of their values."""
 
     HEALTHY = auto()
     CUT_SHORT = auto()  # stopped while it seemed healthy, so it may have needed any amount
@@ -45,7 +45,7 @@ class Sample(Struct, frozen=True):
     judgments: tuple[str, ...] = ()  # of each run in it
     unknown: frozenset[str] = frozenset()  # the measures that were not recorded, or only in part
 
-    def share_within(self, budget: Budget) -> float:
+    def share_within(self, budget: RunLimits) -> float:
         """How much of it would have happened under this budget, if it spent evenly."""
         return min([1.0] + [limit / demand for name, limit in budget.items() if (demand := getattr(self.demand, name))])
 
@@ -62,11 +62,11 @@ class Cost(Struct, frozen=True):
 class Streak(Struct, frozen=True):
     length: int
     recoveries: int
-    latest: int  # the most useless results in a row that a tool has recovered from
+    longest: int  # the most useless results in a row that a tool has recovered from
 
 
 class Demand:
-    """The least run limits that leave a conversation untouched, taken in turn by turn."""
+    """Works out, turn by turn, the lowest run limits that would leave a conversation untouched."""
 
     def __init__(self, *, has_tools: bool) -> None:
         self.most = Spend()
@@ -101,7 +101,7 @@ def sample_of(recording: Recording, health: RunHealth) -> Sample:
 
 
 def largest(spends: Iterable[Spend]) -> Spend:
-    """Of each measure."""
+    """The largest value of each measure."""
     return Spend(*map(max, zip(*map(astuple, spends), strict=True)))
 
 
@@ -109,7 +109,7 @@ def healthy(samples: Iterable[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.health is not RunHealth.UNHEALTHY]
 
 
-def guaranteed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Guarantee) -> Budget | None:
+def guaranteed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Guarantee) -> RunLimits | None:
     """Limits that meet the guarantee together, or None if there are too few healthy runs."""
     demands = [
         [inf if sample.health is RunHealth.CUT_SHORT else getattr(sample.demand, measure) for measure in measures]
@@ -119,8 +119,8 @@ def guaranteed(samples: Iterable[Sample], measures: Sequence[str], guarantee: Gu
     return None if limits is None else dict(zip(measures, map(rounded_up, limits), strict=True))
 
 
-def provisional(samples: Iterable[Sample], measures: Sequence[str]) -> Budget:
-    """Limits without a guarantee, for any number of healthy runs but 0."""
+def provisional(samples: Iterable[Sample], measures: Sequence[str]) -> RunLimits:
+    """Limits without a guarantee. At least one sample must be healthy."""
     most = largest(sample.demand for sample in healthy(samples))
     return {name: rounded_up(PROVISIONAL_FACTOR * getattr(most, name)) for name in measures}
 
@@ -130,13 +130,13 @@ def runs_needed(samples: Iterable[Sample], measures: Sequence[str], guarantee: G
     return guarantee.samples_needed(len(measures) + sum(sample.health is RunHealth.CUT_SHORT for sample in samples))
 
 
-def by_percentile(samples: Iterable[Sample], measures: Sequence[str]) -> Budget:
+def by_percentile(samples: Iterable[Sample], measures: Sequence[str]) -> RunLimits:
     spends = [sample.spent for sample in healthy(samples)]
     rank = ceil(len(spends) * PERCENTILE / 100) - 1
     return {name: rounded_up(sorted(getattr(each, name) for each in spends)[rank] * (1 + MARGIN)) for name in measures}
 
 
-def cost_of(budget: Budget, samples: Iterable[Sample]) -> Cost:
+def cost_of(budget: RunLimits, samples: Iterable[Sample]) -> Cost:
     healthy_stopped = unhealthy_stopped = 0
     tokens = money = 0.0
     for sample in samples:
@@ -163,7 +163,7 @@ def useless_streak(samples: Iterable[Sample], current: int, guarantee: Guarantee
                     recoveries.append(len(useless))
                 if sample.health is not RunHealth.UNHEALTHY:
                     survived = max(survived, len(useless))
-    latest = max(recoveries, default=0)
-    [usual] = guarantee.limits([[length] for length in recoveries]) or [latest]
+    longest = max(recoveries, default=0)
+    [usual] = guarantee.limits([[length] for length in recoveries]) or [longest]
     least = current if len(recoveries) < ENOUGH_RECOVERIES else min(current, survived + 1)
-    return Streak(max(int(usual) + 1, least), len(recoveries), latest)
+    return Streak(max(int(usual) + 1, least), len(recoveries), longest)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from loopstop.guard.history.steps import Judgment
 
 POOLED_STEPS = range(3, 7)  # as in the paper
-MAX_STREAK = 6  # longer ones are counted with it
+MAX_STREAK = 6  # longer streaks are counted as this long
 _Z_95 = 1.96
 
 
@@ -41,7 +41,7 @@ class Delta(Struct, frozen=True):
 
 
 def finishing_by_streak(histories: Iterable[History]) -> list[Chance]:
-    """Streaks are counted as the guard counts them: useful resets one, and no verdict leaves it."""
+    """Streaks are counted as the guard counts them: a useful result ends one, and an unjudged one is skipped."""
     decisions = [0] * (MAX_STREAK + 1)
     finishes = decisions.copy()
     useless, useful = Judgment.USELESS.value, Judgment.USEFUL.value  # looking up an enum costs more than the loop

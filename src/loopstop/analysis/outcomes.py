@@ -25,15 +25,15 @@ TASK_SHOWN = 100  # characters
 UNPRICED = -1
 MAX_DEFERRED = 256  # turns
 
-_MILD = (Action.PASS, Action.NOTICE)
+_LETS_THROUGH = (Action.PASS, Action.NOTICE)
 
 
 class Play(IntEnum):
     """A way to play a run, as a bit. Where the caller says what the opinions are, all three are the same."""
 
     ASSUMED = 1  # as the caller says, or else without an opinion
-    LATEST = 2  # every opinion is WORKING
-    EARLIEST = 4  # every opinion is STUCK
+    WORKING = 2  # every opinion is WORKING
+    STUCK = 4  # every opinion is STUCK
 
 
 _PLAYS = tuple(Play)
@@ -79,7 +79,7 @@ class ReplayedTranscript(Struct):
     money: "array[int]"  # or `UNPRICED`
     skipped: bytearray  # the plays in which the step comes after a stop
     runs: list[ReplayedRun]  # those that the guard would have touched
-    is_estimated: bool = False  # some of the tokens are
+    is_estimated: bool = False  # some of the tokens are estimates
 
 
 def player_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None) -> Player:
@@ -91,56 +91,58 @@ def player_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | Non
 def outcome_of(
     transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None
 ) -> ReplayedTranscript:
-    """`opinion` is what every opinion says. If it is None, the three plays are told apart."""
+    """`opinion` is what every opinion says. If it is None, the run is played in all three ways."""
     plays = _Plays(player_of(transcript, policy, embed, opinion), may_fork=opinion is None)
-    notes = _Notes(transcript)
+    builder = _OutcomeBuilder(transcript)
     for turn in transcript.recording.turns:
-        notes.add(turn, plays.offer(turn))
-    for play, moment in plays.insist():
-        notes.add_act(play, moment)
-    return notes.close()
+        builder.add(turn, plays.offer(turn))
+    for play, replayed in plays.repeat_refused():
+        builder.add_act(play, replayed)
+    return builder.close()
 
 
 class _Plays:
-    """The other plays part from the assumed one at the first opinion, and join it again where it starts afresh."""
+    """Runs the three plays. The other two fork from the assumed one at an opinion, until its evidence is reset."""
 
     def __init__(self, player: Player, *, may_fork: bool) -> None:
         self._player, self._may_fork = player, may_fork
         self._forks: dict[Play, Player] = {}
-        self._deferred: list[RecordedTurn] = []  # that the latest play has not been offered yet
-        self._has_refused = False  # the assumed play has refused or stopped since they parted
+        self._deferred: list[RecordedTurn] = []  # turns that the WORKING play has not been offered yet
+        self._has_refused = False  # the assumed play has refused or stopped since the fork
 
     def offer(self, turn: RecordedTurn) -> dict[Play, ReplayedAnswer]:
-        moment = self._player.offer(turn)
-        moments = dict.fromkeys(_PLAYS, moment)
-        if moment.is_fresh:
+        replayed = self._player.offer(turn)
+        by_play = dict.fromkeys(_PLAYS, replayed)
+        if replayed.is_fresh:
             self._forks, self._deferred, self._has_refused = {}, [], False
         if self._forks:
-            moments[Play.EARLIEST] = self._forks[Play.EARLIEST].offer(turn)
+            by_play[Play.STUCK] = self._forks[Play.STUCK].offer(turn)
             self._deferred.append(turn)
             # WORKING only holds the guard back, so that play matters only once the assumed one refuses or stops.
-            self._has_refused |= moment.action not in _MILD
+            self._has_refused |= replayed.action not in _LETS_THROUGH
             if self._has_refused or len(self._deferred) == MAX_DEFERRED:
-                moments[Play.LATEST] = self._catch_up()
-        elif moment.asked and self._may_fork:
-            for play, opinion in ((Play.EARLIEST, Opinion.STUCK), (Play.LATEST, Opinion.WORKING)):
-                self._forks[play], moments[play] = self._player.fork(opinion)
-        return moments
+                by_play[Play.WORKING] = self._catch_up()
+        elif replayed.asked and self._may_fork:
+            for play, opinion in ((Play.STUCK, Opinion.STUCK), (Play.WORKING, Opinion.WORKING)):
+                self._forks[play], by_play[play] = self._player.fork(opinion)
+        return by_play
 
     def _catch_up(self) -> ReplayedAnswer:
-        *_, moment = map(self._forks[Play.LATEST].offer, self._deferred)
+        *_, replayed = map(self._forks[Play.WORKING].offer, self._deferred)
         self._deferred = []
-        return moment
+        return replayed
 
-    def insist(self) -> Iterable[tuple[Play, ReplayedAnswer]]:
-        assumed = [moment for _, moment in self._player.insist()]
+    def repeat_refused(self) -> Iterable[tuple[Play, ReplayedAnswer]]:
+        assumed = [replayed for _, replayed in self._player.repeat_refused()]
         for play in _PLAYS:
-            is_apart = play in self._forks and not (play is Play.LATEST and self._deferred)
-            moments = [moment for _, moment in self._forks[play].insist()] if is_apart else assumed
-            yield from ((play, moment) for moment in moments)
+            is_apart = play in self._forks and not (play is Play.WORKING and self._deferred)
+            own = [replayed for _, replayed in self._forks[play].repeat_refused()] if is_apart else assumed
+            yield from ((play, replayed) for replayed in own)
 
 
-class _Notes:
+class _OutcomeBuilder:
+    """Collects what happened to each turn into a `ReplayedTranscript`."""
+
     def __init__(self, transcript: Transcript) -> None:
         columns = array("q"), array("q"), array("q")
         self._outcome = ReplayedTranscript(
@@ -148,41 +150,41 @@ class _Notes:
         )
         self._is_session = transcript.recording.is_session
         self._run: ReplayedRun | None = None
-        self._heard: Iterable[Message] = ()  # since the last answer
+        self._last_messages: Iterable[Message] = ()  # since the last answer
 
-    def add(self, turn: RecordedTurn, moments: dict[Play, ReplayedAnswer]) -> None:
-        outcome, assumed = self._outcome, moments[Play.ASSUMED]
+    def add(self, turn: RecordedTurn, by_play: dict[Play, ReplayedAnswer]) -> None:
+        outcome, assumed = self._outcome, by_play[Play.ASSUMED]
         if self._run is None or (self._is_session and assumed.run != self._run.start):
             self._end_run()
-            said = [message.text for message in turn.opening or self._heard if message.role is Role.USER] or [""]
-            task = one_line(said[-1], TASK_SHOWN)
+            said = [message.text for message in turn.opening or self._last_messages if message.role is Role.USER]
+            task = one_line(said[-1], TASK_SHOWN) if said else ""
             self._run = ReplayedRun(assumed.position, assumed.position, turn.asked_at, task)
-        self._run.end, self._heard, skipped = assumed.position + 1, turn.messages, 0
-        for play, moment in moments.items():
-            if moment.is_skipped:
+        self._run.end, self._last_messages, skipped = assumed.position + 1, turn.messages, 0
+        for play, replayed in by_play.items():
+            if replayed.is_skipped:
                 skipped |= play
-            elif moment.run_state.state or moment.asked or moment.notices:
-                self.add_act(play, moment)
+            elif replayed.run_state.state or replayed.asked or replayed.notices:
+                self.add_act(play, replayed)
         outcome.keys.append(turn.key)
         outcome.tokens.append(turn.spend.tokens)
         outcome.money.append(UNPRICED if turn.charge.money is None else turn.charge.money)
         outcome.skipped.append(skipped)
         outcome.is_estimated |= turn.usage.estimated
 
-    def add_act(self, play: Play, moment: ReplayedAnswer) -> None:
-        run, position, run_state = self._run, moment.position, moment.run_state
+    def add_act(self, play: Play, replayed: ReplayedAnswer) -> None:
+        run, position, run_state = self._run, replayed.position, replayed.run_state
         assert run
-        if moment.action in ENDINGS:
+        if replayed.action in ENDINGS:
             run.stops.setdefault(play, Stop(position, run_state.reason, run_state.finding))
         if play is not Play.ASSUMED:
             return
         if run_state.state:
             run.reason, run.finding = run_state.reason, run_state.finding
-        if moment.notices and run.notice is None:
+        if replayed.notices and run.notice is None:
             run.notice = position
-        if moment.asked and run.asked is None:
+        if replayed.asked and run.asked is None:
             run.asked = position
-        if moment.action is Action.REFUSAL and run.refusal is None:
+        if replayed.action is Action.REFUSAL and run.refusal is None:
             run.refusal = position
 
     def close(self) -> ReplayedTranscript:

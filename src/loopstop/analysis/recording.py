@@ -28,7 +28,7 @@ _UNPRICED = Charge()
 
 
 def as_reported(model: str, usage: Usage) -> Charge:
-    """The pricing that knows no prices."""
+    """A `Pricing` without a price list: only a cost that the file reports is known."""
     return Charge(usage.money)
 
 
@@ -53,7 +53,7 @@ class RecordedTurn(Struct, frozen=True, kw_only=True):
     key: int
     asked_at: float
     answered_at: float
-    uses_tools: bool  # the conversation does, so far
+    uses_tools: bool  # the conversation has had tools so far
     usage: Usage
     growth: int  # tokens of its prompt that the request before did not have
     charge: Charge
@@ -120,7 +120,7 @@ def turns_of(
             usage = Usage(prompt + growth, _tokens(said), estimated=True)
             charge, tokens = _UNPRICED, usage.tokens
         uses_tools = uses_tools or bool(said.calls)
-        # A longer one means that the machine slept.
+        # An answer that took longer than this means that the machine slept.
         seconds = min(max(exchange.answered_at - exchange.asked_at, 0.0), MAX_GAP)
         yield RecordedTurn(
             answer=Answer(said.text, said.calls, said.reasoning),

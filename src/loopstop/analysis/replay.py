@@ -62,7 +62,7 @@ class ReplayedAnswer(Struct):
 
 
 class Replay(Struct, frozen=True):
-    """Positions count the assistant messages from 0. Each is that of the first answer that this happened to."""
+    """Where the guard first did each thing. Positions count the assistant messages from 0."""
 
     moments: Sequence[ReplayedAnswer]
     notice: int | None
@@ -79,14 +79,15 @@ def replay(
     is_last_word: Callable[[Answer], bool] = lambda _: False,
     opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED,
 ) -> Replay:
+    """Plays a whole recording at once, for tests and benchmarks. The commands use a `Player`, which holds less."""
     played = Player(recording, Surroundings(policy, embed, is_last_word, opinion)).play()
-    moments = [moment for _, moment in played if not moment.is_skipped]
+    moments = [replayed for _, replayed in played if not replayed.is_skipped]
     return Replay(
         moments,
-        notice=next((moment.position for moment in moments if moment.notices), None),
-        asked=next((moment.position for moment in moments if moment.asked), None),
-        refusal=next((moment.position for moment in moments if moment.action is Action.REFUSAL), None),
-        stop=next((moment.position for moment in moments if moment.action in ENDINGS), None),
+        notice=next((replayed.position for replayed in moments if replayed.notices), None),
+        asked=next((replayed.position for replayed in moments if replayed.asked), None),
+        refusal=next((replayed.position for replayed in moments if replayed.action is Action.REFUSAL), None),
+        stop=next((replayed.position for replayed in moments if replayed.action in ENDINGS), None),
     )
 
 
@@ -101,7 +102,7 @@ class _Start(Struct, frozen=True):
 
 
 class Player:
-    """It holds only the latest turns. Under `observe` it shows what enforcing would have done."""
+    """Offers the guard one recorded turn at a time. Under `observe` it shows what enforcing would have done."""
 
     def __init__(self, recording: Recording, surroundings: Surroundings) -> None:
         if not (policy := surroundings.policy).enforce:
@@ -117,9 +118,9 @@ class Player:
     def play(self) -> Iterator[tuple[RecordedTurn, ReplayedAnswer]]:
         for turn in self._recording.turns:
             yield turn, self.offer(turn)
-        yield from self.insist()
+        yield from self.repeat_refused()
         if self._request and self._last and not self._request.has_ended:
-            self._begin(replace(self._last[0], opening=None)).take_in()  # only to assess the last step
+            self._begin(replace(self._last[0], opening=None)).run_until_answer()  # only to assess the last step
             self._note_assessment()
 
     def offer(self, turn: RecordedTurn) -> ReplayedAnswer:
@@ -129,26 +130,26 @@ class Player:
         is_reopened = turn.opening is not None or (self._recording.is_session and last and last[0].is_followed_by_user)
         if request is None or last is None or is_reopened or not (request.has_ended or request.has_refused):
             was_stopped = request is not None and request.has_ended and turn.opening is None
-            moment = self._begin(turn).answer(turn, position)
+            replayed = self._begin(turn).answer(turn, position)
             self._note_assessment()
-            if was_stopped and last and moment.action is Action.STOP:  # the session's budget is used up
-                moment = _skipped_after(last[1])
+            if was_stopped and last and replayed.action is Action.STOP:  # the session's budget is used up
+                replayed = _skipped_after(last[1])
         elif request.has_ended:
-            moment = _skipped_after(last[1])
+            replayed = _skipped_after(last[1])
         else:
-            moment = request.answer(turn, position)
-        self._last = turn, moment
-        return moment
+            replayed = request.answer(turn, position)
+        self._last = turn, replayed
+        return replayed
 
-    def insist(self) -> Iterator[tuple[RecordedTurn, ReplayedAnswer]]:
+    def repeat_refused(self) -> Iterator[tuple[RecordedTurn, ReplayedAnswer]]:
         """At the end of the recording: offer the last answer again, for as long as it is refused."""
         while self._request and self._last and self._request.has_refused:
-            turn, moment = self._last
-            self._last = turn, self._request.answer(turn, moment.position)
+            turn, replayed = self._last
+            self._last = turn, self._request.answer(turn, replayed.position)
             yield self._last
 
     def fork(self, opinion: Opinion) -> tuple["Player", ReplayedAnswer]:
-        """A player at the same turn that gets this opinion from the latest request on, and what became of the turn."""
+        """Copies this player, and plays the latest request again with this opinion. Returns the copy and its result."""
         assert self._request
         assert self._last
         other = Player(self._recording, replace(self._surroundings, opinion=lambda *_: opinion))
@@ -157,11 +158,11 @@ class Player:
         for assessment in self._assessments:
             evidence.add(assessment)
         start, (first, *others) = self._request.start, self._request.offered
-        moment = other._open(start, first, evidence).answer(first, start.position)
-        other._last = first, moment
+        replayed = other._open(start, first, evidence).answer(first, start.position)
+        other._last = first, replayed
         for turn in others:
-            moment = other.offer(turn)
-        return other, moment
+            replayed = other.offer(turn)
+        return other, replayed
 
     def _begin(self, turn: RecordedTurn) -> "_Request":
         """The request to which this turn is the answer."""
@@ -186,7 +187,7 @@ class Player:
         return self._open(start, turn, guard.turn.evidence)
 
     def _open(self, start: _Start, turn: RecordedTurn, evidence: Evidence | None) -> "_Request":
-        opening, history = self._opening, self._history  # and not the player, which would then outlive its use
+        opening, history = self._opening, self._history  # the lambda must not keep `self` alive
         incoming = IncomingRequest(
             messages=start.messages,
             history=lambda: [*opening, *chain.from_iterable(history)],
@@ -202,8 +203,8 @@ class Player:
             self._last[1].assessment = assessments[-1]
 
 
-def _skipped_after(moment: ReplayedAnswer) -> ReplayedAnswer:
-    return ReplayedAnswer(moment.position + 1, moment.run, Action.PASS, RunState(), is_skipped=True)
+def _skipped_after(replayed: ReplayedAnswer) -> ReplayedAnswer:
+    return ReplayedAnswer(replayed.position + 1, replayed.run, Action.PASS, RunState(), is_skipped=True)
 
 
 class _Request:
@@ -221,7 +222,7 @@ class _Request:
         self.offered: list[RecordedTurn] = []
         self.has_ended = self.has_refused = False
         self._surroundings, self._policy, self._now = surroundings, surroundings.policy, turn.asked_at
-        self._told = 0  # how many notices have been reported with earlier answers
+        self._notices_reported = 0  # how many notices have been reported with earlier answers
         self.guard = guard = Guard(
             self._policy,
             incoming,
@@ -236,7 +237,7 @@ class _Request:
         self._decisions = guard.run(evidence, self._allow(guard.estimate), self.breakers)
         self._run_spent = guard.position.run.spend  # the guard may have moved the request to another run
 
-    def take_in(self) -> None:
+    def run_until_answer(self) -> None:
         """Go as far as the request would go without an answer."""
         self._follow(None, 0)
 
@@ -247,8 +248,8 @@ class _Request:
         # A turn that has refused an answer keeps that as its action, also once it lets another through.
         action = Action.PASS if guard.turn.action is Action.REFUSAL and not self.has_refused else guard.turn.action
         self.has_ended = action in ENDINGS
-        notices = tuple(notice.text for notice in guard.turn.notices[self._told :])
-        self._told = len(guard.turn.notices)
+        notices = tuple(notice.text for notice in guard.turn.notices[self._notices_reported :])
+        self._notices_reported = len(guard.turn.notices)
         spend = replace(turn.spend, tool_calls=0) if self.has_refused else turn.spend
         if is_first and guard.position.gap:
             spend += Spend(seconds=guard.position.gap)
@@ -265,7 +266,7 @@ class _Request:
         return PreviousTurn(replace(guard.turn_state(turn.usage, run.spend), stops=0), guard.position.steps, run)
 
     def _follow(self, turn: RecordedTurn | None, position: int) -> bool:
-        """Until the turn is let through or refused, or the run is ended. Returns whether an opinion was sought."""
+        """Carries out commands until the turn passes, is refused or ends the run. True if it wanted an opinion."""
         guard, surroundings, is_answered, asked = self.guard, self._surroundings, False, False
         reply: object = self._allow(guard.estimate) if self.has_refused else None
         self.has_refused = False

@@ -64,7 +64,7 @@ class TranscriptSample(Struct, frozen=True):
 
 
 def transcript_sample(transcript: Transcript) -> TranscriptSample:
-    """It is healthy unless its `outcome` says otherwise, or the proxy ended it."""
+    """A transcript is healthy unless its `outcome` says otherwise, or the proxy ended it."""
     demand, spent, unknown, ending = Demand(has_tools=transcript.recording.has_tools), Spend(), set(), None
     keys, tokens, money = array("q"), array("q"), array("q")
     for turn in transcript.recording.turns:
@@ -91,7 +91,7 @@ def transcript_sample(transcript: Transcript) -> TranscriptSample:
 def independent_samples(found: Iterable[TranscriptSample]) -> list[Sample]:
     """A session makes one sample with its sub-agents, and with the sessions that resume or fork it."""
     samples: list[Sample] = []
-    repeats, places = Repeats(), dict[str, int]()  # in `samples`, by session
+    repeats, places = Repeats(), dict[str, int]()  # each session's index in `samples`
     for each in found:
         sample, session = each.sample, each.origin.session
         if not session:

@@ -36,7 +36,7 @@ class TouchedRun(Struct):
     surely_saved: Amount = Amount()  # in every play; part of each of those
 
     def is_ended(self, play: Play) -> bool:
-        """It may be the stop of an earlier run that ends this one, where the plays differ about the runs."""
+        """The plays may divide the steps into runs differently, so an earlier run's stop can end this one too."""
         return play in self.run.stops or self.saved[play].steps > 0
 
     @property
@@ -86,7 +86,7 @@ class Savings:
         return Share(spent, saved, len(is_new) - len(new), runs)
 
     def _touched(self, outcome: ReplayedTranscript, run: ReplayedRun, is_new: list[bool]) -> TouchedRun | None:
-        """Where a file takes up a run in the middle, the run is told as the file with the most stops has it."""
+        """A run that several files have is listed once, as the file with the most stops has it."""
         key = outcome.keys[run.start]
         if touched := self._by_first_step.get(key):
             if len(run.stops) >= len(touched.run.stops):

@@ -1,7 +1,7 @@
 """Distribution-free tolerance limits, from order statistics.
 
-Take the largest of n samples away m times, each time by a measure chosen beforehand. Whatever their
-distribution, the chance that a new sample would have been among those taken is Beta(m, n - m + 1)
+Of n samples, remove the largest m times, each time by a measure chosen beforehand. Whatever their
+distribution, the chance that a new sample would have been among those removed is Beta(m, n - m + 1)
 (Tukey's statistically equivalent blocks, 1947), and ties only lower it. So several limits can share
 one risk exactly, where splitting it evenly among them would need twice the samples.
 """
@@ -22,7 +22,7 @@ class Guarantee(Struct, frozen=True):
     confidence: float = 0.95
 
     def blocks(self, samples: int) -> int:
-        """How many of the samples may be taken away: the largest m with P(Binomial(n, risk) < m) <= 1 - confidence."""
+        """How many of the samples may be removed: the largest m with P(Binomial(n, risk) < m) <= 1 - confidence."""
         below = 0.0
         for taken in range(samples + 1):
             ways = lgamma(samples + 1) - lgamma(taken + 1) - lgamma(samples - taken + 1)

@@ -28,7 +28,7 @@ def key_label(sha256: str, name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Untrusted text that cannot move a terminal's cursor or start a line of its own."""
+    """Escapes untrusted text, so that it cannot move a terminal's cursor or start a line of its own."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -37,7 +37,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def count(number: int) -> str:
-    """In full below 10,000, and from there in three digits: 12.3k, 4.56M."""
+    """Writes a number in full below 10,000, and from there with three digits: 12.3k, 4.56M."""
     if number < 10_000:
         return f"{number:,}"
     rounded = float(f"{number:.3g}")

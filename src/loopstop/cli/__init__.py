@@ -2,6 +2,8 @@
 
 Those that work on the store alone are in `operations`. The others import the module that does their work only when
 they run, so that `--help` is quick.
+
+Commands share `options`, `exit_status`, `opening` for the store, and `reading` for transcripts.
 """
 
 import atexit
@@ -12,7 +14,7 @@ from typing import Any
 
 import click
 
-# The environment at start-up. Commands later set variables for their own libraries, such as OMP_NUM_THREADS.
+# The environment at start-up. LazyGroup later set variables for their own libraries, such as OMP_NUM_THREADS.
 ENVIRONMENT = dict(os.environ)
 
 COMMANDS = {
@@ -33,7 +35,7 @@ COMMANDS = {
 _OPERATIONS = ("report", "runs", "show", "stop", "resume", "keys")
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -45,7 +47,7 @@ class Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
+        with formatter.section("LazyGroup"):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -61,7 +63,7 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="loopstop")
 def main() -> None:
     """Loopstop is a proxy between an LLM agent and its provider. It stops agents that are stuck in a loop, and

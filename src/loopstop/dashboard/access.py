@@ -78,7 +78,10 @@ class Access:
         return _same(text.strip(), admin_token(self._source.current))
 
     def _cookie(self, connection: Connection) -> Cookie:
-        """The value derives from the token, so every replica accepts it. So does the name, as cookies ignore ports."""
+        """The value derives from the token, so every replica accepts it.
+
+        The name does too: browsers share cookies among ports, so two proxies on one host need different names.
+        """
         config = self._source.current
         proof = hmac.new(admin_token(config).encode(), b"loopstop dashboard", "sha256").hexdigest()
         behind_tls = public_origin(config).lower() == f"https://{connection.headers.get('host', '').lower()}"

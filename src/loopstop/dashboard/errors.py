@@ -36,7 +36,7 @@ def _explain(error: Exception) -> tuple[int, str]:
             return error.status_code, error.detail
         case StoreError():
             return 503, f"The dashboard cannot use the store: {error}"
-        case ConfigError():  # not quoted, since whoever asks has shown no token
+        case ConfigError():  # the details are left out, since the caller has not shown the token
             return 503, "The admin token's file cannot be used. The proxy said why when it started."
     structlog.get_logger().error("the dashboard failed", exc_info=error)
     return 500, "Something went wrong in the dashboard. The proxy's log says where."

@@ -98,7 +98,7 @@ async def resume(proxy: Proxy, session: SessionId, back: Text = ROOT) -> Redirec
 async def _page(
     proxy: Proxy, name: str, source: str, problems: Problems | None = None, **shown: object
 ) -> Response[str]:
-    """`source` is where the page finds its next version, and where its forms return to."""
+    """`source` is the URL from which the page refreshes itself, and to which its forms return."""
     frame = {
         "section": name,
         "source": source,

@@ -33,7 +33,7 @@ class NamedKey(Struct, frozen=True):
 async def read_key_names(
     store: Store, config: Config | None, among_these: Collection[str] | None = None
 ) -> dict[str, NamedKey]:
-    """By the SHA-256 under which each was used. Without a configuration, a key keeps its last name."""
+    """Maps the SHA-256 of each used key to its name. Without a configuration, a key keeps the name it last had."""
     hashes = list(among_these or ())
     if among_these is not None and not hashes:
         return {}

@@ -16,8 +16,10 @@ from loopstop.store import accounts
 from loopstop.store.base import Store, among
 
 HISTORY_DAYS = 30
-SPENT = 0.98  # of a budget: requests stop just short of a limit, and not at it
-LAST_REQUESTS = 5  # of the usual size: a run needs room for two more, and its last are twice as large as its mean
+SPENT = 0.98  # the share at which a budget counts as spent, since requests stop just short of a limit
+# A budget with no room for this many average requests is nearly spent. A run needs room for two more, and its last
+# requests are twice its average.
+LAST_REQUESTS = 5
 
 
 class Budget(Struct, frozen=True):
@@ -103,7 +105,7 @@ def _spend_of(key: NamedKey, spent: list[Totals], met_limit: bool) -> KeySpend:
 
 
 def _is_spent(budget: Budget, rounds: int, met_limit: bool) -> bool:
-    """A key that met a limit may have been given more since, so little must be left as well."""
+    """Having met a limit is not enough, since the limit may have been raised afterwards."""
     usual_request = budget.used / max(rounds, 1)
     is_nearly_spent = budget.share >= NEARLY_SPENT or budget.used + LAST_REQUESTS * usual_request > budget.limit
     return budget.share >= SPENT or (met_limit and is_nearly_spent)

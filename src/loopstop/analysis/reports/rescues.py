@@ -35,7 +35,7 @@ class RescueTurn(Struct, frozen=True):
 
 
 async def read_rescues(store: Store, *, first_run: int, last_run: int = MAX_ID) -> Rescues:
-    """Of the runs with these ids."""
+    """Covers the runs whose ids are in this range."""
     ((*sums, money, would_begin),) = await store.read(
         """SELECT SUM(began), COUNT(*) FILTER (WHERE began > 0),
             COUNT(*) FILTER (WHERE began > 0 AND finished = 1 AND stopped_at IS NULL),
@@ -54,7 +54,7 @@ async def read_rescues(store: Store, *, first_run: int, last_run: int = MAX_ID) 
 
 
 async def read_rescue_turns(store: Store, run: int) -> dict[int, RescueTurn]:
-    """By the id of their turn."""
+    """Maps the id of each turn of this run that had to do with a rescue to what it did."""
     rows = await store.read("SELECT turn, model, began, ended, steps, tokens, money FROM rescues WHERE run = ?", run)
     return {
         turn: RescueTurn(model, bool(began), RescueEnd(end), steps, tokens, money / DOLLAR)

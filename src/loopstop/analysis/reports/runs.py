@@ -88,7 +88,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     key: str = ""  # its name, or the start of its SHA-256
     session: str = ""  # its id
     search: str = ""  # a run's id, a session's id, or part of a session's name, a key's name or a model
-    days: int | None = None  # it started in these, today included
+    days: int | None = None  # it started within this many days, today included
     asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
     finished: bool = False  # by the agent's own choice, whatever its status
     rescue: bool = False  # a rescue began, would have begun, or could not be begun

@@ -12,14 +12,14 @@ from loopstop.store.base import Store, among
 Condition = tuple[str, tuple[object, ...]]
 
 MAX_ID = 2**63 - 1
-MAX_HASHES = 10_000  # of keys that one search stands for; a statement takes only so many arguments
+MAX_HASHES = 10_000  # the most keys that one search can match, since a statement takes only so many arguments
 MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some other key's hash
 
 # A day keeps only the last name that a key had on it, so the runs are asked.
 _NAMES_USED = "SELECT DISTINCT key, key_name FROM runs"
-# Alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
+# A run's id: alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
 _RUN_ID = re.compile(r"(?:^\W*|\bloopstop\s+\w+\s+|\b(?:show|run)\s+|/runs/)([0-9]{19})(?![\w-])", re.IGNORECASE)
-# As the pages name a run whose session has no name: "Run …123456".
+# The end of an id, as in "Run …123456", which is what the pages call a run whose session has no name.
 _END_OF_ID = re.compile(r"(?:run\s*)?[….]*([0-9]{6,18})", re.IGNORECASE)
 _SESSION_IN_LINK = re.compile(r"/loopstop/(?:runs\?(?:.*&)?session=|api/sessions/)([^&#/\s]+)")
 
@@ -36,9 +36,9 @@ def session_id_in(text: str) -> str:
 
 
 def sessions_named(name: str, *, in_part: bool = False) -> Condition:
-    """A condition on `sessions`, in any letter case.
+    """A condition on `sessions` that matches a name in any letter case.
 
-    One last used before format 3 has no folded name, and is sought in the cases that names are usually written in.
+    A session last used before format 3 has no folded name, so the usual ways to write the name are tried too.
     """
     forms = dict.fromkeys((folded(name), name, name.lower(), name.upper(), name.title(), name.capitalize()))
     patterns = [f"%{_literal(form)}%" if in_part else _literal(form) for form in forms][: 1 if name.isascii() else None]
@@ -46,7 +46,7 @@ def sessions_named(name: str, *, in_part: bool = False) -> Condition:
 
 
 async def of_key(store: Store, config: Config | None, key: str) -> Condition:
-    """By its name, now or at any time, or by the start of its SHA-256."""
+    """The runs of the key that has this name, or once had it, or whose SHA-256 starts with this."""
     return await _of_keys(store, config, key, lambda name: name == key)
 
 

@@ -18,7 +18,7 @@ from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 
-MAX_NAMED = 3  # keys in one sentence, and spent budgets
+MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
 
 STATUSES = {
     Status.ACTIVE: "Active",
@@ -100,7 +100,7 @@ def spent(spend: Totals) -> str:
 
 
 def why(run: Run) -> tuple[str, str]:
-    """For a list: a few words, and a sentence."""
+    """Why a run stands out in a list: a short label, and a sentence. Both are empty for a healthy run."""
     if run.stopped_at:
         cause = "By an operator" if run.reason is Reason.OPERATOR else REASONS[run.reason]
         since = {"resumed": run.resumed_at, "finished anyway": run.finished, f"marked {run.review}": run.review}
@@ -117,7 +117,7 @@ def why(run: Run) -> tuple[str, str]:
 
 
 def verdict(run: Run) -> str:
-    """For a run that has a stop."""
+    """The heading of a run's stop: where it came, and for what reason."""
     what = "Stopped" if run.enforced else "Would have been stopped"
     where = f"after step {run.stopped_step}" if run.stopped_step else "before its first step"
     if run.reason is Reason.OPERATOR:
@@ -130,7 +130,7 @@ def without_embeddings(run: Run) -> str:
     return "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
 
 
-def sequel(run: Run) -> str:
+def afterwards(run: Run) -> str:
     """What a run did after its stop, or after an opinion would have been asked."""
     at = run.asked_step if run.stopped_step is None else run.stopped_step
     if at is None or run.steps <= at:
@@ -140,7 +140,7 @@ def sequel(run: Run) -> str:
 
 
 def last_line(run: Run, now: datetime) -> str:
-    """For the end of a timeline. Empty where the stop of a request says it all."""
+    """The last line of a timeline. It is empty if the timeline already ends with the stop."""
     if run.finished:
         return "The agent finished by its own choice."
     if run.reason is Reason.OPERATOR and run.stopped_at and run.stopped_at >= run.last_at:
@@ -150,7 +150,7 @@ def last_line(run: Run, now: datetime) -> str:
     return f"The last request came {ago(run.last_at, now)}."
 
 
-def standing(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
+def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
     """What has become of a run, and what applies to it now."""
     if session and session.held:
         yield Note("bad", "An operator stopped this session.", hold(session))
@@ -197,7 +197,7 @@ def _trouble(run: Run, now: datetime) -> Iterator[Note]:
     if run.failed_status:
         yield Note("bad", "Provider error.", f"{why(run)[1]} {_ADVICE.get(run.failed_status, '')}".strip())
     if run.asked_step is not None:
-        text = f"That could have led to a stop only if it had said STUCK. {sequel(run)}".strip()
+        text = f"That could have led to a stop only if it had said STUCK. {afterwards(run)}".strip()
         yield Note("info", f"An opinion would have been asked after step {run.asked_step}.", text)
 
 

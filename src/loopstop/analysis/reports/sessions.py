@@ -24,7 +24,7 @@ class Session(Struct, frozen=True, kw_only=True):
 
 
 async def read_session(store: Store, session: str, config: Config | None = None) -> Session | None:
-    """Without the proxy's own configuration, it is taken to be enforced if its latest request was."""
+    """Without the proxy's configuration, the session is taken to be enforced if its latest request was."""
     rows = await store.read(
         f"""SELECT name, key, enforced, held, stops, resumed_at,
         (SELECT COUNT(*) FROM runs WHERE session = sessions.id), {accounts.TOTALS} FROM sessions WHERE id = ?""",

@@ -1,4 +1,4 @@
-"""The store's units and encodings, turned into those that people and JSON use."""
+"""Turns the store's amounts and times into those that people and JSON use: dollars, dates and whole days in UTC."""
 
 from datetime import UTC, date, datetime, timedelta
 
@@ -9,7 +9,7 @@ from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store.accounts import MEASURES
 from loopstop.store.base import Row
 
-# For a run's turns. With a plain `id`, PostgreSQL may walk the whole table in that order to find them.
+# Sorts a run's turns. With a plain `id`, PostgreSQL may walk the whole table in that order to find them.
 IN_ORDER = "ORDER BY id + 0"
 
 
@@ -32,14 +32,14 @@ def sums(condition: str = "1 = 1") -> str:
 
 
 def totals_of(row: Row) -> Totals:
-    """From the columns of spend or their sums, which are null over no rows and decimals on PostgreSQL."""
+    """Reads the columns of spend, or their sums. A sum is null over no rows, and a decimal on PostgreSQL."""
     rounds, tool_calls, tokens, money, seconds, unpriced, notional = (value or 0 for value in row)
     counts = int(rounds), int(tool_calls), int(tokens)
     return Totals(*counts, int(money) / DOLLAR, float(seconds), int(unpriced), int(notional) / DOLLAR)
 
 
 def each_totals(row: Row) -> list[Totals]:
-    """From several sets of those columns, one after another."""
+    """Reads a row that has several sets of those columns, one after another."""
     return [totals_of(row[start : start + len(MEASURES)]) for start in range(0, len(row), len(MEASURES))]
 
 

@@ -27,8 +27,9 @@ __all__ = [
     "transcripts_in",
 ]
 
-HEAD_LINES = 1_000  # in which a session's file must show what it is...
-HEAD_SIZE = 16 * 2**20  # ...and bytes
+# A session's file must show its format within this many lines, and this many bytes.
+HEAD_LINES = 1_000
+HEAD_SIZE = 16 * 2**20
 
 SessionReader = Callable[[SessionLines, Pricing], Iterator[Transcript]]
 
@@ -95,7 +96,7 @@ def _session_reader(lines: Iterable[bytes], head: list[bytes]) -> SessionReader 
 
 
 def _fields(line: bytes) -> Json:
-    """Empty for a line inside an indented value."""
+    """The fields of a line that is a JSON object. An indented line is part of a larger value, and has none."""
     try:
         return {} if line.startswith((b"  ", b"\t")) else fields_of(line)
     except TooDeepError:

@@ -72,11 +72,11 @@ def _lineage_of(steps: Sequence[Json], model: str, name: str, has_tools: bool) -
             text = text_of(step.get("message"))
             key = digest(str(key), text)
             if lineage.is_at_start or not step.get("is_copied_context"):
-                lineage.hear(Message(Role.USER if source == "user" else Role.SYSTEM, text), timestamp)
+                lineage.add_input(Message(Role.USER if source == "user" else Role.SYSTEM, text), timestamp)
         elif not step.get("is_copied_context"):
             calls = tuple(map(_call_of, mappings(step.get("tool_calls"))))
             answer = Answer(said_in(step.get("message")), calls, string(step.get("reasoning_content")))
-            lineage.tick(timestamp)
+            lineage.advance_clock(timestamp)
             exchange = lineage.begin_answer(string(step.get("model_name")) or model)
             lineage.extend_answer(answer, timestamp)
             key = digest(str(key), string(timestamp), answer.text, *(call.id + call.arguments for call in calls))
@@ -123,7 +123,7 @@ def _share_out(final_metrics: Json, exchanges: Sequence[RecordedExchange]) -> No
 
 
 def _shares(amount: int, weights: Sequence[int]) -> list[int]:
-    """They add up to the amount."""
+    """Splits the amount by the weights, into whole numbers that add up to it."""
     whole = sum(weights) or 1
     return [end - start for start, end in pairwise(amount * part // whole for part in accumulate(weights, initial=0))]
 

@@ -1,4 +1,4 @@
-"""What every reader gives."""
+"""What the reader of every format returns."""
 
 from msgspec import Struct
 

@@ -119,7 +119,7 @@ class _Agent(Lineage):
         super().__init__()
         self.name = name  # empty for the session's own
         self.latest: set[str | None] = set()  # the lines from the current answer on
-        self._answer: tuple[Any, Any] = (None, None)  # its ids
+        self._answer: tuple[Any, Any] = (None, None)  # the ids of the current answer and its request
 
     def add(self, line: _Line) -> None:
         if line.type == "assistant":
@@ -129,7 +129,7 @@ class _Agent(Lineage):
         elif line.type == "attachment":
             attachment = codec.read(_ATTACHMENT, line.attachment) or _Attachment()
             if attachment.type == "queued_command":  # typed, or reported by a task, while the agent was at work
-                self.hear_harness(text_of(attachment.prompt), line.timestamp)
+                self.add_injected(text_of(attachment.prompt), line.timestamp)
         self.latest.add(line.uuid or "")
 
     def _add_answer(self, line: _Line, message: _Answer) -> None:
@@ -151,14 +151,14 @@ class _Agent(Lineage):
 
     def _add_message(self, line: _Line) -> None:
         message = message_of(line.message)
-        if line.is_compact_summary and self.current:  # no task: the run goes on
-            self.tick(line.timestamp)
+        if line.is_compact_summary and self.current:  # a summary is not a new task: the run goes on
+            self.advance_clock(line.timestamp)
         elif line.is_meta and not message.results:
-            self.hear_harness(message.text, line.timestamp)
+            self.add_injected(message.text, line.timestamp)
         else:
             if message.role is Role.USER and line.parent_uuid != "" and line.parent_uuid not in self.latest:
                 self.rewind()
-            self.hear(message, line.timestamp)
+            self.add_input(message, line.timestamp)
 
 
 class _Agents:

@@ -27,7 +27,7 @@ from loopstop.guard.spending.spend import Usage
 FORMAT = "Codex"
 
 _KINDS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
-_COUNTS = {  # the names that the API has for Codex's
+_COUNTS = {  # from Codex's name for each count to the API's
     "input_tokens": "input_tokens",
     "output_tokens": "output_tokens",
     "cached_input_tokens": "cached_tokens",
@@ -102,12 +102,12 @@ def _line_of(raw: Raw) -> _RolloutLine:
 class _Thread(Lineage):
     def __init__(self, thread: str) -> None:
         super().__init__()
-        self._root = thread  # or the first thread that this one is a copy of
+        self._root = thread  # in a fork, the thread that it was copied from
         self._is_fork = False
         self._model, self._tier = "", None
         self._answers = 0
         self._is_open = False  # the current answer may get more items
-        self._has_id = False  # its key is made of one
+        self._has_id = False  # the current answer's key comes from a unique id
         self._total: Json = {}  # the latest cumulative counts
         self._has_records = False  # in this task, each request has a line with its own usage
         self._unclaimed: list[Usage] = []  # reported before its answer, or with none
@@ -129,7 +129,7 @@ class _Thread(Lineage):
             self._charge(mapping(event.usage))
         elif line.type == "compacted":
             self._compact(string(event.message))
-            self.tick(line.timestamp)
+            self.advance_clock(line.timestamp)
         elif event.type == "token_count":
             self._count(mapping(event.info))
         elif event.type == "task_started":
@@ -149,13 +149,13 @@ class _Thread(Lineage):
             self._add_answer(item, timestamp)
             return
         if kind in RESULTS and not runs_on_server(item):
-            self.hear(Message(Role.TOOL, results=(result_of(item),)), timestamp)
+            self.add_input(Message(Role.TOOL, results=(result_of(item),)), timestamp)
         elif kind in ("message", "agent_message"):
             text = text_of(item.get("content"))
             if kind == "agent_message" or (role == "user" and text.startswith("<") and text.rstrip().endswith(">")):
-                self.hear_harness(text, timestamp)
+                self.add_injected(text, timestamp)
             else:
-                self.hear(Message(Role.USER if role == "user" else Role.SYSTEM, text), timestamp)
+                self.add_input(Message(Role.USER if role == "user" else Role.SYSTEM, text), timestamp)
         else:
             return
         self._is_open = False
@@ -185,7 +185,7 @@ class _Thread(Lineage):
             self._charge(mapping(info.get("last_token_usage")) or added)
 
     def _charge(self, counts: Json) -> None:
-        usage = openai_usage({theirs: counts.get(ours) for ours, theirs in _COUNTS.items()}, self._tier)
+        usage = openai_usage({in_api: counts.get(in_codex) for in_codex, in_api in _COUNTS.items()}, self._tier)
         if usage and self.current and not self.current.usages and not self.is_at_start:
             self.current.usages, self._is_open = [usage], False
         elif usage:

@@ -20,29 +20,29 @@ class Lineage:
         self._opening: list[Message] | None = []
         self._clock = 0.0
 
-    def tick(self, timestamp: Any) -> None:
-        """Take the time of a line. The clock never goes back, and a time without a zone is in UTC."""
+    def advance_clock(self, timestamp: Any) -> None:
+        """Move the clock to a line's time. The clock never goes back, and a time without a zone is in UTC."""
         try:
             time = datetime.fromisoformat(timestamp)
             self._clock = max(self._clock, (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp())
         except (TypeError, ValueError, OverflowError):
             pass
 
-    def hear(self, message: Message, timestamp: Any) -> None:
+    def add_input(self, message: Message, timestamp: Any) -> None:
         """Add a message from the user's side."""
-        self.tick(timestamp)
+        self.advance_clock(timestamp)
         if self._opening is not None:
             self._opening.append(message)
         elif self.current:
             self.current.messages.append(message)
 
-    def hear_harness(self, text: str, timestamp: Any) -> None:
+    def add_injected(self, text: str, timestamp: Any) -> None:
         """Add a message that the harness injected. In the middle of a step it goes with the results, and is no task."""
         is_mid_run = self._opening is None and self.current and self.current.messages[0].calls
-        self.hear(Message(Role.TOOL if is_mid_run else Role.USER, text), timestamp)
+        self.add_input(Message(Role.TOOL if is_mid_run else Role.USER, text), timestamp)
 
     def begin_answer(self, model: str) -> RecordedExchange:
-        """Its request was sent when the last thing was heard."""
+        """Start a new exchange. Its request is taken to have been sent at the time of the last line."""
         if self.current:
             self.complete.append(self.current)
         self.current = RecordedExchange([_NO_ANSWER], self._opening, model=model, asked_at=self._clock)
@@ -51,7 +51,7 @@ class Lineage:
 
     def extend_answer(self, part: Answer, timestamp: Any) -> None:
         assert self.current
-        self.tick(timestamp)
+        self.advance_clock(timestamp)
         said = self.current.messages[0]
         self.current.messages[0] = Message(
             Role.ASSISTANT, said.text + part.text, said.calls + part.calls, reasoning=said.reasoning + part.reasoning
@@ -69,7 +69,7 @@ class Lineage:
         return self._opening is not None
 
     def close(self) -> Iterator[RecordedExchange]:
-        """All that has not been taken yet."""
+        """Yields the exchanges that have not been taken yet."""
         yield from self.complete
         if self.current:
             yield self.current

@@ -71,7 +71,7 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
         return UnreadablePart(place, "nested too deeply")
     except UnreadableError:
         return UnreadablePart(place, _NO_CONVERSATION)
-    # A provider would have refused it. Read as it stands, the message would silently drop out of the run.
+    # A provider would have refused an unknown role. Here the message would silently drop out of the run.
     for number, speaker in enumerate(codec.read(_SPEAKERS, history) or (), 1):
         if speaker.role is not None and speaker.role not in _ROLES:
             cause = f'message {number} has the role "{speaker.role}"; expected {", ".join(_ROLES)}'

@@ -17,7 +17,7 @@ from loopstop.dialects import codec
 
 T = TypeVar("T")
 
-MAX_PROBLEMS = 20  # that are named for one session's file
+MAX_PROBLEMS = 20  # damaged lines that are named for one session's file; the rest are only counted
 
 _ANYTHING = Decoder(Raw)
 
@@ -36,7 +36,7 @@ class SessionLines:
         self._unnamed = 0
 
     def decoded(self, decoder: Decoder[T]) -> Iterator[T]:
-        """A line of another shape is of an unknown kind, and no problem. Nor is a last line that has no end yet."""
+        """Damaged lines are noted as problems. Lines of unknown kinds, and an unfinished last line, are skipped."""
         try:
             for number, line in enumerate(self._lines, 1):
                 if (value := codec.read(decoder, line)) is not None:

@@ -17,7 +17,7 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
     except ValueError:
         share = 0.0
     if not 1e-6 <= share < 1:
-        raise click.BadParameter("expected a percentage with its sign, such as 5%, or a fraction, such as 0.05")
+        raise click.BadParameter("expected a percentage, such as 5%, or a fraction, such as 0.05")
     return share
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from loopstop.analysis import calibration
-from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
+from loopstop.analysis.calibration import RunHealth, RunLimits, Sample, Streak
 from loopstop.analysis.limit_values import as_toml
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
@@ -76,7 +76,7 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
     unknown |= {measure: True for sample in calibration.healthy(samples) for measure in sample.unknown}
     for measure, setting in LIMIT_SETTINGS.items():
         if setting in wanted and spends and unknown.get(measure):
-            raise click.ClickException(f"--limit {setting}: these runs do not record it")
+            raise click.ClickException(f"--limit {setting}: some of these runs do not record it")
     return [
         name for name, setting in LIMIT_SETTINGS.items() if (setting in wanted if wanted else not unknown.get(name))
     ]
@@ -110,7 +110,7 @@ def _summary(samples: Sequence[Sample]) -> str:
     return f"Read {plural(len(samples), 'run')}: {', '.join(parts)}."
 
 
-def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterator[str]:
+def _comparison(samples: Sequence[Sample], budget: RunLimits, kind: str) -> Iterator[str]:
     """The limits beside those of the percentile rule, and what each would have done to these runs."""
     usual = calibration.by_percentile(samples, list(budget))
     costs = [calibration.cost_of(each, samples) for each in (budget, usual, {})]
@@ -133,8 +133,8 @@ def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterato
 def _recoveries(streak: Streak) -> str:
     if not streak.recoveries:
         return "No tool recovered from a result judged useless, so this stays as it is."
-    latest = plural(streak.latest, "result")
-    return f"Tools recovered {plural(streak.recoveries, 'time')}, at the latest after {latest} judged useless."
+    longest = plural(streak.longest, "result")
+    return f"Tools recovered {plural(streak.recoveries, 'time')}, at the latest after {longest} judged useless."
 
 
 def _percent(share: float) -> str:

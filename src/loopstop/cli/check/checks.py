@@ -26,7 +26,7 @@ from loopstop.store import StoreError, issued_keys, opened_store
 from loopstop.store.engines.engine import printable_name
 from loopstop.store.issued_keys import IssuedKey
 
-UPSTREAM_PATIENCE = 5.0  # seconds
+UPSTREAM_TIMEOUT = 5.0  # seconds
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
@@ -40,18 +40,18 @@ def run_checks(options: Options, key: str | None, offline: bool) -> None:
     settings = load(options, provider_keys=True)
     stored, issued = asyncio.run(_store(settings))
     policy = _policy_text(settings, key, issued or [])
-    findings = [
+    results = [
         CheckResult("ok", "configuration", str(options.config or "no file; the defaults apply")),
-        *_doubts(settings, issued),
+        *_ineffective_settings(settings, issued),
         stored,
         *([] if offline else asyncio.run(_upstreams(settings))),
         _model(settings, offline),
     ]
     click.echo(f"{policy}\n")
-    for finding in findings:
-        grade = click.style(f"{finding.grade:8}", fg=_COLOURS[finding.grade])
-        click.echo(f"{grade} {finding.subject:14} {finding.text}")
-    if any(finding.grade == "failed" for finding in findings):
+    for result in results:
+        grade = click.style(f"{result.grade:8}", fg=_COLOURS[result.grade])
+        click.echo(f"{grade} {result.subject:14} {result.text}")
+    if any(result.grade == "failed" for result in results):
         raise SystemExit(1)
 
 
@@ -61,12 +61,12 @@ def _policy_text(config: Config, key: str | None, issued: list[IssuedKey]) -> st
     names = {*config.keys, *(each.name for each in issued)}
     if key in names:
         return policy_as_toml(config.policy_of("", key), ("keys", key, "policy"))
-    # Not repeated here: it may be the key itself.
+    # The error does not quote the option, since the user may have given the secret key instead of its name.
     advice = suggestion(key, names) if names else "none is configured or issued"
     raise click.ClickException(f"--key: no key has that name; {advice}")
 
 
-def _doubts(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckResult]:
+def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckResult]:
     """Settings that are valid, but would do nothing."""
     in_use = {key.name for key in issued or () if key.revoked_at is None}
     for name, key in config.keys.items():
@@ -131,7 +131,7 @@ async def _upstreams(config: Config) -> list[CheckResult]:
     named = (upstream for upstream in config.upstreams.values() if not upstream.assumed or upstream.holds_key)
     by_keys = (config.upstreams[key.upstream] for key in config.keys.values() if key.upstream)
     in_use = dict.fromkeys((config.upstream, config.anthropic_upstream, *named, *by_keys))
-    connector, timeout = aiohttp.TCPConnector(ssl=ssl_context()), aiohttp.ClientTimeout(UPSTREAM_PATIENCE)
+    connector, timeout = aiohttp.TCPConnector(ssl=ssl_context()), aiohttp.ClientTimeout(UPSTREAM_TIMEOUT)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
         return await asyncio.gather(*(_upstream(client, config, upstream) for upstream in in_use))
 

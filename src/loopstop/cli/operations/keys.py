@@ -52,7 +52,7 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
     settings = load(Options(config=config, db=db))
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise click.ClickException(
-            "a key's name can have up to 64 letters, digits and . _ @ -, and starts with a letter or digit"
+            "a key's name can have up to 64 letters, digits and . _ @ -, and cannot start with . @ or -"
         )
     if upstream is not None and upstream not in settings.upstreams:
         advice = suggestion(upstream, settings.upstreams)
@@ -104,7 +104,7 @@ def revoke(name: str, config: Path | None, db: str | None) -> None:
     if not with_store(settings, lambda store: issued_keys.revoke(store, name, time.time())):
         names = [key.name for key in with_store(settings, issued_keys.every) if key.revoked_at is None]
         advice = suggestion(name, names) if names else "this store has none"
-        raise click.ClickException(f"no issued key in use has that name; {advice}")
+        raise click.ClickException(f"no active issued key has that name; {advice}")
     click.echo(f'Revoked the key "{name}".')
 
 

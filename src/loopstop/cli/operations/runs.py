@@ -35,7 +35,7 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
     "--reason",
     type=click.Choice([each.value for each in Reason if each], case_sensitive=False),
     metavar="REASON",
-    help="List only runs stopped for this reason, such as loop, useless or dollars.",
+    help="List only runs that were stopped, or are under suspicion, for this reason, such as loop or dollars.",
 )
 @key_option("List only the runs of this key.")
 @click.option(
@@ -44,10 +44,12 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
 @click.option(
     "--asked",
     is_flag=True,
-    help="List only observed runs where the guard would have asked a model whether they were stuck, and no more.",
+    help="List only observed runs on which a second opinion would have been asked, and no stop made.",
 )
 @click.option("--finished", is_flag=True, help="List only runs that the agent finished, whatever their status.")
-@click.option("--rescue", is_flag=True, help="List only runs in which a rescue began, would have, or could not.")
+@click.option(
+    "--rescue", is_flag=True, help="List only runs where a rescue began, would have begun, or could not begin."
+)
 @click.option(
     "--limit",
     "-n",
@@ -78,7 +80,8 @@ def command(
 ) -> None:
     """List runs, the newest first.
 
-    SEARCH is a run's or a session's id, or part of the name of a session, key or model, in any letter case.
+    SEARCH is a session's id, a run's id or its last six or more digits, or part of the name of a session, key or model,
+    in any letter case.
     """
     wanted = RunFilter(
         status=Status(status) if status else None,

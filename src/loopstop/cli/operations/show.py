@@ -139,19 +139,19 @@ def _text(label: str, text: str) -> Iterator[str]:
 
 
 def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
-    """It comes last, where a terminal leaves it in view."""
+    """The stop and what followed it. They come last, so that they stay in view on a terminal."""
     run, session = timeline.run, timeline.session
     if run.stopped_at:
         yield ""
         yield paragraph(sentences.verdict(run), fg="red" if run.enforced else "magenta", bold=True)
         marked = f"It is marked {run.review}." if run.review else ""
-        details = run.finding, sentences.sequel(run), sentences.without_embeddings(run), marked
+        details = run.finding, sentences.afterwards(run), sentences.without_embeddings(run), marked
         yield paragraph(" ".join(filter(None, details)))
         if _goes_on_with_a_message(run, session):
             yield paragraph("To continue, send the agent a new message. That starts a new run.")
         if not run.review and run.reason is not Reason.OPERATOR:
             yield paragraph("If this stop was wrong, add --mark wrong to see the setting that prevents it.", dim=True)
-    if notes := list(sentences.standing(run, session, now)):
+    if notes := list(sentences.notes(run, session, now)):
         yield from ("", *map(note, notes))
     if timeline.remedy:
         yield from ("", paragraph("This setting would have let it pass:", bold=True), "")

@@ -17,7 +17,7 @@ id_argument = click.argument("words", metavar="ID", nargs=-1, required=True)
 
 
 async def find_run(source: Source, words: tuple[str, ...]) -> int:
-    """For a session, its latest run."""
+    """The id of the run that is meant. For a session, that is its latest run."""
     text = " ".join(words).strip()
     if run := await _run_in(source.store, text):
         return run[0]
@@ -45,7 +45,7 @@ async def _run_in(store: Store, text: str) -> tuple[int, str] | None:
 
 
 async def _session_in(source: Source, text: str) -> str:
-    """By its id or its whole name. A name may fit several: of other keys, or in another letter case."""
+    """Finds a session by its id or its whole name. Several may have that name, under other keys or in other cases."""
     if rows := await source.store.read("SELECT id FROM sessions WHERE id = ?", search.session_id_in(text)):
         return str(rows[0][0])
     named, patterns = search.sessions_named(text)

@@ -52,7 +52,7 @@ def table(
     numbers: Collection[str] = (),
     narrow: Iterable[str] | None = None,
 ) -> str:
-    """The last column wraps. Where the others do not fit, each row gets lines of its own: those of `narrow`."""
+    """The last column wraps. If the others do not fit, each row becomes a few lines, which `narrow` may supply."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     last_starts = sum(widths[:-1]) + len(_GAP) * (len(widths) - 1)

@@ -23,11 +23,11 @@ from loopstop.config import Config
 
 T = TypeVar("T")
 
-MAX_HELD = 100  # problems of a file in a folder, before its first transcript
+MAX_HELD = 100  # problems held back until a file found in a folder proves to have transcripts
 
 
 class Transcripts(Generic[T]):
-    """What `work` makes of each transcript, in the order of the files. It may run in another process."""
+    """Yields what `work` makes of each transcript, in the order of the files. `work` may run in another process."""
 
     def __init__(self, paths: Sequence[Path], config: Config, work: Callable[[Transcript], T]) -> None:
         self._paths, self._job = paths, Job(work, RecordedPrices(config))
@@ -47,18 +47,18 @@ class Transcripts(Generic[T]):
                 self._report(found)
         # The workers are forked first, since the bar has a thread.
         with ReaderPool(self._job, files) as workers, self._bar(files) as show:
-            current, is_ours, held = None, False, deque[UnreadablePart](maxlen=MAX_HELD)
+            current, is_transcript_file, held = None, False, deque[UnreadablePart](maxlen=MAX_HELD)
             for file, result in workers.results(show):
                 if file is not current:
-                    current, is_ours = file, file.is_named
+                    current, is_transcript_file = file, file.is_named
                     held.clear()
                 if not isinstance(result, UnreadablePart):
-                    is_ours = True
+                    is_transcript_file = True
                 elif result.is_certain:
                     self._report(result)
                 else:
                     held.append(result)
-                while is_ours and held:
+                while is_transcript_file and held:
                     self._report(held.popleft())
                 if not isinstance(result, UnreadablePart):
                     yield result

@@ -15,7 +15,7 @@ MAX_RATES = 256
 
 
 class RecordedPrices:
-    """The price list is slow to import, and plain transcripts have no use for it."""
+    """A `Pricing`. It imports the price list at first use, since that is slow and plain transcripts do not need it."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

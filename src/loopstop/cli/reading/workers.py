@@ -30,13 +30,13 @@ from loopstop.analysis.transcripts.files import File
 T = TypeVar("T")
 
 MAX_WORKERS = 8  # each may load the embedding model
-MIN_SHARE = 2**20  # bytes on disk for each worker; less is read sooner than a process starts
+MIN_SHARE = 2**20  # bytes on disk for each worker; reading less than this is quicker than starting a process
 BATCH = 2**19  # bytes
 MAX_BYTES_WAITING, MAX_JOBS_WAITING = 16 * 2**20, 512
 GC_THRESHOLD = 20_000  # objects; a worker makes many, and hardly any cycles
 REDRAW = 0.1  # seconds
 
-Progress = Callable[[File, int], None]
+ShowProgress = Callable[[File, int], None]
 
 
 class Job(Generic[T]):
@@ -83,10 +83,10 @@ class ReaderPool(Generic[T]):
         if error is BrokenProcessPool:
             raise click.ClickException("a process that was reading the files died; it may have run out of memory")
 
-    def results(self, show: Progress) -> Iterator[tuple[File, T | UnreadablePart]]:
+    def results(self, show: ShowProgress) -> Iterator[tuple[File, T | UnreadablePart]]:
         return self._shared_results(self._pool, show) if self._pool else self._own_results(show)
 
-    def _own_results(self, show: Progress) -> Iterator[tuple[File, T | UnreadablePart]]:
+    def _own_results(self, show: ShowProgress) -> Iterator[tuple[File, T | UnreadablePart]]:
         for file in self._files:
 
             def advance(size: int, file: File = file) -> None:
@@ -95,7 +95,9 @@ class ReaderPool(Generic[T]):
 
             yield from ((file, result) for result in self._job.on_file(file, advance))
 
-    def _shared_results(self, pool: ProcessPoolExecutor, show: Progress) -> Iterator[tuple[File, T | UnreadablePart]]:
+    def _shared_results(
+        self, pool: ProcessPoolExecutor, show: ShowProgress
+    ) -> Iterator[tuple[File, T | UnreadablePart]]:
         waiting: deque[tuple[File, Future[list[Any]], int]] = deque()
         batches, size_waiting = self._batches(), 0
         while True:

@@ -13,7 +13,7 @@ TEXTS_KEPT = 256  # each of the three plays of a run embeds the same texts
 
 class LocalEmbedding:
     def __init__(self, settings: EmbedderSettings) -> None:
-        self.problem = ""  # why it was wanted in vain
+        self.problem = ""  # why the model could not be loaded, if it was needed
         self._settings = settings
         self._vector: Callable[[str], Vectors] | None = None
 

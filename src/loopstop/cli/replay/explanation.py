@@ -16,7 +16,7 @@ from loopstop.guard.records import Action
 LINE = 110  # characters of each thought, call and result
 
 _COLOURS = {Progress.PROGRESS: "green", Progress.STALE: "yellow"}
-_FATES = {
+_HELD_BACK = {
     Action.REFUSAL: "refused: the agent never gets this answer",
     Action.FINISH: "stopped: the model is asked for a closing answer instead",
     Action.STOP: "stopped",
@@ -29,35 +29,35 @@ def explanation(played: Iterable[tuple[RecordedTurn, ReplayedAnswer]]) -> Iterat
     skipped = 0
     # A step is assessed when the next answer is offered.
     current, ahead = tee(played)
-    for (turn, moment), following in zip_longest(current, (moment for _, moment in islice(ahead, 1, None))):
+    for (turn, replayed), following in zip_longest(current, (replayed for _, replayed in islice(ahead, 1, None))):
         if turn.opening is not None:
             yield _task("\n".join([message.text for message in turn.opening if message.role is Role.USER][-1:]))
-        if moment.is_skipped:
+        if replayed.is_skipped:
             skipped += 1
         else:
-            yield from _step(turn, moment, shown_as)
+            yield from _step(turn, replayed, shown_as)
         if skipped and not (following and following.is_skipped):
             yield click.style(f"      The run has {plural(skipped, 'more step')} in the recording.", dim=True)
             skipped = 0
-        if following and following.run != moment.run and turn.is_followed_by_user:
+        if following and following.run != replayed.run and turn.is_followed_by_user:
             yield _task([message.text for message in turn.messages if message.role is Role.USER][-1])
 
 
-def _step(turn: RecordedTurn, moment: ReplayedAnswer, shown_as: dict[int, int]) -> Iterator[str]:
-    number = moment.position + 1
-    for notice in moment.notices:
+def _step(turn: RecordedTurn, replayed: ReplayedAnswer, shown_as: dict[int, int]) -> Iterator[str]:
+    number = replayed.position + 1
+    for notice in replayed.notices:
         yield click.style(f"      notice  {printable(' '.join(notice.split()))}", fg="magenta")
-    if moment.asked:
+    if replayed.asked:
         yield click.style("      opinion a model would be asked here whether the run is stuck", fg="cyan")
-    if moment.action in _FATES:
-        verdict = click.style(f"{_FATES[moment.action]}. {printable(moment.run_state.finding)}", fg="red")
-    elif moment.assessment:
-        shown_as[moment.assessment.number] = number
-        verdict = _verdict(moment.assessment, shown_as)
+    if replayed.action in _HELD_BACK:
+        verdict = click.style(f"{_HELD_BACK[replayed.action]}. {printable(replayed.run_state.finding)}", fg="red")
+    elif replayed.assessment:
+        shown_as[replayed.assessment.number] = number
+        verdict = _verdict(replayed.assessment, shown_as)
     else:
         verdict = "the last step before a rewind" if turn.answer.calls else "the answer to the task"
     yield f"{number:>4}  {verdict}"
-    yield from _content(turn, let_through=moment.action not in _FATES, is_assessed=bool(moment.assessment))
+    yield from _content(turn, let_through=replayed.action not in _HELD_BACK, is_assessed=bool(replayed.assessment))
 
 
 def _verdict(assessment: StepAssessment, shown_as: dict[int, int]) -> str:

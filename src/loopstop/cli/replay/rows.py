@@ -23,7 +23,7 @@ class RunRow(Struct, frozen=True):
     finding: str
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class TranscriptRow(Struct, frozen=True, kw_only=True):
     """Each position is the first in any of its runs. Steps that an earlier file had are left out of the amounts."""
 
     id: str
@@ -47,17 +47,17 @@ class Row(Struct, frozen=True, kw_only=True):
     runs: list[RunRow]
 
 
-def row_of(outcome: ReplayedTranscript, share: Share) -> Row:
+def row_of(outcome: ReplayedTranscript, share: Share) -> TranscriptRow:
     runs, spent, saved = list(map(_run_row, share.runs)), share.spent, share.saved
-    telling = next((run for run in runs if run.stop is not None), runs[-1] if runs else None)
-    return Row(
+    main_run = next((run for run in runs if run.stop is not None), runs[-1] if runs else None)
+    return TranscriptRow(
         id=encodable(outcome.id),
         notice=_first(run.notice for run in runs),
         asked=_first(run.asked for run in runs),
         refusal=_first(run.refusal for run in runs),
         stop=_first(run.stop for run in runs),
-        reason=telling.reason if telling else Reason.NONE,
-        finding=telling.finding if telling else "",
+        reason=main_run.reason if main_run else Reason.NONE,
+        finding=main_run.finding if main_run else "",
         outcome=outcome.recorded_outcome,
         steps=spent.steps,
         tokens=spent.tokens,

@@ -33,7 +33,7 @@ def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
         yield click.style(f"  {_local_time(run.at)}  {printable(run.task)}", dim=True)
     if run.reason:
         yield f"  {REASONS[run.reason]}: {printable(run.finding)}"
-    for play, word in ((Play.EARLIEST, "STUCK"), (Play.LATEST, "WORKING")):
+    for play, word in ((Play.STUCK, "STUCK"), (Play.WORKING, "WORKING")):
         if (other := run.stops.get(play)) != stop:
             without = "ended already" if touched.is_ended(play) else "no stop"
             result = f"stop at step {other.position + 1}" if other else without
@@ -41,7 +41,7 @@ def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
 
 
 def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterator[str]:
-    """Each run is in one group. What may be saved is given on top of what is sure."""
+    """Each run is counted in one group. Savings that depend on an opinion are given on top of the sure ones."""
     spent, about = savings.spent, "about " if savings.is_estimated else ""
     ended = [each for each in savings.touched if each.is_surely_ended]
     others = [each for each in savings.touched if not each.is_surely_ended]
@@ -65,7 +65,7 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
         yield f"  Opinion asked: {plural(len(asked), other)}{remark}"
     for play, assumption in (
         (Play.ASSUMED, "Without an opinion, as on a subscription"),
-        (Play.EARLIEST, "If each is STUCK"),
+        (Play.STUCK, "If each is STUCK"),
     ):
         more = sum((each.saved[play] for each in savings.touched), Amount()) - sure
         runs = sum(each.is_ended(play) for each in asked)
@@ -100,11 +100,11 @@ def _by_outcome(savings: Savings, ended: Sequence[TouchedRun]) -> Iterator[str]:
 
 
 def _largest(touched: Sequence[TouchedRun]) -> Iterator[str]:
-    saving = [each for each in touched if each.saved[Play.EARLIEST].tokens]
+    saving = [each for each in touched if each.saved[Play.STUCK].tokens]
     if len(touched) > LONG_LIST and saving:
         yield "  Most to save:"
-        for each in sorted(saving, key=lambda each: -each.saved[Play.EARLIEST].tokens)[:LARGEST]:
-            yield f"    {printable(each.transcript)}: up to {_cost(each.saved[Play.EARLIEST])}"
+        for each in sorted(saving, key=lambda each: -each.saved[Play.STUCK].tokens)[:LARGEST]:
+            yield f"    {printable(each.transcript)}: up to {_cost(each.saved[Play.STUCK])}"
 
 
 def _saving(touched: TouchedRun, play: Play) -> str:
@@ -117,7 +117,7 @@ def _saved(saved: Amount, spent: Amount, about: str) -> str:
 
 
 def _cost(amount: Amount, share: str = "") -> str:
-    """Tokens without a price never pass for free ones."""
+    """Tokens without a price are marked, so that they do not look free."""
     tokens = f"{count(amount.tokens)} tokens{share}"
     if amount.unpriced == amount.tokens:
         return f"{tokens}, unpriced" if amount.tokens else tokens

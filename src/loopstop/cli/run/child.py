@@ -20,7 +20,7 @@ class AgentProcess:
         pass_signals_to(self._pass_on)
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Raises `OSError`."""
+        """Raises `OSError` if the command cannot be run."""
         self._process = subprocess.Popen(arguments, env=environment, close_fds=False)
         if self._pending_signal:
             self._process.send_signal(self._pending_signal)

@@ -1,4 +1,4 @@
-"""Finds the settings with which Claude Code does not use the base URL that `loopstop run` gives it."""
+"""Finds the settings that make Claude Code ignore the base URL that `loopstop run` gives it."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +18,8 @@ BASE_URL = "ANTHROPIC_BASE_URL"
 _ON = ("1", "true", "yes", "on")
 
 
-def ways_around(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
-    """Any command may start Claude Code, so the environment always counts. Its files count if it is named."""
+def bypasses(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
+    """Any command may start Claude Code, so the environment always counts. Its files count if it is the command."""
     settings = {name: (value, "the environment") for name, value in environment.items() if name != BASE_URL}
     if Path(arguments[0]).stem == "claude":
         home = Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")

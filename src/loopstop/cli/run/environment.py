@@ -1,4 +1,4 @@
-"""What `loopstop run` takes from a command's environment, and what it gives it."""
+"""Points a command's base URLs at the proxy, and makes their former values the proxy's upstreams."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,17 +17,17 @@ AZURE_URLS = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
 _FORWARD_PROXIES = ("http_proxy", "all_proxy")
 
 
-class Adoption(Struct, frozen=True):
+class Redirection(Struct, frozen=True):
     options: Options  # with the upstreams that the command had
     paths: Mapping[str, str]  # the variables to point at the proxy, each with the path that its readers expect
-    left_alone: Sequence[str]  # variables that name a further upstream, whose keys must not go to these
+    left_alone: Sequence[str]  # they name a second upstream, whose keys must not go to the first
 
 
-def adopt(options: Options, config: Config, environment: Mapping[str, str]) -> Adoption:
-    """`config` is what `options` give by themselves. `--upstream` wins over the environment, and that over a file."""
+def redirect(options: Options, config: Config, environment: Mapping[str, str]) -> Redirection:
+    """`config` is loaded from `options`. `--upstream` wins over the environment, which wins over the file."""
     paths = dict.fromkeys(OPENAI_URLS, "/v1") | dict.fromkeys(ANTHROPIC_URLS, "")
     if options.upstream:
-        return Adoption(options, paths, ())
+        return Redirection(options, paths, ())
     given = {name: url for name in (*paths, *AZURE_URLS) if (url := environment.get(name, "").strip().rstrip("/"))}
     uses_openai = given.keys() & OPENAI_URLS or environment.get("OPENAI_API_KEY")
     openai_style = AZURE_URLS if given.keys() & AZURE_URLS and not uses_openai else OPENAI_URLS
@@ -40,11 +40,13 @@ def adopt(options: Options, config: Config, environment: Mapping[str, str]) -> A
         paths |= {name: path for name in names if given.get(name, url) == url}
         upstreams.append(url)
     options = replace(options, upstream=upstreams[0], anthropic_upstream=upstreams[1])
-    return Adoption(options, paths, [name for name in given if name not in paths])
+    return Redirection(options, paths, [name for name in given if name not in paths])
 
 
-def environment_for(adoption: Adoption, config: Config, origin: str, environment: Mapping[str, str]) -> dict[str, str]:
-    changed = dict(environment) | {name: origin + path for name, path in adoption.paths.items()}
+def environment_for(
+    redirection: Redirection, config: Config, origin: str, environment: Mapping[str, str]
+) -> dict[str, str]:
+    changed = dict(environment) | {name: origin + path for name, path in redirection.paths.items()}
     if any(name.lower() in _FORWARD_PROXIES for name in environment):
         exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
         if exempt != "*":

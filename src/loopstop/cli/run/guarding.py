@@ -14,8 +14,8 @@ from loopstop.analysis.wording import duration, printable
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.exit_status import OUTLIVED, STOPPED, cannot_run
 from loopstop.cli.run.child import AgentProcess
-from loopstop.cli.run.claude_code import ways_around
-from loopstop.cli.run.environment import Adoption, adopt, arguments_for, environment_for
+from loopstop.cli.run.claude_code import bypasses
+from loopstop.cli.run.environment import Redirection, arguments_for, environment_for, redirect
 from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
@@ -46,14 +46,14 @@ def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, flags:
     chosen = {name: value for name, value in flags.items() if name not in _READERS}
     options = Options(host="127.0.0.1", port=0, **chosen)
     settings = load(options)
-    adoption = adopt(replace(options, overrides=_overrides(given, [*settings.keys])), settings, ENVIRONMENT)
-    for name in adoption.left_alone:
+    redirection = redirect(replace(options, overrides=_overrides(given, [*settings.keys])), settings, ENVIRONMENT)
+    for name in redirection.left_alone:
         _say(f"warning: ${name} points to a second provider, so requests that use it are not guarded.")
-    for cause in ways_around(arguments, ENVIRONMENT):
+    for cause in bypasses(arguments, ENVIRONMENT):
         _say(f"warning: Claude Code is not guarded, because {printable(cause)}.")
     if problem := missing_library(settings.embedder):
         _say(f"embeddings are unavailable, so the guard only counts repeats: {problem}.")
-    sys.exit(uvloop.run(_run(arguments, adoption, limits, _read("grace", grace))))
+    sys.exit(uvloop.run(_run(arguments, redirection, limits, _read("grace", grace))))
 
 
 def _read(name: str, text: str) -> Any:
@@ -69,11 +69,11 @@ def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, obje
     return {"drain": DRAIN_SECONDS, **own, "keys": dict.fromkeys(keys, own)}
 
 
-async def _run(arguments: Sequence[str], adoption: Adoption, limits: Limits, grace: float) -> int:
+async def _run(arguments: Sequence[str], redirection: Redirection, limits: Limits, grace: float) -> int:
     child, command_budget = AgentProcess(), CommandBudget(limits)
     summary = Summary(command_budget)
-    async with serving.running(adoption.options, summary.add, command_budget, Endpoint) as proxy:
-        environment = environment_for(adoption, proxy.config, proxy.url, ENVIRONMENT)
+    async with serving.running(redirection.options, summary.add, command_budget, Endpoint) as proxy:
+        environment = environment_for(redirection, proxy.config, proxy.url, ENVIRONMENT)
         try:
             child.start(arguments_for(arguments, proxy.url), environment)
         except OSError as error:

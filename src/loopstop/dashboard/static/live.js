@@ -1,10 +1,10 @@
 // Keeps a page up to date and sends its forms, changing only what differs: focus, selection and place stay.
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");
-const PATIENCE = 15_000; // milliseconds
+const TIMEOUT = 15_000; // milliseconds
 let latest = Promise.resolve();
 
-// The node from `from` on that `next` is the new version of. Nodes are never moved, which would take their focus.
+// Finds the old version of `next` among `from` and its later siblings. Nodes are never moved: they would lose focus.
 function counterpart(from, next) {
   if (next.nodeType !== Node.ELEMENT_NODE) return from?.nodeType === next.nodeType ? from : null;
   for (let node = from; node; node = node.nextSibling) {
@@ -50,7 +50,7 @@ function firstRowInView() {
 }
 
 async function show(url, options, row) {
-  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(PATIENCE) });
+  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT) });
   if (response.status === 401) return location.reload();
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");

@@ -22,7 +22,7 @@ DAYS = 7
 MAX_DAYS = 3_660
 KEYS = 12
 MAX_KEYS = 500
-LATEST = 5  # stops, and stalled runs
+LATEST = 5  # how many stops, and how many stalled runs, are listed
 
 
 class Stops(Struct, frozen=True):

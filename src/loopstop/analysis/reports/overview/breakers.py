@@ -30,7 +30,7 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
 
 
 async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: float) -> list[OpenBreaker]:
-    """One whose probe has long been due is left out: nobody is calling that tool."""
+    """A breaker whose probe has long been due is left out: nobody is calling that tool."""
     since = now - ACTIVE_FOR
     breakers = [*await _in_proxy(store, names, since), *await _in_relays(store, since)]
     return sorted(breakers, key=lambda each: (each.tool, each.target, each.server or "", each.session_name))

@@ -40,7 +40,7 @@ class Observed(Struct, frozen=True, kw_only=True):
 async def read_observed(
     store: Store, config: Config, names: Mapping[str, NamedKey], now: float, first_id: int, most_keys: int
 ) -> Observed:
-    """For the runs from this id on."""
+    """Covers the runs from `first_id` on."""
     would_stop = status_conditions(now)[Status.WOULD_STOP]
     savings = ", ".join(f"SUM({each})" for each in SPENT_SINCE)
 

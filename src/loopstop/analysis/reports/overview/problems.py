@@ -13,7 +13,7 @@ from loopstop.guard.policy import UNLIMITED
 from loopstop.store.accounts import day_of
 from loopstop.store.base import Store
 
-FAILURES = 3  # of one key's requests in a row, unless none has succeeded today
+FAILURES = 3  # a key is failing after this many failed requests in a row, or after one if none has succeeded today
 REMEMBERED = 3600.0  # seconds: agents give up, so the request that would show a recovery may never come
 
 
@@ -36,7 +36,7 @@ class Problems(Struct, frozen=True):
 
 
 async def read_problems(store: Store, config: Config, now: float) -> Problems:
-    """For a page that has not read the keys already."""
+    """Reads the keys first. A caller that already has them uses `problems_of`."""
     policies = (config.policy, *(key.policy for key in config.keys.values()))
     has_budgets = any(policy.day != UNLIMITED or policy.month != UNLIMITED for policy in policies)
     names = await read_key_names(store, config)

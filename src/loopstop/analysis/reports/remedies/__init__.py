@@ -57,7 +57,7 @@ async def _stop_before_lock(store: Store, config: Config | None, now: float, run
 
 
 def _toml(settings: Settings, key: NamedKey) -> str:
-    """For the key alone, if it has a name to set a policy by."""
+    """The settings go in the key's own policy if the key has a name, and otherwise in the global one."""
     has_entry = key.status in (KeyStatus.ISSUED, KeyStatus.REVOKED, KeyStatus.CONFIGURED)
     policy = ("keys", key.name, "policy") if has_entry else ("policy",)
     tables = groupby(sorted(settings, key=lambda path: path[:-1]), key=lambda path: path[:-1])

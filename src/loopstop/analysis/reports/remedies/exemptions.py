@@ -31,7 +31,7 @@ _REPEATED = (Progress.STALE, Progress.REFUSED)
 
 
 async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
-    """Every tool that repeated is allowed to: with only one allowed, another signal would often stop the run."""
+    """Lets every tool that repeated do so. With only one exempted, another signal would often stop the run."""
     stop = run.stopped_step or 0
     sql = f"SELECT readings FROM turns WHERE run = ? AND step > ? {IN_ORDER} LIMIT {MAX_TURNS}"
     rows = await store.read(sql, int(run.id), stop - STEPS_BEFORE)
@@ -93,7 +93,7 @@ def _is_suspect(trace: Trace, reason: Reason) -> bool:
 
 
 def entry_for(call: CallAssessment) -> str:
-    """The entry under `tools` that the call has by an argument, or else a pattern for its tool's name alone."""
+    """The entry under `tools` for a call: the one that matched its arguments, or else its tool's name, escaped."""
     if split_pattern(call.rule)[1] is not None:
         return call.rule
     return re.sub(r"[()]", "?", glob.escape(call.tool[:MAX_NAME])) + "*" * (len(call.tool) > MAX_NAME)

@@ -20,9 +20,11 @@ from loopstop.store.links import decode_turn_state
 
 Settings = dict[SettingPath, str]  # values as TOML spells them, by their place in a policy
 
-MARGIN = 1.5  # times what a finished run needed
-AMPLE = 20  # times what an unfinished run had needed so far, up to the default limit...
-AT_LEAST = 2  # ...and at least this many times
+# A finished run gets MARGIN times what it needed. An unfinished one gets AMPLE times what it had needed so far, capped
+# at the default limit, but never less than AT_LEAST times.
+MARGIN = 1.5
+AMPLE = 20
+AT_LEAST = 2
 
 # In the order of `Spend` and `Limits`. Each value is the name of the setting.
 _MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME)
@@ -49,7 +51,7 @@ async def higher_limits(store: Store, key: NamedKey, run: Run) -> Settings:
 
 
 def _had_default_dollars(key: NamedKey, run: Run) -> bool:
-    """Its spend is checked too, since a command that was given no configuration sees only the defaults."""
+    """Whether the run had the default dollar limit. Its spend must fit that, since no --config may have been given."""
     default = BALANCED.run.money or 0
     was_near = AT_LEAST * run.spend.dollars * DOLLAR > default
     return was_near and key.policy.run.money == default and not key.policy.needs_price

@@ -26,9 +26,9 @@ from loopstop.store.base import Row, Store
 from loopstop.store.links import decode_notices, decode_turn_state
 
 WINDOW = 200  # steps on a page
-MAX_STEPS = 1_000  # where the first is given, as by a page that grows while it is read
+MAX_STEPS = 1_000  # when `first` is given, as it is by a page that grows while it is read
 CONTEXT = 20  # steps shown after the one asked for
-MAX_TURNS = 2_000  # on a page: some frameworks ask again for ever
+MAX_TURNS = 2_000  # turns on a page, since some frameworks keep asking after a stop
 
 _decode_excerpts = msgspec.json.Decoder(dict[int, Excerpt]).decode
 _TURNS = f"""SELECT at, readings, excerpts, step, state, action, reason, finding, notices, refusals, failure, status,
@@ -157,7 +157,7 @@ def _step_of(assessment: StepAssessment, judgments: str, excerpt: Excerpt | None
 def _decisions_of(turns: Sequence[Row], rescues: Mapping[int, RescueTurn]) -> list[Decision]:
     decisions: list[Decision] = []
     for decision in (_decision_of(turn, rescues) for turn in turns):
-        if decisions and _gist(decisions[-1]) == _gist(decision):
+        if decisions and _compared(decisions[-1]) == _compared(decision):
             decisions[-1].times += 1
             decisions[-1].tokens += decision.tokens
             decisions[-1].dollars += decision.dollars
@@ -167,7 +167,7 @@ def _decisions_of(turns: Sequence[Row], rescues: Mapping[int, RescueTurn]) -> li
     return decisions
 
 
-def _gist(each: Decision) -> tuple[object, ...]:
+def _compared(each: Decision) -> tuple[object, ...]:
     return (
         each.after_step,
         each.action,

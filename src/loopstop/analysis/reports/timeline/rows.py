@@ -55,7 +55,7 @@ class TimelineEvent(Struct, frozen=True):
 class TimelineRow(Struct, frozen=True):
     number: int
     step: TimelineStep | None  # None for the start of the run, and for a step that is in another run
-    excerpt: Excerpt | None  # the step's, to be read
+    excerpt: Excerpt | None  # the step's, made readable
     tokens: int  # this and dollars: of the requests that produced the step's answer
     dollars: float
     estimated: bool
