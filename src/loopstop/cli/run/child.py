@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from loopstop.mcp.stdio.child import pass_signals_to
+from loopstop.mcp.stdio.child import pass_signals_to, shell_status
 
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
@@ -35,8 +35,7 @@ class AgentProcess:
 
             self.outlived = True
             await end_tree(self._process.pid)
-        status = await exited
-        return 128 - status if status < 0 else status
+        return shell_status(await exited)
 
     def _pass_on(self, number: int) -> None:
         if self._process is None:
