@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from loopstop.analysis.calibration import Demand, RunHealth, Sample, largest
 from loopstop.analysis.repeats import Repeats
+from loopstop.analysis.reports.search import of_key_named
 from loopstop.analysis.transcripts import Origin, Transcript
+from loopstop.config import Config
 from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate, to_go_on
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import BUDGET_REASONS
@@ -28,11 +30,11 @@ _RUNS = """SELECT r.stopped_at, r.reason, r.review, r.enforced, r.judgments, r.m
 
 
 async def stored_samples(
-    store: Store, key_name: str | None, prices: Callable[[str, int], tuple[float, float]]
+    store: Store, key_name: str | None, prices: Callable[[str, int], tuple[float, float]], config: Config | None = None
 ) -> list[Sample]:
     """Every run, or those of one key. `prices` takes a model's name and a prompt's size."""
-    sql, arguments = (_RUNS, ()) if key_name is None else (f"{_RUNS} AND r.key_name = ?", (key_name,))
-    rows = await store.read(sql, time.time() - MAX_GAP, *arguments)
+    of_key, arguments = ("1 = 1", ()) if key_name is None else await of_key_named(store, config, key_name)
+    rows = await store.read(f"{_RUNS} AND {of_key}", time.time() - MAX_GAP, *arguments)
     samples = []
     for stopped_at, reason, review, enforced, judgments, model, tokens, seconds, *columns in rows:
         spent = Spend(*columns)
@@ -62,7 +64,7 @@ class TranscriptSample(Struct, frozen=True):
 
 
 def transcript_sample(transcript: Transcript) -> TranscriptSample:
-    """It is healthy unless its `outcome` says otherwise, or the proxy ended it."""
+    """A transcript is healthy unless its `outcome` says otherwise, or the proxy ended it."""
     demand, spent, unknown, ending = Demand(has_tools=transcript.recording.has_tools), Spend(), set(), None
     keys, tokens, money = array("q"), array("q"), array("q")
     for turn in transcript.recording.turns:
@@ -89,7 +91,7 @@ def transcript_sample(transcript: Transcript) -> TranscriptSample:
 def independent_samples(found: Iterable[TranscriptSample]) -> list[Sample]:
     """A session makes one sample with its sub-agents, and with the sessions that resume or fork it."""
     samples: list[Sample] = []
-    repeats, places = Repeats(), dict[str, int]()  # in `samples`, by session
+    repeats, places = Repeats(), dict[str, int]()  # each session's index in `samples`
     for each in found:
         sample, session = each.sample, each.origin.session
         if not session:

@@ -1,6 +1,5 @@
 """Works out a run budget from past runs, and prints it as TOML."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil
@@ -9,17 +8,18 @@ from pathlib import Path
 import click
 
 from loopstop.analysis import calibration
-from loopstop.analysis.calibration import Budget, RunHealth, Sample, Streak
+from loopstop.analysis.calibration import RunHealth, RunLimits, Sample, Streak
+from loopstop.analysis.limit_values import as_toml
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
-from loopstop.cli.options import existing_store
+from loopstop.cli.opening import with_existing_store
 from loopstop.cli.reading import Transcripts
 from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
 from loopstop.config.spelling import LIMIT_SETTINGS
 from loopstop.config.tables import dotted
-from loopstop.guard.spending.spend import DOLLAR, dollars_of
+from loopstop.guard.spending.spend import DOLLAR
 
 
 def print_budget(
@@ -27,7 +27,7 @@ def print_budget(
 ) -> None:
     settings, guarantee = load(options), Guarantee(risk, confidence)
     transcripts = Transcripts(paths, settings, transcript_sample)
-    samples = independent_samples(transcripts) if paths else asyncio.run(_from_store(settings, key))
+    samples = independent_samples(transcripts) if paths else _from_store(settings, key)
     measures = _measures(samples, wanted)
     if not any(sample.health is RunHealth.HEALTHY for sample in samples):
         raise click.ClickException(
@@ -52,16 +52,17 @@ def print_budget(
         f"useless_streak = {streak.length}",
         f"\n[{table}.run]",
         f"# {promise}",
-        *(f"{LIMIT_SETTINGS[measure]} = {_as_toml(measure, limit)}" for measure, limit in budget.items()),
+        *(f"{LIMIT_SETTINGS[measure]} = {as_toml(measure, limit)}" for measure, limit in budget.items()),
     ]
     click.echo("\n".join(lines))
     transcripts.fail_if_skipped()
 
 
-async def _from_store(config: Config, key: str | None) -> list[Sample]:
-    prices = RecordedPrices(config)
-    async with existing_store(config.db, "name one with --db, or give transcripts") as store:
-        return await stored_samples(store, key, prices.token_prices)
+def _from_store(config: Config, key: str | None) -> list[Sample]:
+    prices = RecordedPrices(config).token_prices
+    return with_existing_store(
+        config, lambda store: stored_samples(store, key, prices, config), "name one with --db, or give transcripts"
+    )
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
@@ -75,7 +76,7 @@ def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:
     unknown |= {measure: True for sample in calibration.healthy(samples) for measure in sample.unknown}
     for measure, setting in LIMIT_SETTINGS.items():
         if setting in wanted and spends and unknown.get(measure):
-            raise click.ClickException(f"--limit {setting}: these runs do not record it")
+            raise click.ClickException(f"--limit {setting}: some of these runs do not record it")
     return [
         name for name, setting in LIMIT_SETTINGS.items() if (setting in wanted if wanted else not unknown.get(name))
     ]
@@ -109,14 +110,14 @@ def _summary(samples: Sequence[Sample]) -> str:
     return f"Read {plural(len(samples), 'run')}: {', '.join(parts)}."
 
 
-def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterator[str]:
+def _comparison(samples: Sequence[Sample], budget: RunLimits, kind: str) -> Iterator[str]:
     """The limits beside those of the percentile rule, and what each would have done to these runs."""
     usual = calibration.by_percentile(samples, list(budget))
     costs = [calibration.cost_of(each, samples) for each in (budget, usual, {})]
     healthy = len(calibration.healthy(samples))
     rows = [["", kind, f"{calibration.PERCENTILE}th percentile + {calibration.MARGIN:.0%}", "no limits"]]
     rows += [
-        [LIMIT_SETTINGS[name], *(_as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget
+        [LIMIT_SETTINGS[name], *(as_toml(name, each[name]).strip('"') for each in (budget, usual))] for name in budget
     ]
     stopped = [cost.healthy_stopped for cost in costs[:2]]
     rows.append(["healthy stopped, at most", *(f"{runs:,} ({runs / healthy:.1%})" for runs in stopped)])
@@ -132,17 +133,8 @@ def _comparison(samples: Sequence[Sample], budget: Budget, kind: str) -> Iterato
 def _recoveries(streak: Streak) -> str:
     if not streak.recoveries:
         return "No tool recovered from a result judged useless, so this stays as it is."
-    latest = plural(streak.latest, "result")
-    return f"Tools recovered {plural(streak.recoveries, 'time')}, at the latest after {latest} judged useless."
-
-
-def _as_toml(measure: str, limit: int) -> str:
-    if measure == "money":
-        return f"{dollars_of(limit):f}"
-    if measure == "seconds":
-        minutes, seconds = divmod(limit, 60)
-        return f'"{minutes}m{seconds}s"' if minutes else f'"{seconds}s"'
-    return f"{limit:_}" if limit >= 10_000 else str(limit)
+    longest = plural(streak.longest, "result")
+    return f"Tools recovered {plural(streak.recoveries, 'time')}, at the latest after {longest} judged useless."
 
 
 def _percent(share: float) -> str:

@@ -14,14 +14,15 @@ from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
 from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
 from loopstop.analysis.wording import ago, duration, plural, printable
-from loopstop.cli.operations.target import Source, find_run, id_argument, with_store
+from loopstop.cli.operations.source import Source, with_source
+from loopstop.cli.operations.target import find_run, id_argument
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
 from loopstop.cli.options import config_option, db_option
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import Outcome, Progress
-from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.guard.verdicts import Reason
 from loopstop.store.controls import Mark, mark_stop
 
 INDENT = 6  # the columns of a step's number
@@ -68,7 +69,7 @@ def command(
         # The proxy's options win over its file, so only the store knows whether it enforces.
         return replace(timeline, session=await read_session(source.store, timeline.run.session))
 
-    timeline = with_store(config, db, read)
+    timeline = with_source(config, db, read)
     if as_json:
         write_json(timeline)
     else:
@@ -138,19 +139,19 @@ def _text(label: str, text: str) -> Iterator[str]:
 
 
 def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
-    """It comes last, where a terminal leaves it in view."""
+    """The stop and what followed it. They come last, so that they stay in view on a terminal."""
     run, session = timeline.run, timeline.session
     if run.stopped_at:
         yield ""
         yield paragraph(sentences.verdict(run), fg="red" if run.enforced else "magenta", bold=True)
-        degraded = "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
         marked = f"It is marked {run.review}." if run.review else ""
-        yield paragraph(" ".join(filter(None, (run.finding, sentences.sequel(run), degraded, marked))))
+        details = run.finding, sentences.afterwards(run), sentences.without_embeddings(run), marked
+        yield paragraph(" ".join(filter(None, details)))
         if _goes_on_with_a_message(run, session):
             yield paragraph("To continue, send the agent a new message. That starts a new run.")
         if not run.review and run.reason is not Reason.OPERATOR:
             yield paragraph("If this stop was wrong, add --mark wrong to see the setting that prevents it.", dim=True)
-    if notes := list(sentences.standing(run, session, now)):
+    if notes := list(sentences.notes(run, session, now)):
         yield from ("", *map(note, notes))
     if timeline.remedy:
         yield from ("", paragraph("This setting would have let it pass:", bold=True), "")

@@ -3,7 +3,6 @@
 In a pipe no line is wrapped, so that grep finds it whole.
 """
 
-import os
 import shutil
 import sys
 import textwrap
@@ -53,7 +52,7 @@ def table(
     numbers: Collection[str] = (),
     narrow: Iterable[str] | None = None,
 ) -> str:
-    """The last column wraps. Where the others do not fit, each row gets lines of its own: those of `narrow`."""
+    """The last column wraps. If the others do not fit, each row becomes a few lines, which `narrow` may supply."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     last_starts = sum(widths[:-1]) + len(_GAP) * (len(widths) - 1)
@@ -78,5 +77,5 @@ def _record(headings: Sequence[str], row: Sequence[str]) -> str:
 
 
 def _styled(text: str, **style: Any) -> str:
-    """`click.echo` takes styles out for a pipe."""
-    return click.style(text, **style) if any(style.values()) and not os.environ.get("NO_COLOR") else text
+    """`click.echo` takes styles out for a pipe, and under NO_COLOR."""
+    return click.style(text, **style) if any(style.values()) else text
