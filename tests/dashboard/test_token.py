@@ -48,3 +48,10 @@ async def test_an_empty_file_closes_the_dashboard_and_not_the_proxy(file, start_
     assert (await make_agent(proxy).run()).action == "pass"
     with pytest.raises(ConfigError, match="16 characters"):
         token_in(file)
+
+
+async def test_a_token_too_short_to_be_one_refuses_no_request(file, start_proxy, make_agent):
+    file.write_text("test\n")
+    proxy = await start_proxy(dashboard={"token_file": str(file)})
+
+    assert (await make_agent(proxy, key="test").run()).action == "pass"

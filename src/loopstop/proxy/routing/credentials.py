@@ -5,8 +5,9 @@ from collections.abc import Container, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from loopstop.config import Config, Upstream
+from loopstop.config import Config, ConfigError, Upstream
 from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
+from loopstop.dashboard.token import read_admin_token
 from loopstop.proxy.routing.azure import deployment_in
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, Caller, DeniedError
 from loopstop.proxy.routing.subscriptions import CHATGPT
@@ -22,10 +23,10 @@ def refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
 
 @lru_cache(maxsize=1)
 def cached_admin_token(file: Path, second: int) -> str:
-    """Read once a second at most. Any process may create or replace it."""
+    """Read once a second at most. Any process may create or replace it. Empty while there is no valid token."""
     try:
-        return file.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except OSError:
+        return read_admin_token(file)
+    except ConfigError:
         return ""
 
 
