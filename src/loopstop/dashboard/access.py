@@ -17,7 +17,7 @@ from msgspec import Struct
 from loopstop.config import ConfigSource
 from loopstop.dashboard.render import AnyRequest
 from loopstop.dashboard.token import admin_token
-from loopstop.telemetry.sites import is_own_host, is_own_origin
+from loopstop.telemetry.sites import site_problem
 from loopstop.telemetry.urls import ROOT, public_origin
 
 Connection = ASGIConnection[Any, Any, Any, Any]
@@ -41,12 +41,9 @@ class Access:
 
     async def require_own_site(self, connection: Connection, _: BaseRouteHandler) -> None:
         """Another site can point a name of its own at this address, or make the operator's browser send a form."""
-        config = self._source.current
-        host, origin = connection.headers.get("host", "").lower(), connection.headers.get("origin")
-        if not is_own_host(config, host):
-            raise PermissionDeniedException("The dashboard is not served under this name. Add it to dashboard.hosts.")
-        if origin is not None and not is_own_origin(config, host, origin):
-            raise PermissionDeniedException("This request came from another site.")
+        headers = connection.headers
+        if problem := site_problem(self._source.current, headers.get("host", ""), headers.get("origin")):
+            raise PermissionDeniedException(problem)
 
     async def require_token(self, connection: Connection, _: BaseRouteHandler) -> None:
         scheme, _space, token = connection.headers.get("authorization", "").partition(" ")

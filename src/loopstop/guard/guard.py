@@ -240,7 +240,7 @@ class Guard:
 
     def _take_probes(self, reply: Answered) -> Generator[Command, Any, Sequence[Verdict]]:
         """The verdicts on those open circuits of an answer whose probe another run has."""
-        opened = {breaker.circuit for breaker in self._breakers.values() if breaker.open_until is not None}
+        opened = {breaker.circuit for breaker in self._breakers.values() if breaker.is_open}
         if not opened or not (circuits := opened.intersection(map(circuit, reply.answers[0].calls))):
             return ()
         shut: Sequence[Breaker] = yield commands.TakeProbes(circuits)

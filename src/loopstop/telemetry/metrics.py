@@ -134,10 +134,8 @@ class Metrics:
 
     def note_health(self) -> None:
         """Each worker calls this regularly, since only one of them sees a scrape."""
-        health = self._health()
-        self._degraded.labels("embedder").set(health.embedder not in {"ready", "off"})
-        self._degraded.labels("store").set(bool(health.store_problem))
-        self._degraded.labels("opinions").set(health.opinions_failing)
+        for component, is_degraded in self._health().components().items():
+            self._degraded.labels(component).set(is_degraded)
 
     def exposition(self) -> bytes:
         self.note_health()

@@ -12,14 +12,14 @@ from loopstop.telemetry.urls import public_origin
 
 def site_problem(config: Config, host: str, origin: str | None) -> str:
     """Why a request with these Host and Origin headers is refused. Empty if it is not."""
-    if not is_own_host(config, host):
+    if not _is_own_host(config, host):
         return "Loopstop is not served under this name. Add it to dashboard.hosts."
-    if origin is not None and not is_own_origin(config, host, origin):
+    if origin is not None and not _is_own_origin(config, host, origin):
         return "Loopstop refuses requests whose Origin header names another site."
     return ""
 
 
-def is_own_host(config: Config, host: str) -> bool:
+def _is_own_host(config: Config, host: str) -> bool:
     """`host` is the Host header. An address is always accepted, since no other site can have it."""
     name = _name_in(host)
     if name == "localhost" or _is_address(name):
@@ -27,7 +27,7 @@ def is_own_host(config: Config, host: str) -> bool:
     return bool(name) and name in (urlsplit(public_origin(config)).hostname, *map(_name_in, config.dashboard.hosts))
 
 
-def is_own_origin(config: Config, host: str, origin: str) -> bool:
+def _is_own_origin(config: Config, host: str, origin: str) -> bool:
     own = (public_origin(config), f"http://{host}", f"https://{host}")
     return bool(origin) and origin.lower() in map(str.lower, own)
 
