@@ -53,12 +53,15 @@ def session_name(headers: Mapping[str, str]) -> str | None:
 
 def header_for(name: str) -> str:
     """A session's name as the value of a header."""
-    return quote(name, safe=" !#$&'()*+,/:;=?@[]")
+    return name if name.isascii() and name.isalnum() else quote(name, safe=" !#$&'()*+,/:;=?@[]")
 
 
 def subagent_name(headers: Mapping[str, str]) -> str:
     """Empty for the main agent, and where the client does not say."""
-    return next((headers.get(name) or headers[sign] for sign, name in SUBAGENT_HEADERS if headers.get(sign)), "")
+    for sign, name in SUBAGENT_HEADERS:
+        if headers.get(sign):
+            return headers.get(name) or headers[sign]
+    return ""
 
 
 def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:

@@ -6,7 +6,6 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
-from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,8 +28,6 @@ TASK_KEPT = 1_500  # characters
 # What the fold holds in memory, measured with tracemalloc.
 EMPTY_BYTES, CALL_BYTES, DIGEST_BYTES = 4_000, 600, 75
 
-_STALE_STEPS = attrgetter("stale_steps")
-
 
 class Evidence:
     def __init__(self) -> None:
@@ -47,7 +44,7 @@ class Evidence:
 
     @property
     def loop_count(self) -> int:
-        return max(map(_STALE_STEPS, self._signals.values()))
+        return max([signal.stale_steps for signal in self._signals.values()])
 
     def take_in(
         self, item: Task | Step, policy: Policy, *, after_stop: bool = False

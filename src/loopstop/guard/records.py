@@ -83,7 +83,6 @@ class Record(Struct, frozen=True, kw_only=True):
     spend: Spend = Spend()
     run_spend: Spend = Spend()  # the whole run so far, this turn included
     estimated: bool = False
-    priced_as: str = ""  # the model whose price was used, or ""
     unpriced_tokens: int = 0  # of `spend`, those whose cost is not known
     status: int = 200
     degraded: bool = False  # decided without embeddings

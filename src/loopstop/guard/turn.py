@@ -90,6 +90,10 @@ class Turn:
         return max((suspicion.repetition for suspicion in self._suspicions), default=0.0)
 
     @property
+    def notice_texts(self) -> tuple[str, ...]:
+        return tuple(notice.text for notice in self.notices) if self.notices else ()
+
+    @property
     def is_barred(self) -> bool:
         """Whether what ended the run would also turn away a new one."""
         return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self._given)
@@ -299,7 +303,7 @@ class Turn:
         stronger = self.rescue.model if self._is_rescuing else None
         ask = Ask(
             model=stronger.name if stronger else None,
-            notices=tuple(notice.text for notice in self.notices),
+            notices=self.notice_texts,
             placement=self.fallbacks.placement,
             offer=offer,
             add_finish=always and offer is not Offer.ONLY_FINISH,

@@ -8,8 +8,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from loopstop.guard.tools.breaker import Breaker, has_opened
-from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
+from loopstop.proxy.recent import Recent
 from loopstop.store import Store, StoreError
 from loopstop.store.tools import tool_breakers
 from loopstop.store.tools.tool_breakers import Change, Key

@@ -18,9 +18,9 @@ from loopstop.mcp.calls import Channel, PendingCall
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.input_waits import InputWaits
 from loopstop.mcp.messages import Id, RpcMessage, error_result, id_of
-from loopstop.mcp.recent import Recent
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
+from loopstop.proxy.recent import Recent
 from loopstop.store.tools.tool_events import ToolEvent
 
 DEFAULT_SILENCE = 300.0  # seconds without progress that end a call whose tool has no timeout

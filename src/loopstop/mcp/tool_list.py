@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.messages import LIST, RESERVED, Id, RpcMessage, mapping, message_of, objects_in, own_id
-from loopstop.mcp.recent import Recent
+from loopstop.proxy.recent import Recent
 
 MAX_TOOLS = 20_000
 FRESH_FOR = 300.0  # seconds; a client that does not listen for changes of the list never shows us one

@@ -1,7 +1,6 @@
 """What the parts of the proxy share about one request: who sent it, where it goes, and what serves it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from msgspec import Struct, field
 
@@ -87,8 +86,11 @@ class RequestContext(Struct, frozen=True):
 
     async def end(self, rest: bytes) -> None:
         """Send the rest of the response. A client that reads nothing is given up on."""
-        with suppress(InterruptError), self.cancel_scope.afresh():
-            await self.response.end(rest)
+        try:
+            with self.cancel_scope.afresh():
+                await self.response.end(rest)
+        except InterruptError:
+            return
 
     async def refuse(self, problem: ErrorResponse) -> None:
         """Once a response has begun, the server closes its connection, so that the client sees the break."""

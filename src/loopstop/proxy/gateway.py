@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Mapping
+from functools import partial
 from urllib.parse import unquote
 
 import structlog
@@ -21,13 +22,16 @@ from loopstop.proxy.http.response import ClientResponse
 from loopstop.proxy.metered import relay_fetch, relay_metered
 from loopstop.proxy.passthrough import relay_free
 from loopstop.proxy.relay import Relay
-from loopstop.proxy.routing import keys, routes
+from loopstop.proxy.routing import keys
 from loopstop.proxy.routing.keys import DeniedError
+from loopstop.proxy.routing.router import Router
 
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 LARGE_BODY = 2**20  # bytes
+MAKE_WAY = 0.001  # seconds
 
 _NAMED = re.compile(r"/s/([^/]+)(/.*)", re.DOTALL)
+_FREE = (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
 
 log = structlog.get_logger()
 
@@ -36,6 +40,7 @@ class Gateway:
     def __init__(self, source: ConfigSource, services: Services) -> None:
         self._source = source
         self._services = services
+        self._router = Router(services.ledger.store)
         self._scopes = CancelScopes()
         self._held = bodies.HeldBytes()
 
@@ -49,15 +54,13 @@ class Gateway:
         meant = unquote(path)  # as the provider will read it
         kind = request_type(meant) if method == "POST" else None
         dialect = kind or DIALECTS["messages" if "anthropic-version" in headers else "chat"]
-        first_keep_alive = dialect.keep_alive if frameworks.is_codex(headers) else dialect.first_keep_alive
-        response = ClientResponse(send, first_keep_alive, dialect.keep_alive)
+        response = ClientResponse(send, partial(_keep_alive, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)
         try:
             self._check(headers, raw_headers)
-            caller = await keys.identify(headers, config, self._services.ledger.store, query)
-            destination = routes.destination(config, caller, path, query, headers, method)
+            caller, destination = await self._router.route(config, method, path, query, headers)
             name = name and name[:MAX_NAME_LENGTH]
             context = RequestContext(
                 self._services,
@@ -106,10 +109,14 @@ class Gateway:
                 raise DeniedError(400, "repeated_credentials", f"The request has more than one {repeated} header.")
 
 
+def _keep_alive(dialect: type[Request], headers: Mapping[str, str], has_passed: bool) -> bytes:
+    return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
+
+
 async def _dispatch(context: RequestContext, kind: type[Request] | None, body: bodies.RequestBody) -> None:
     method, path = context.method, context.path
     endpoint = PathKind.CONVERSATION if kind else endpoint_of(method, path)
-    is_free = endpoint in (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
+    is_free = endpoint in _FREE
     if (is_free or endpoint is PathKind.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
         await (relay_free(context, body.chunks()) if is_free else relay_metered(context, endpoint, body.chunks()))
         return
@@ -134,13 +141,18 @@ def _is_upload(headers: Mapping[str, str]) -> bool:
 
 async def _relay_for(context: RequestContext, kind: type[Request], sent: bytes, plain: bytes) -> Relay | None:
     """The relay for a request that can be guarded."""
+    # Each pass over a large body takes milliseconds, so other streams get their turn in between.
+    is_large = len(plain) > LARGE_BODY
     try:
         request = frameworks.as_it_happened(kind(plain))
-        await _make_way(plain)
+        if is_large:
+            await asyncio.sleep(MAKE_WAY)
         relay = Relay(context, request, sent)
-        await _make_way(plain)
+        if is_large:
+            await asyncio.sleep(MAKE_WAY)
         await relay.load()
-        await _make_way(plain)
+        if is_large:
+            await asyncio.sleep(MAKE_WAY)
     except UnreadableError:
         return None
     except (DeniedError, TooDeepError):
@@ -149,9 +161,3 @@ async def _relay_for(context: RequestContext, kind: type[Request], sent: bytes, 
         log.exception("the guard failed on a request, which is relayed unguarded")
         return None
     return relay
-
-
-async def _make_way(body: bytes) -> None:
-    """Each pass over a large body takes milliseconds, so other streams get their turn in between."""
-    if len(body) > LARGE_BODY:
-        await asyncio.sleep(0.001)

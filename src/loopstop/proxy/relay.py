@@ -22,7 +22,6 @@ from loopstop.proxy.asides.opinion import get_opinion
 from loopstop.proxy.context import ErrorResponse, RequestContext, error_response
 from loopstop.proxy.http.cancellation import Cause, InterruptError
 from loopstop.proxy.http.replies import UpstreamError
-from loopstop.proxy.rounds import Round
 from loopstop.proxy.routing.keys import DeniedError
 from loopstop.proxy.sending import Sender
 from loopstop.proxy.sessions.loading import GuardedRequest
@@ -41,14 +40,8 @@ class Relay:
         self._bill = self._guarded.bill
         self._writer = TurnWriter(self._guarded)
         self._sender = Sender(self._guarded, sent)
-        self._error: ErrorResponse | None = (
-            None  # why the latest round has no answer, if the upstream has not said so itself
-        )
+        self._error: ErrorResponse | None = None  # why the latest round has no answer, if the upstream has not said
         self._last_word = False
-
-    @property
-    def _round(self) -> Round:
-        return self._sender.round
 
     async def load(self) -> None:
         try:
@@ -64,12 +57,14 @@ class Relay:
             try:
                 delivery = await self._deliver(await self._follow_commands())
             except (DeniedError, TooDeepError, InterruptError) as error:
-                failure = error_response(error, answering=self._round.reader is not None)
+                failure = error_response(error, answering=self._sender.round.reader is not None)
                 delivery = endings.failed(self._guarded, failure)
             except Exception as fault:
                 self._guard.faults.append(fault)
                 delivery = self._unguarded()
-            if (reader := self._round.reader) and reader.pending:  # the provider goes on, whatever became of the client
+            if (
+                reader := self._sender.round.reader
+            ) and reader.pending:  # the provider goes on, whatever became of the client
                 handles = tuple({*delivery.handles, *reader.handles})
                 delivery = replace(delivery, answer=delivery.answer or Answer(), handles=handles, owed=True)
             if self._guard.faults:
@@ -113,9 +108,9 @@ class Relay:
             case Release():
                 return await self._release(ending.delay)
             case commands.Substitute():
-                return endings.substituted(self._guarded, self._round.reader, ending.answer)
+                return endings.substituted(self._guarded, self._sender.round.reader, ending.answer)
             case commands.Synthesize():
-                return endings.ended(self._guarded, self._round.reader, ending)
+                return endings.ended(self._guarded, self._sender.round.reader, ending)
             case commands.Fail():
                 return endings.turned_away(self._guarded, ending.message, "budget_exceeded")
 
@@ -143,13 +138,13 @@ class Relay:
                 return Interrupted()
             if isinstance(error, InterruptError) and error.cause is not Cause.SILENCE:
                 raise
-            self._error = error_response(error, answering=self._round.reader is not None)
+            self._error = error_response(error, answering=self._sender.round.reader is not None)
             return Failed(self._error.status)
         finally:
             scope.deadline = inf
-        if (reader := self._round.reader) is None:
-            return Failed(self._round.status)
-        if self._round.was_cut:
+        if (reader := self._sender.round.reader) is None:
+            return Failed(self._sender.round.status)
+        if self._sender.round.was_cut:
             return Interrupted()
         answers, is_whole = reader.answers(), not reader.broken and not reader.pending
         self._last_word = is_whole and frameworks.is_last_word(self._request, self._policy, answers[0])
@@ -157,7 +152,7 @@ class Relay:
         return Answered(answers, self._bill.last.output, self._last_word, reader.broken, time.time(), acts_again)
 
     async def _release(self, delay: float) -> Delivery:
-        sent, response = self._round, self._context.response
+        sent, response = self._sender.round, self._context.response
         if self._error:
             return endings.failed(self._guarded, self._error)
         if sent.reader is None and response.begun:
@@ -177,8 +172,8 @@ class Relay:
         answer = reader.answers()[0]
         return Delivery(
             judgment=Judgment.NONE if self._guard.faults else judgment_of(answer),
-            body=self._round.rest(),
-            status=self._round.status,
+            body=self._sender.round.rest(),
+            status=self._sender.round.status,
             answer=None if reader.broken and answer == Answer() else answer,
             handles=reader.handles,
             detour=self._request.detour(self._guarded.detour, answer) if self._may_need_detour else None,
@@ -193,7 +188,7 @@ class Relay:
 
     def _unguarded(self) -> Delivery:
         """After a fault in the relay itself, a whole answer is still delivered."""
-        if (reader := self._round.reader) and reader.ended and not self._error:
+        if (reader := self._sender.round.reader) and reader.ended and not self._error:
             return self._as_it_came(reader)
         error = ErrorResponse(502, "guard_error", "Loopstop had an internal error. Its log has the cause.")
         return endings.failed(self._guarded, error)

@@ -69,7 +69,7 @@ class Round:
         if reader.usage and self._whole:
             return reader.usage
         known = reader.usage or Usage(input=self._prompt)
-        output = max(known.output, self._output_so_far(reader))
+        output = max(known.output, _output_so_far(reader))
         is_exact = reader.usage and output == known.output
         return known if is_exact else replace(known, output=output, money=None, estimated=True)
 
@@ -122,33 +122,39 @@ class Round:
                 self.reader.feed(await self._read_whole(reply))
                 self.reader.close()
                 self._whole = True
-            if self.reader:
+            if self.reader and self.reader.stored_ids:
                 await context.services.ownership.give(context.caller, self.reader.stored_ids)
         finally:
             reply.close()
 
     async def _read_whole(self, reply: Reply) -> bytes:
         parts, size = [], 0
-        while data := await reply.read():
-            self._moved(size := size + len(data))
+        while not reply.is_drained and (data := await reply.read()):
+            self._context.cancel_scope.moved()
+            if (size := size + len(data)) > MAX_HELD:
+                raise self._too_large()
             parts.append(data)
         return b"".join(parts)
 
     async def _read_stream(self, reply: Reply, reader: Reader, is_cut: CutTest | None) -> None:
-        response, size = self._context.response, 0
+        context, size = self._context, 0
+        response, moved, is_issued = context.response, context.cancel_scope.moved, context.caller.issued
         while data := await (_last_bytes(reply) if reader.over else reply.read(self._most)):
-            self._moved(size := size + len(data))
+            moved()
+            if (size := size + len(data)) > MAX_HELD:
+                raise self._too_large()
             passing = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
             if passing and not self._held_whole and not (reader.over and reply.is_drained):
-                await self._context.services.ownership.give(self._context.caller, reader.stored_ids)
+                if is_issued:
+                    await context.services.ownership.give(context.caller, reader.stored_ids)
                 await response.write(passing)
                 size -= len(passing)
             else:
                 self._held.append(passing)
                 if not reader.over and not self._aside:
                     response.keep_alive()
-            if is_cut and not reader.ended and is_cut(self._output_so_far(reader), reader.written, reader.tail):
+            if is_cut and not reader.ended and is_cut(_output_so_far(reader), reader.written, reader.tail):
                 self.was_cut = True
                 return
         errored = reader.broken
@@ -157,15 +163,13 @@ class Round:
             raise UpstreamError(f"The answer from {self._destination.host} ended inside a tool call.")
         self._whole = not reader.broken
 
-    def _output_so_far(self, reader: Reader) -> int:
-        """Text that tokenizes badly still comes at no more than one event a token."""
-        return max(tokens_in(reader.written), reader.events - BARE_EVENTS)
+    def _too_large(self) -> UpstreamError:
+        return UpstreamError(f"The answer from {self._destination.host} is over the limit of {MAX_HELD >> 20} MB.")
 
-    def _moved(self, held: int) -> None:
-        self._context.cancel_scope.moved()
-        if held > MAX_HELD:
-            host = self._destination.host
-            raise UpstreamError(f"The answer from {host} is over the limit of {MAX_HELD >> 20} MB.")
+
+def _output_so_far(reader: Reader) -> int:
+    """Text that tokenizes badly still comes at no more than one event a token."""
+    return max(tokens_in(reader.written), reader.events - BARE_EVENTS)
 
 
 async def _last_bytes(reply: Reply) -> bytes:

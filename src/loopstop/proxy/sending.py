@@ -119,12 +119,12 @@ class Sender:
 
     def _amendments(self, ask: Ask) -> Amendments:
         request, usual = self._request, self._guarded.amendments
+        if ask.notices:
+            usual = self._guarded.with_new_notices(usual, ask.notices, ask.placement)
         trimmed = ask.offer is Offer.ONLY_FINISH
         return replace(
             usual,
             model=ask.model,
-            notices=usual.notices + tuple((len(request), text) for text in ask.notices),
-            joined=usual.joined | {len(request)} if ask.notices and ask.placement else usual.joined,
             add_tool=FINISH if ask.add_finish else usual.add_tool,
             only_tool=(frameworks.terminal_tool(request, self._context.caller.policy) or FINISH) if trimmed else None,
             no_tools=ask.offer is Offer.NONE,

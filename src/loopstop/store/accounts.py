@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from enum import IntEnum
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
@@ -25,6 +26,8 @@ COLUMNS = SPEND.format("")  # what a budget can limit
 MEASURES = (*Spend.__struct_fields__, "unpriced", "notional")
 TOTALS = ", ".join(MEASURES)
 SUMS = ", ".join(f"COALESCE(SUM({column}), 0)" for column in Spend.__struct_fields__)
+
+_UPSTREAM_FAILURES = (Failure.UPSTREAM_STATUS, Failure.UPSTREAM_UNREACHABLE)
 
 
 def adding(table: str) -> str:
@@ -72,19 +75,17 @@ def day_of(at: float) -> str:
     return time.strftime("%Y-%m-%d", time.gmtime(at))
 
 
-def columns(spend: Spend) -> tuple[int, int, int, int, float]:
-    return spend.rounds, spend.tool_calls, spend.tokens, spend.money, spend.seconds
-
-
-def totals(record: Record) -> tuple[int, int, int, int, float, int, int]:
-    return *columns(record.spend), record.unpriced_tokens, record.spend.money * record.notional
+def totals(record: Record) -> tuple[float, ...]:
+    """The values for `TOTALS`."""
+    return *astuple(record.spend), record.unpriced_tokens, record.spend.money * record.notional
 
 
 def failed_status(record: Record) -> int | None:
     """The status of a request that the provider refused, or could not be reached for."""
+    if record.failure not in _UPSTREAM_FAILURES:
+        return None
     is_probe = not record.run and record.status in (404, 405)  # clients try out paths that a provider may not have
-    has_failed = record.failure in (Failure.UPSTREAM_STATUS, Failure.UPSTREAM_UNREACHABLE)
-    return record.status if has_failed and not is_probe else None
+    return None if is_probe else record.status
 
 
 def folded(name: str) -> str:
@@ -92,12 +93,20 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
-async def read(tx: Transaction | None, payer: Payer, now: float) -> list[Account]:
-    """The payer's limited accounts. Without a transaction, only the run's and the session's, as they were last read."""
+def as_last_read(payer: Payer) -> list[Account]:
+    """The limited accounts of the payer's run and session, without asking the store."""
+    policy, known = payer.policy, []
+    if payer.run and policy.run != UNLIMITED:
+        known.append(Account(Scope.RUN, policy.run, payer.run.spend))
+    if payer.session and policy.session != UNLIMITED:
+        known.append(Account(Scope.SESSION, policy.session, payer.session.spend))
+    return known
+
+
+async def read(tx: Transaction, payer: Payer, now: float) -> list[Account]:
+    """All of the payer's limited accounts."""
     owners: dict[Scope, StoredRun | StoredSession | None] = {Scope.RUN: payer.run, Scope.SESSION: payer.session}
-    scopes = [scope for scope in POLICY_SCOPES if owners.get(scope, tx) and payer.policy.limits(scope) != UNLIMITED]
-    if tx is None:
-        return [Account(scope, payer.policy.limits(scope), owner.spend) for scope in scopes if (owner := owners[scope])]
+    scopes = [scope for scope in POLICY_SCOPES if owners.get(scope, True) and payer.policy.limits(scope) != UNLIMITED]
     await tx.lock(digest(payer.key_name if payer.is_issued else payer.key))
     return [await _account(tx, payer, scope, owners.get(scope), now) for scope in scopes]
 
@@ -164,18 +173,19 @@ async def renew(tx: Transaction, turns: list[int], now: float) -> None:
 
 async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:
     """Charge the key and the session, and free the reservation."""
+    charged = totals(record)
     if session := payer.session:
         names = session.name, None if session.name.isascii() else folded(session.name)
-        await tx.fetch(_CHARGE_SESSION, session.id, payer.key, *names, now, int(record.enforced), *totals(record))
+        await tx.fetch(_CHARGE_SESSION, session.id, payer.key, *names, now, int(record.enforced), *charged)
     await tx.fetch("DELETE FROM reservations WHERE turn = ?", payer.turn)
     failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
     # Last, because all the key's other requests wait for this row until the commit.
-    await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *totals(record))
+    await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *charged)
 
 
 async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: float) -> bool:
     """If the key's day or month is used up, note that. True only for the first request of the day to find it so."""
     if not (await _account(tx, payer, scope, None, now)).is_used_up:
         return False
-    sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0 RETURNING key"
-    return bool(await tx.fetch(sql, payer.key, day_of(now)))
+    sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0"
+    return await tx.change(sql, payer.key, day_of(now))

@@ -16,6 +16,9 @@ class Transaction(Protocol):
     async def fetch(self, sql: str, *arguments: object) -> Sequence[Row]:
         """Run one statement, and return its rows, if it has any."""
 
+    async def change(self, sql: str, *arguments: object) -> bool:
+        """Run one statement, and tell whether it changed a row. In SQLite, RETURNING would take twice as long."""
+
     async def lock(self, name: int) -> None:
         """Keep every other transaction that locks this name waiting until this one ends."""
 

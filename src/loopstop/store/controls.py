@@ -27,7 +27,7 @@ async def stop_session(store: Store, session: str, now: float, *, enforced: bool
                 AND (COALESCE(due_at, last_at) > ? OR id = (SELECT MAX(id) FROM runs WHERE session = ?))""",
                 *(now, OPERATORS_STOP.reason.value, str(OPERATORS_STOP.finding), session, now - ACTIVE_FOR, session),
             )
-        return bool(await tx.fetch("UPDATE sessions SET held = 1 WHERE id = ? RETURNING 1", session))
+        return await tx.change("UPDATE sessions SET held = 1 WHERE id = ?", session)
 
     return await store.write(work)
 
@@ -41,8 +41,7 @@ async def resume_session(store: Store, session: str, now: float) -> bool:
             AND (state = {State.STOPPED:d} OR stop_pending = 1) AND followed_by IS NULL AND resumed_at IS NULL""",
             *(now, session),
         )
-        sql = "UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ? RETURNING 1"
-        return bool(await tx.fetch(sql, now, session))
+        return await tx.change("UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ?", now, session)
 
     return await store.write(work)
 
@@ -51,5 +50,5 @@ async def mark_stop(store: Store, run: int, mark: Mark | None, now: float) -> bo
     """None removes the mark. `reviewed_at` moves when the run gets a mark or loses it, not when the mark changes."""
     unchanged = "review IS NOT NULL" if mark else "review IS NULL"
     sql = f"""UPDATE runs SET review = ?, reviewed_at = CASE WHEN {unchanged} THEN reviewed_at ELSE ? END
-        WHERE id = ? AND stopped_at IS NOT NULL RETURNING 1"""
-    return bool(await store.write(lambda tx: tx.fetch(sql, mark and mark.value, now, run)))
+        WHERE id = ? AND stopped_at IS NOT NULL"""
+    return await store.write(lambda tx: tx.change(sql, mark and mark.value, now, run))

@@ -74,25 +74,33 @@ _ALIKE_IN_SESSION = f"""{_ALIKE} UNION ALL """ + _LINKS.format(
     ) latest CROSS JOIN turns WHERE turns.id = latest.id"""
 )
 
+# Calling an enum takes several times as long.
+_STATES, _REASONS = {int(each): each for each in State}, {str(each): each for each in Reason}
+
 
 def _session(row: Row) -> StoredSession:
     return StoredSession(row[0], row[1], row[2], row[3], bool(row[4]), row[5], bool(row[6]), Spend(*row[7:]))
 
 
 def _link(row: Row) -> Link:
-    run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]), None, bool(row[20]))
+    run = StoredRun(
+        row[10], row[11], _STATES[row[12]], _REASONS[row[13]], row[14], Spend(*row[15:20]), None, bool(row[20])
+    )
     return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
 
 
 @cache
 def _first_sql(condition: str, order: str, *, named: bool) -> str:
-    turns = f"SELECT * FROM turns WHERE {condition} ORDER BY {order} LIMIT {MAX_CANDIDATES if named else 1}"
+    if not named:
+        turns = f"SELECT * FROM turns WHERE id = (SELECT id FROM turns WHERE {condition} ORDER BY {order} LIMIT 1)"
+        return _LINKS.format(turns=turns)
+    turns = f"SELECT * FROM turns WHERE {condition} ORDER BY {order} LIMIT {MAX_CANDIDATES}"
     outer_order = ", ".join(f"t.{term}" for term in order.split(", "))
-    return f"{_LINKS.format(turns=turns)} AND ? IN ('', s.id) ORDER BY {outer_order} LIMIT 1"
+    return f"{_LINKS.format(turns=turns)} AND s.id = ? ORDER BY {outer_order} LIMIT 1"
 
 
 async def _first(tx: Transaction, search: tuple[str, str], session: str, *arguments: int) -> Link | None:
-    rows = await tx.fetch(_first_sql(*search, named=bool(session)), *arguments, session)
+    rows = await tx.fetch(_first_sql(*search, named=bool(session)), *arguments, *filter(None, [session]))
     return _link(rows[0]) if rows else None
 
 
@@ -149,8 +157,8 @@ async def turns_of(tx: Transaction, handles: Sequence[int]) -> dict[int, int]:
 
 async def claim(tx: Transaction, link: Link, request: int) -> bool:
     """False means that another request got there first."""
-    sql = "UPDATE turns SET continued = ? WHERE id = ? AND continued = ? RETURNING id"
-    return bool(await tx.fetch(sql, request, link.turn, link.continued))
+    sql = "UPDATE turns SET continued = ? WHERE id = ? AND continued = ?"
+    return await tx.change(sql, request, link.turn, link.continued)
 
 
 async def set_continued(tx: Transaction, turn: int, continued: int) -> None:

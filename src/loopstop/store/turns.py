@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
 from loopstop.guard.progress.assessments import Opinion, StepAssessment, encode_assessments
 from loopstop.guard.records import ENDINGS, Record
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.notices import Notice
-from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, columns, failed_status, totals
+from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, totals
 from loopstop.store.base import Transaction
 from loopstop.store.links import Link, encode_turn_state
 
@@ -73,15 +74,15 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
         link.prefix if row.answered else None, link.answer_digest if row.answered else None,
         link.opening, link.preceding, link.position,
         encode_turn_state(link.turn_state), encode_assessments(row.assessments),
-        row.excerpts, record.step, int(record.state), record.action.value, record.reason.value, record.finding,
+        row.excerpts, record.step, int(record.state), str(record.action), str(record.reason), record.finding,
         msgspec.json.encode(row.notices).decode() if row.notices else None,
-        record.refusals, record.failure.value, record.status, int(record.estimated), *columns(record.spend),
+        record.refusals, str(record.failure), record.status, int(record.estimated), *astuple(record.spend),
     )
     await tx.fetch(
         _RUN_FOR_SIDE if record.side else _RUN,
         run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, row.judgments,
-        *(row.awaited or (None, None)), failed_status(record), *columns(spend), unpriced, spend.money * record.notional,
+        *(row.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, spend.money * record.notional,
     )
     # fmt: on
     for handle in row.handles:
@@ -89,20 +90,18 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
     if (rescue := record.rescue) and record.status:
         flags, spent = (int(record.enforced), int(rescue.has_begun)), (rescue.steps, rescue.tokens, rescue.money)
         await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
-    if record.opinion is Opinion.NOT_ASKED and not record.enforced:
+    if not record.enforced and record.opinion is Opinion.NOT_ASKED:
         sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
         await tx.fetch(sql, record.step, run.id)
-    if _may_follow_a_stop(row):
+    if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(row):
         sql = """UPDATE runs SET followed_by = ? WHERE id = (SELECT run FROM turns WHERE id = ?)
             AND stopped_at IS NOT NULL AND enforced = 1 AND followed_by IS NULL"""
         await tx.fetch(sql, run.id, row.parent)
 
 
-def _may_follow_a_stop(row: TurnRow) -> bool:
-    """Whether this turn begins a run that goes on from another, in a session that has had a stop."""
+def _goes_on_from_another_run(row: TurnRow) -> bool:
     begins_run = row.run.id == row.record.turn and row.parent and not row.run.forked_from
-    has_had_stop = row.link.session.stops or row.link.session.resumed_at
-    return bool(begins_run and has_had_stop) and row.record.state is not State.STOPPED
+    return bool(begins_run) and row.record.state is not State.STOPPED
 
 
 async def give_handle(tx: Transaction, handle: int, turn: int, *, owed: bool = False) -> None:
@@ -122,7 +121,7 @@ async def trace(tx: Transaction, run: int, assessments: Sequence[StepAssessment]
     for assessment in assessments:
         for call in assessment.calls:
             await tx.fetch(
-                _PLAN, run, call.semantic_hash, assessment.number, assessment.progress.value, call.tool, call.similarity
+                _PLAN, run, call.semantic_hash, assessment.number, str(assessment.progress), call.tool, call.similarity
             )
 
 
@@ -133,8 +132,8 @@ async def move(tx: Transaction, run: StoredRun, record: Record) -> bool:
         is_ended = record.state is State.STOPPED and record.enforced and record.action in ENDINGS
         return is_ended and await _note_stop(tx, record, "enforced = 0 OR stop_pending = 1")
     sql = """UPDATE runs SET state = ?, reason = CASE WHEN stopped_at IS NULL THEN ? ELSE reason END,
-        finding = CASE WHEN stopped_at IS NULL THEN ? ELSE finding END WHERE id = ? AND state = ? RETURNING id"""
-    if not await tx.fetch(sql, int(record.state), record.reason.value, record.finding, run.id, int(run.state)):
+        finding = CASE WHEN stopped_at IS NULL THEN ? ELSE finding END WHERE id = ? AND state = ?"""
+    if not await tx.change(sql, int(record.state), record.reason.value, record.finding, run.id, int(run.state)):
         return False
     if record.state is State.STOPPED:
         # A stop that was only observed never takes the place of an earlier one.
@@ -146,9 +145,9 @@ async def _note_stop(tx: Transaction, record: Record, condition: str) -> bool:
     """An operator's mark stays only if the reason does."""
     sql = f"""UPDATE runs SET stopped_at = ?, stopped_step = ?, stop_scope = ?, stop_pending = 0, degraded = ?,
         enforced = ?, reason = ?, finding = ?, review = CASE WHEN reason = ? THEN review END, {NOTE_PRIOR}
-        WHERE id = ? AND ({condition}) RETURNING id"""
+        WHERE id = ? AND ({condition})"""
     stop = record.at, record.step, record.scope and record.scope.value, int(record.degraded), int(record.enforced)
-    return bool(await tx.fetch(sql, *stop, record.reason.value, record.finding, record.reason.value, record.run))
+    return await tx.change(sql, *stop, record.reason.value, record.finding, record.reason.value, record.run)
 
 
 async def count_stops(tx: Transaction, session: StoredSession, key: str, *, stopped: bool, forgiven: bool) -> None:
@@ -160,13 +159,13 @@ async def count_stops(tx: Transaction, session: StoredSession, key: str, *, stop
 
 async def collect(tx: Transaction, handle: int) -> bool:
     """Take on the charge for a background response. True only for the first request to fetch it whole."""
-    return bool(await tx.fetch("UPDATE handles SET owed = 0 WHERE handle = ? AND owed = 1 RETURNING turn", handle))
+    return await tx.change("UPDATE handles SET owed = 0 WHERE handle = ? AND owed = 1", handle)
 
 
 async def complete(tx: Transaction, link: Link, record: Record) -> None:
     """Give a background turn the answer and the spend that came later."""
     added = ", ".join(f"{column} = {column} + ?" for column in COLUMNS.split(", "))
     sql = f"UPDATE turns SET mark = ?, trail = ?, {added} WHERE id = ?"
-    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *columns(record.spend), link.turn)
+    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *astuple(record.spend), link.turn)
     sql = f"UPDATE runs SET {added}, unpriced = unpriced + ?, notional = notional + ? WHERE id = ?"
     await tx.fetch(sql, *totals(record), link.run.id)

@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import traceback
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
@@ -13,12 +12,15 @@ import structlog
 from structlog.typing import EventDict, ExcInfo, Processor, WrappedLogger
 
 from loopstop.analysis.wording import dollars, key_label, printable
+from loopstop.guard.history.steps import Judgment
 from loopstop.guard.records import Alert, Record
 from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.verdicts import State
 
 log = structlog.get_logger()
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
+_LOWER_NAMES = {member: member.name.lower() for member in (*State, *Judgment)}
 _USUAL = {"state": "healthy", "status": 200, "judgment": "none", "enforced": True}
 _TOO_LONG_FOR_A_LINE = frozenset({"turn", "session", "dialect", "run_tokens", "run_dollars", "added_ms"})
 
@@ -38,38 +40,43 @@ def configure_logging(level: int = logging.INFO, stream: TextIO | None = None) -
 
 
 def log_decision(record: Record) -> None:
-    log.info(
-        "decision",
-        action=record.action.value,
-        state=record.state.name.lower(),
-        reason=record.reason.value,
-        enforced=record.enforced,
-        run=str(record.run),
-        step=record.step,
-        loop_count=record.loop_count,
-        refusals=record.refusals,
-        opinion=record.opinion.value,
+    """One for each request, so it goes straight to the output: structlog would copy its fields three times."""
+    if _output.level > logging.INFO:
+        return
+    spend, run_spend = record.spend, record.run_spend
+    event = {
+        "event": "decision",
+        "action": str(record.action),
+        "state": _LOWER_NAMES[record.state],
+        "reason": str(record.reason),
+        "enforced": record.enforced,
+        "run": str(record.run),
+        "step": record.step,
+        "loop_count": record.loop_count,
+        "refusals": record.refusals,
+        "opinion": str(record.opinion),
         **_rescue_fields(record),
-        failure=record.failure.value,
-        judgment=record.judgment.name.lower(),
-        finished=record.finished,
-        status=record.status,
-        tokens=record.spend.tokens,
-        dollars=record.spend.money / DOLLAR,
-        notional=record.notional,
-        estimated=record.estimated,
-        run_tokens=record.run_spend.tokens,
-        run_dollars=record.run_spend.money / DOLLAR,
-        elapsed=round(record.run_spend.seconds, 3),
-        added_ms=round(record.added_seconds * 1000, 3),
-        degraded=record.degraded,
-        key=key_label(record.key, record.key_name),
-        model=record.model,
-        dialect=record.dialect,
-        session=record.session,
-        turn=str(record.turn),
-        finding=record.finding,
-    )
+        "failure": str(record.failure),
+        "judgment": _LOWER_NAMES[record.judgment],
+        "finished": record.finished,
+        "status": record.status,
+        "tokens": spend.tokens,
+        "dollars": spend.money / DOLLAR,
+        "notional": record.notional,
+        "estimated": record.estimated,
+        "run_tokens": run_spend.tokens,
+        "run_dollars": run_spend.money / DOLLAR,
+        "elapsed": round(run_spend.seconds * 1000) / 1000,  # `round` with digits goes by way of text
+        "added_ms": round(record.added_seconds * 10**6) / 1000,
+        "degraded": record.degraded,
+        "key": key_label(record.key, record.key_name),
+        "model": record.model,
+        "dialect": record.dialect,
+        "session": record.session,
+        "turn": str(record.turn),
+        "finding": record.finding,
+    }
+    _output.write(str(_output.render(None, "info", event)))
 
 
 def _rescue_fields(record: Record) -> dict[str, object]:
@@ -155,9 +162,11 @@ class _Output:
 
     def write(self, line: str) -> None:
         stream = self.stream or sys.stderr
-        with suppress(OSError, ValueError):  # a full disk or a closed pipe is no reason to stop serving
+        try:
             stream.write(line + "\n")
             stream.flush()
+        except (OSError, ValueError):  # a full disk or a closed pipe is no reason to stop serving
+            return
 
     info = warning = error = critical = write
 

@@ -133,10 +133,10 @@ def test_a_path_that_would_be_resolved_later_is_refused(configure, path):
 
 
 def test_loopstops_own_secrets_go_nowhere(configure, tmp_path):
-    (tmp_path / "token").write_text("admin-marker\n")
+    (tmp_path / "token").write_text("admin-marker-of-a-valid-length-0123456789\n")
     config = configure('dashboard.token_file = "token"', upstream="http://127.0.0.1:1/v1")
-    assert "admin token" in denial(config, CHAT, bearer("admin-marker")).message
-    assert "admin token" in denial(config, "/v1/models?token=admin-marker").message
+    assert "admin token" in denial(config, CHAT, bearer("admin-marker-of-a-valid-length-0123456789")).message
+    assert "admin token" in denial(config, "/v1/models?token=admin-marker-of-a-valid-length-0123456789").message
     assert denial(config, f"{CHAT}?api-key=lsk-marker").status == 401
 
 

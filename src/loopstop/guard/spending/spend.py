@@ -71,3 +71,6 @@ class Spend(Struct, frozen=True):
             self.money + other.money,
             self.seconds + other.seconds,
         )
+
+
+NOTHING = Spend()

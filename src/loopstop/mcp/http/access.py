@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from contextlib import suppress
 from loopstop.config import Config
 from loopstop.guard.policy import Policy
 from loopstop.proxy.http.replies import Headers
-from loopstop.proxy.routing.credentials import cached_admin_token
+from loopstop.proxy.routing.credentials import admin_token_of
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
 from loopstop.store import Store
 from loopstop.telemetry.sites import site_problem
@@ -43,7 +42,7 @@ async def policy_for(config: Config, headers: Mapping[str, str], store: Store) -
 
 def headers_for_server(config: Config, headers: Headers) -> Headers:
     """Without Loopstop's own secrets. The origin has been checked, and would be a foreign one to the server."""
-    token = cached_admin_token(config.dashboard.token_file, int(time.monotonic())).encode()
+    token = admin_token_of(config).encode()
     return [
         (name, value)
         for name, value in headers

@@ -45,7 +45,7 @@ class Endpoint:
 
     async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
         # No limit on silence: a stream of notifications is mostly silent, and each call has its own timeout.
-        response, cancel_scope = ClientResponse(send, b"", b""), CancelScope(inf)
+        response, cancel_scope = ClientResponse(send), CancelScope(inf)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         body = RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)

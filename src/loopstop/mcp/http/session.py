@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from loopstop.mcp.breakers import Breakers
-from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
+from loopstop.proxy.recent import Recent
 
 if TYPE_CHECKING:
     from loopstop.mcp.http.exchange import Exchange

@@ -16,7 +16,6 @@ from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Channel
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, mapping, parse
-from loopstop.mcp.recent import Recent
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import MAX_REMEMBERED, ToolRelay
 from loopstop.mcp.server import Server
@@ -24,6 +23,7 @@ from loopstop.mcp.stdio.child import Child, shell_status
 from loopstop.mcp.stdio.lines import Oversized
 from loopstop.mcp.stdio.pipes import PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
+from loopstop.proxy.recent import Recent
 from loopstop.store import Store, open_store
 
 log = structlog.get_logger()

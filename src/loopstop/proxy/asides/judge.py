@@ -26,13 +26,12 @@ log = structlog.get_logger()
 
 async def judge(guarded: GuardedRequest, policy: JudgePolicy) -> Judgment:
     """No judgment if the judge fails, is late, says neither word, or may not be asked with this key."""
-    context, request, usual, bill = guarded.context, guarded.request, guarded.amendments, guarded.bill
+    context, request, bill = guarded.context, guarded.request, guarded.bill
     if (aside := beside_the_request(context, "judge", policy.model)) is None:
         return Judgment.NONE
+    usual = guarded.switching.amended(guarded.amendments, guarded.switching.switch)
     amendments = replace(
-        guarded.switching.amended(usual, guarded.switching.switch),
-        notices=(*usual.notices, (len(request), QUESTION)),
-        joined=usual.joined | {len(request)} if guarded.placement else usual.joined,
+        guarded.with_new_notices(usual, [QUESTION], guarded.placement),
         no_tools=request.has_tools,
         max_output=MAX_OUTPUT,
         aside=True,

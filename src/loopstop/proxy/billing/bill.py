@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from loopstop.guard.policy import Scope
 from loopstop.guard.records import Alert, AlertKind, Record
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, allow
-from loopstop.guard.spending.spend import UNSPECIFIED, Service, Spend, Usage
+from loopstop.guard.spending.spend import NOTHING, UNSPECIFIED, Service, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
 from loopstop.proxy.billing import prices
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext
@@ -25,6 +25,7 @@ from loopstop.store.ids import new_id
 T = TypeVar("T")
 
 MAX_WAIT = 300.0  # seconds that a request waits for others to settle
+_KEY_SCOPES = (Scope.DAY, Scope.MONTH)
 
 
 class Bill:
@@ -36,13 +37,13 @@ class Bill:
         self.id, self.at, self.model = new_id(), time.time(), model
         self.payer = accounts.Payer(self.id, caller.key, caller.name, caller.policy, caller.issued)
         self.gap = 0.0  # seconds before the request that count as its own
-        self.metered = Spend()
-        self.rescue = Spend()  # the part of that which went to a stronger model
+        self.metered = NOTHING
+        self.rescue = NOTHING  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
         self._estimated = False
         self._unpriced_tokens = 0
         self._started = time.monotonic()  # which stands still while the machine sleeps
-        self._reservation = Spend()  # for the latest round
+        self._reservation = NOTHING  # for the latest round
         self._context = context
         self._ledger, self._command = context.services.ledger, context.services.command_budget
         self._binding = caller.policy.enforce  # otherwise spend is only recorded: nothing is refused or waits
@@ -58,7 +59,8 @@ class Bill:
 
     def spend(self, tool_calls: int = 0) -> Spend:
         """So far."""
-        return self.metered + Spend(tool_calls=tool_calls, seconds=self.gap + time.monotonic() - self._started)
+        metered, seconds = self.metered, self.gap + time.monotonic() - self._started
+        return Spend(metered.rounds, tool_calls, metered.tokens, metered.money, seconds)
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T | None:
         """The result of `work`, or None if the store is down and this key may go on from memory."""
@@ -76,13 +78,13 @@ class Bill:
         payer, unsettled, now = self.payer, self.spend(), time.time()
         # Where only the run's own budget applies, what was read with the run is enough.
         from_memory = tx is None or (alone and not payer.has_shared_budget)
-        found = await accounts.read(None if from_memory else tx, payer, now)
+        found = await accounts.read(tx, payer, now) if tx and not from_memory else accounts.as_last_read(payer)
         found = [replace(each, spent=each.spent + unsettled) for each in found]
         if self._command:
             found.insert(0, self._command.account(payer.turn, unsettled))
         allowance = allow(found, estimate, tell=payer.policy.tell_budget)
         waits = allowance.crowded and not unsettled.tokens
-        self._reservation = allowance.reservation if waits or not allowance.crowded else Spend()
+        self._reservation = allowance.reservation if waits or not allowance.crowded else NOTHING
         reserved, state = (
             unsettled + self._reservation,
             ReservationState.WAITING if waits else ReservationState.IN_FLIGHT,
@@ -131,20 +133,20 @@ class Bill:
 
     def add(self, usage: Usage | None, rate: prices.Rate | None, rounds: int = 0) -> Spend:
         """Returns what it has added."""
-        added = Spend()
-        if usage:
-            money = usage.money
-            if money is None and rate:
-                rate = rate.as_served(usage)
-                money = rate.cost(usage)
-                self._estimated |= bool(rate.missing)
-            added = Spend(rounds=rounds, tokens=usage.tokens, money=money or 0)
-            self.metered += added
-            self._unpriced_tokens += usage.tokens if money is None else 0
-            self._estimated |= usage.estimated
+        if not usage:
+            return NOTHING
+        money = usage.money
+        if money is None and rate:
+            rate = rate.as_served(usage)
+            money = rate.cost(usage)
+            self._estimated |= bool(rate.missing)
+        added = Spend(rounds, 0, usage.tokens, money or 0)
+        self.metered += added
+        self._unpriced_tokens += added.tokens if money is None else 0
+        self._estimated |= usage.estimated
         return added
 
-    def record(self, **decision: Any) -> Record:
+    def record(self, spend: Spend = NOTHING, **decision: Any) -> Record:
         """`decision` has the fields that do not say who paid, and at which price."""
         payer = self.payer
         return Record(
@@ -158,8 +160,8 @@ class Bill:
             enforced=self._binding,
             notional=self._context.caller.is_subscription,
             estimated=self._estimated,
-            priced_as=self.rate.model if self.rate else "",
-            unpriced_tokens=self._unpriced_tokens,
+            unpriced_tokens=self._unpriced_tokens if spend.tokens else 0,
+            spend=spend,
             **decision,
         )
 
@@ -176,7 +178,7 @@ class Bill:
         `write` runs in the same transaction. It returns its alerts, or None if the spend has been charged before.
         `owed` keeps the last round's reservation, for a background response whose cost is not known yet.
         """
-        is_due, kept = True, replace(self._reservation, rounds=0)
+        is_due, kept = True, replace(self._reservation, rounds=0) if owed else NOTHING
 
         async def posting(tx: Transaction) -> Sequence[Alert]:
             nonlocal is_due
@@ -187,8 +189,11 @@ class Bill:
             await accounts.settle(tx, self.payer, record, now)
             if owed:
                 await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
-            is_keys = exhausted in (Scope.DAY, Scope.MONTH)
-            if exhausted and is_keys and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now):
+            if (
+                exhausted
+                and exhausted in _KEY_SCOPES
+                and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now)
+            ):
                 return [*alerts, Alert.about(record, AlertKind.KEY_BUDGET)]
             return alerts
 

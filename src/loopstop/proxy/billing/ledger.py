@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -34,11 +33,12 @@ class Ledger:
 
     async def attempt(self, work: Callable[[Transaction], Awaitable[T]]) -> T | None:
         """The result of `work`, or None if the store is down."""
-        with suppress(StoreError):
-            # Until every waiting posting is in, the store knows less than memory does.
-            if not self._waiting:
-                return await self.store.write(work)
-        return None
+        if self._waiting:  # until every waiting posting is in, the store knows less than memory does
+            return None
+        try:
+            return await self.store.write(work)
+        except StoreError:
+            return None
 
     async def post(self, posting: Posting) -> None:
         """Write now if the store is up, and otherwise as soon as it is."""

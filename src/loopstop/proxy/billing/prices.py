@@ -94,6 +94,8 @@ class Rate(Struct, frozen=True):
     def as_served(self, usage: Usage) -> "Rate":
         """What the answer reports counts. Where it does not say, the request is taken to have got what it asked for."""
         asked, served = self.service, usage.service
+        if asked is served is UNSPECIFIED and not usage.cache_write_12h:
+            return self
         is_as_asked = served.tier in ("", "auto") or (served.tier in _FAST_TIERS and asked.tier in _FAST_TIERS)
         caches_12h = asked.caches_12h if usage.cache_write_12h is None else usage.cache_write_12h > 0
         tier = asked.tier if is_as_asked else served.tier
@@ -109,18 +111,23 @@ class Rate(Struct, frozen=True):
     def cost(self, usage: Usage) -> int:
         """Money, rounded up."""
         price = self.price_at(usage.input)
-        cache_write = _or(price.cache_write, price.input)
-        long = _or(usage.cache_write_12h, usage.cache_write - usage.cache_write_hour if self.service.caches_12h else 0)
         total = (
             max(usage.input - usage.cache_read - usage.cache_write, 0) * price.input
-            + usage.cache_read * _or(price.cache_read, price.input)
-            + max(usage.cache_write - usage.cache_write_hour - long, 0) * cache_write
-            + usage.cache_write_hour * _or(price.cache_write_hour, cache_write)
-            + long * _or(price.cache_write_12h, cache_write)
+            + (usage.cache_read and usage.cache_read * _or(price.cache_read, price.input))
+            + (usage.cache_write and self._cost_of_writes(usage, price))
             + max(usage.output - usage.reasoning, 0) * price.output
-            + usage.reasoning * _or(price.reasoning, price.output)
+            + (usage.reasoning and usage.reasoning * _or(price.reasoning, price.output))
         )
-        return -(-total // MILLION) + (self.fee if usage.tokens else 0)
+        return -(-total // MILLION) + (self.fee if usage.input or usage.output else 0)
+
+    def _cost_of_writes(self, usage: Usage, price: Price) -> int:
+        usual = _or(price.cache_write, price.input)
+        long = _or(usage.cache_write_12h, usage.cache_write - usage.cache_write_hour if self.service.caches_12h else 0)
+        return (
+            max(usage.cache_write - usage.cache_write_hour - long, 0) * usual
+            + usage.cache_write_hour * _or(price.cache_write_hour, usual)
+            + long * _or(price.cache_write_12h, usual)
+        )
 
 
 def rate_of(config: Config, destination: Destination, model: str, service: Service = UNSPECIFIED) -> Rate | None:

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litestar.types import HTTPScope, Receive, Send
+    from litestar.types import HTTPScope, Receive, ReceiveMessage, Send
 else:
-    HTTPScope = Receive = Send = Any
+    HTTPScope = Receive = ReceiveMessage = Send = Any
 
-__all__ = ["App", "HTTPScope", "Receive", "Send"]
+__all__ = ["App", "HTTPScope", "Receive", "ReceiveMessage", "Send"]
 
 App = Callable[[HTTPScope, Receive, Send], Awaitable[None]]

@@ -3,6 +3,8 @@
 import time
 from enum import Enum, auto
 
+from loopstop.proxy.recent import Recent
+
 MAX_REMEMBERED = 1024
 REMEMBER_SECONDS = 3600.0  # the model behind a name can change
 
@@ -15,13 +17,13 @@ class Amendment(Enum):
 
 class Rejections:
     def __init__(self) -> None:
-        self._until: dict[tuple[Amendment, tuple[str, ...]], float] = {}  # the oldest first
+        self._until: Recent[tuple[Amendment, tuple[str, ...]], float] = Recent(MAX_REMEMBERED)
+
+    def __bool__(self) -> bool:
+        return bool(self._until)
 
     def has(self, amendment: Amendment, where: tuple[str, ...]) -> bool:
-        return bool(self._until) and self._until.get((amendment, where), 0.0) > time.monotonic()
+        return self._until.get((amendment, where), 0.0) > time.monotonic()
 
     def add(self, amendment: Amendment, where: tuple[str, ...]) -> None:
-        self._until.pop((amendment, where), None)
-        self._until[amendment, where] = time.monotonic() + REMEMBER_SECONDS
-        if len(self._until) > MAX_REMEMBERED:
-            del self._until[next(iter(self._until))]
+        self._until.put((amendment, where), time.monotonic() + REMEMBER_SECONDS)

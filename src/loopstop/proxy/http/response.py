@@ -18,15 +18,15 @@ def with_type(headers: Headers, content_type: Headers) -> Headers:
 
 
 class ClientResponse:
-    def __init__(self, send: Send, first_keep_alive: bytes, keep_alive: bytes) -> None:
-        """The first kind is sent until part of the answer has passed."""
+    def __init__(self, send: Send, keep_alive: Callable[[bool], bytes] = lambda _: b"") -> None:
+        """`keep_alive` gives the bytes of one, by whether part of the answer has passed."""
         self.status = 200
         self.headers: Headers = ()
         self.own_headers: Callable[[], Sequence[tuple[bytes, bytes]]] = tuple  # called when the response begins
         self.begun = False
         self.passed = False  # part of the answer has been sent, not counting keep-alives
         self._send = send
-        self._keep_alives = first_keep_alive, keep_alive
+        self._keep_alive = keep_alive
         self._unsent = b""  # what an interrupted write left
         self._timer: asyncio.TimerHandle | None = None
         self._pinging: asyncio.Task[None] | None = None
@@ -50,8 +50,9 @@ class ClientResponse:
         """`as_it_is` says that the body will be the upstream's, so that its length still holds."""
         self.begun = True
         own = self.own_headers()
-        dropped = {name for name, _ in own} | (set() if as_it_is else {b"content-length"})
-        headers = [*((name, value) for name, value in self.headers if name not in dropped), *own]
+        dropped = dict(own) if as_it_is else {b"content-length", *dict(own)}
+        headers = [header for header in self.headers if header[0] not in dropped]
+        headers += own
         if length is not None:
             headers.append((b"content-length", b"%d" % length))
         await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
@@ -76,7 +77,7 @@ class ClientResponse:
 
     def _ping(self) -> None:
         self.stop_keeping_alive()
-        self._pinging = asyncio.create_task(self._write(self._keep_alives[self.passed]))
+        self._pinging = asyncio.create_task(self._write(self._keep_alive(self.passed)))
         self.keep_alive()
 
     async def _write(self, data: bytes) -> None:

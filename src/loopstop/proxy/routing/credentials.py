@@ -14,16 +14,20 @@ from loopstop.proxy.routing.subscriptions import CHATGPT
 
 
 def refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
-    token = cached_admin_token(config.dashboard.token_file, int(time.monotonic()))
+    token = admin_token_of(config)
     if token and (token in keys or token in query):
         raise DeniedError(401, "invalid_api_key", "This is Loopstop's admin token, which is for the dashboard only.")
     if f"={ISSUED_PREFIX}" in query:
         raise DeniedError(401, "invalid_api_key", "A key that Loopstop issued goes in a header, not in the query.")
 
 
-@lru_cache(maxsize=1)
-def cached_admin_token(file: Path, second: int) -> str:
+def admin_token_of(config: Config) -> str:
     """Read once a second at most. Any process may create or replace it. Empty while there is no valid token."""
+    return _admin_token(config.dashboard.token_file, int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _admin_token(file: Path, second: int) -> str:
     try:
         return read_admin_token(file)
     except ConfigError:

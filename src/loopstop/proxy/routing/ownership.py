@@ -10,17 +10,18 @@ from loopstop.dialects.stored import references_in
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.records import Alert
 from loopstop.proxy.billing.ledger import Ledger
+from loopstop.proxy.recent import Recent
 from loopstop.proxy.routing.keys import Caller, DeniedError
 from loopstop.store import owners
 from loopstop.store.base import StoreError, Transaction
 
-MAX_REMEMBERED = 50_000  # ids whose owner is known without the store, at about 100 bytes each
+MAX_REMEMBERED = 50_000  # ids whose owner is known without the store, at about 150 bytes each
 
 
 class Ownership:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._known: dict[int, None] = {}  # digests of a key and an id that it owns, the oldest first
+        self._known: Recent[int, None] = Recent(MAX_REMEMBERED)  # digests of a key and an id that it owns
 
     async def check(self, caller: Caller, method: str, path: str, body: bytes) -> None:
         """Raises `DeniedError` if the request of an issued key names something that is not its own."""
@@ -51,9 +52,8 @@ class Ownership:
         await self._ledger.post(posting)
 
     def _remember(self, key: str, ids: Iterable[str]) -> None:
-        self._known |= dict.fromkeys(digest(key, id_) for id_ in ids)
-        if len(self._known) > MAX_REMEMBERED:
-            self._known = dict.fromkeys(list(self._known)[-MAX_REMEMBERED // 2 :])
+        for id_ in ids:
+            self._known.put(digest(key, id_), None)
 
 
 def _references(method: str, path: str, body: bytes) -> list[Reference]:

@@ -13,8 +13,8 @@ from loopstop.guard.policy import Policy
 
 CHATGPT_ACCOUNT = "chatgpt-account-id"
 CHATGPT = Upstream("chatgpt", "https://chatgpt.com", "chatgpt.com", "/backend-api/codex", provider=OPENAI.id)
+HEADERS = (CHATGPT_ACCOUNT, "copilot-integration-id")  # that only a subscription's client sends
 
-_HEADERS = (CHATGPT_ACCOUNT, "copilot-integration-id")
 _HOSTS = ("chatgpt.com", "githubcopilot.com")
 _CLAUDE_TOKEN = "sk-ant-oat"
 
@@ -23,7 +23,7 @@ def is_subscription(headers: Mapping[str, str], keys: Iterable[str]) -> bool:
     """A header alone does not make an API key one, or it would lift that key's limit in dollars."""
     keys = list(keys)
     others = [key for key in keys if not key.startswith(_CLAUDE_TOKEN)]
-    if len(others) == len(keys) and not (keys and any(name in headers for name in _HEADERS)):
+    if len(others) == len(keys) and not (keys and any(name in headers for name in HEADERS)):
         return False
     return not any(key.startswith("sk-") or issuer_of(key) for key in others)
 
@@ -32,7 +32,7 @@ def may_be_subscription(headers: Mapping[str, str], keys: Iterable[str], host: s
     """Whether anything at all points to one."""
     return (
         any(key.startswith(_CLAUDE_TOKEN) for key in keys)
-        or any(name in headers for name in _HEADERS)
+        or any(name in headers for name in HEADERS)
         or "oauth-" in headers.get("anthropic-beta", "")
         or host.endswith(_HOSTS)
     )

@@ -25,7 +25,9 @@ class CachedLineage:
 
     @property
     def weight(self) -> int:
-        text = len(self.answer.text) + sum(len(call.arguments) for call in self.answer.calls) + len(self.detour)
+        text = len(self.answer.text) + len(self.detour)
+        for call in self.answer.calls:
+            text += len(call.arguments)
         evidence = self.evidence.weight if self.evidence else 0
         return _BARE_WEIGHT + evidence + text + 1000 * len(self.recent) + 500 * len(self.notices)
 

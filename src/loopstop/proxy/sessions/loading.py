@@ -1,5 +1,6 @@
 """Gives a request its guard, with all that the store and the cache know of its run."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -61,6 +62,7 @@ class GuardedRequest:
         self.bill = Bill(context, request.model, request.service)
         self.matcher = AnswerMatcher(request, context.caller.key, context.session_name)
         self.bridge_finder = BridgeFinder(self.matcher)
+        self.agent = frameworks.subagent_name(context.headers)
         self.rotation = Rotation(context, self.matcher) if context.caller.is_subscription else None
         self.switching = Switching(context, request, self.bill)
         self.detour = b""  # from the last answer that the run's own model is sure to accept
@@ -79,10 +81,19 @@ class GuardedRequest:
 
     @property
     def placement(self) -> Placement:
-        rejections = self.context.services.rejections
+        if not (rejections := self.context.services.rejections):
+            return Placement.USUAL
         if rejections.has(Amendment.ANY_NOTICE, self.target_for_key):
             return Placement.NOWHERE
         return Placement.JOINED if rejections.has(Amendment.USUAL_NOTICE, self.target) else Placement.USUAL
+
+    def with_new_notices(self, amendments: Amendments, texts: Sequence[str], placement: Placement) -> Amendments:
+        """These go at the end of the request."""
+        end = len(self.request)
+        notices = (*amendments.notices, *((end, text) for text in texts))
+        return replace(
+            amendments, notices=notices, joined=amendments.joined | {end} if placement else amendments.joined
+        )
 
     def drop_amendments(self) -> None:
         """The upstream has answered the request as the client wrote it, so later requests must begin the same."""
@@ -104,8 +115,10 @@ class GuardedRequest:
         self.cached = self._cache.take(self.lineage_id)
         has_evidence = self.match and await self._catch_up(self.match)
         self.amendments = self._amendments()
+        position = self.guard.position
         commands = self.guard.run(self.cached.evidence if has_evidence else None, *found, self.cached.recent)
-        self._address_bill()  # the evidence may have moved the request to another run
+        if self.guard.position.run is not position.run:  # the evidence has moved the request to another run
+            self._address_bill()
         return commands
 
     async def _find(self, tx: Transaction) -> tuple[Allowance, dict[int, Breaker]]:
@@ -177,7 +190,7 @@ class GuardedRequest:
         before = match.link.turn_state if match and not match.bridge else TurnState()
         if request.previous and before.holds_tools:
             request.has_tools = request.holds_tools = True
-        self.has_finish, agent = before.has_finish, frameworks.subagent_name(self.context.headers)
+        self.has_finish = before.has_finish
         traits = RequestTraits(
             has_tools=request.has_tools,
             streamed=request.stream,
@@ -195,7 +208,7 @@ class GuardedRequest:
             identity=self.matcher.identity,
             max_output=None if request.max_output is None else request.max_output * request.choices,
             is_side=frameworks.is_side_request(request, self.context.headers),
-            agent=digest(agent) if agent else 0,
+            agent=digest(self.agent) if self.agent else 0,
             setup=partial(_setup_of, request),
             answers_in_json=not (match and match.index) and request.response_schema() is not None,
             chained=bool(request.previous),
@@ -227,8 +240,6 @@ class GuardedRequest:
     def _amendments(self) -> Amendments:
         """What every request of this conversation needs: its notices back in place, and our own traces removed."""
         cached, before = self.cached, self.guard.before
-        # The provider keeps the notices of a history that it holds, so those are not put back.
-        positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX and not at.by_rescue]
         # A history never seen may hold an answer of ours too.
         is_unknown = (not self.match or self.match.bridge is not None) and len(self.request) > 2
         detour = (cached.detour or before.detour) if self._own_detour is None else self._own_detour
@@ -236,12 +247,20 @@ class GuardedRequest:
         # The provider does hold an answer of the stronger model, so its detour is only for when that is rejected.
         is_spare = before.by_rescue
         self.switching.load(before.switch, self.notice_positions, self.detour if is_spare else b"")
-        return Amendments(
-            notices=tuple((at.index, text) for at in positions for text in cached.notices.get(at.turn, ())),
-            joined=frozenset(at.index for at in positions if at.joined),
+        amendments = Amendments(
             add_tool=FINISH if self.has_finish and self.request.has_tools else None,
             scrub=before.scrub or (is_unknown and TRACE in self.request.body),
             detour=b"" if is_spare else self.detour,
+        )
+        return self._with_notices(amendments) if self.notice_positions else amendments
+
+    def _with_notices(self, amendments: Amendments) -> Amendments:
+        # The provider keeps the notices of a history that it holds, so those are not put back.
+        positions = [at for at in self.notice_positions if at.index != UNKNOWN_INDEX and not at.by_rescue]
+        return replace(
+            amendments,
+            notices=tuple((at.index, text) for at in positions for text in self.cached.notices.get(at.turn, ())),
+            joined=frozenset(at.index for at in positions if at.joined),
         )
 
 

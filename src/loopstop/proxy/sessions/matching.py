@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,11 +21,13 @@ MAX_ANSWERS = 6  # how far back a history is searched; the later ones may be the
 UNIQUE_ID = 16
 UNIQUE_TEXT = 200
 
+_ID, _TEXT = attrgetter("id"), attrgetter("text")
+
 
 def digest_of_answer(key: str, answer: Answer | Message) -> int:
     """An answer's meaning. Where it has calls its text is left out, since clients drop or replace that."""
     if answer.calls:
-        return digest(key, *(f"{call.id} {fingerprint(call)}" for call in answer.calls))
+        return digest(key, *[f"{call.id} {fingerprint(call)}" for call in answer.calls])
     return digest(key, answer.text.strip())
 
 
@@ -54,23 +57,24 @@ class AnswerMatcher:
         self.name = name
         self.session = session_id(key, name) if name else session
         self._salt = digest(key)
-        self.prefix = self._prefix(len(request))
+        self.length = len(request)
+        self.prefix = self._prefix(self.length)
         self.message = request.message
         self.identity = self._identity() % 2**62 + 1  # the same for a retry
 
     def messages(self, start: int = 0) -> list[Message]:
-        return [self.message(index) for index in range(start, len(self.request))]
+        return list(map(self.message, range(start, self.length)))
 
     @cached_property
     def opening(self) -> int:
-        return digest(opening_of(map(self.message, range(len(self.request)))))
+        return digest(opening_of(map(self.message, range(self.length))))
 
     def preceding(self, index: int) -> int:
         """A digest of what the answer at this index replied to."""
         if not index:
             return 0
         message = self.message(index - 1)
-        return digest(message.text, *(result.text for result in message.results))
+        return digest(message.text, *map(_TEXT, message.results))
 
     async def find(self, tx: Transaction) -> Match | None:
         if self.request.previous:
@@ -139,12 +143,12 @@ class AnswerMatcher:
 
     def _identity(self) -> int:
         """Where there is an answer to go on from, the system prompt is left out, since it may hold a clock."""
-        said = [str(len(self.request)), self.request.previous]
-        for message in map(self.message, reversed(range(len(self.request)))):
+        said = [str(self.length), self.request.previous]
+        for message in map(self.message, reversed(range(self.length))):
             if message.role is Role.ASSISTANT:
-                return digest(*said, message.text, message.reference, *(call.id for call in message.calls))
+                return digest(*said, message.text, message.reference, *map(_ID, message.calls))
             if message.role is not Role.SYSTEM:
-                said += [message.text, *(result.text for result in message.results)]
+                said += [message.text, *map(_TEXT, message.results)]
         return digest(*said) if self.request.previous else self.prefix
 
     def _prefix(self, count: int) -> int:
@@ -153,7 +157,7 @@ class AnswerMatcher:
     def _answers(self) -> Iterator[tuple[int, int]]:
         """The latest answers: where the assistant's unbroken messages start, and the index of one of them."""
         found = 0
-        for index in reversed(range(len(self.request))):
+        for index in reversed(range(self.length)):
             if self.message(index).role is Role.ASSISTANT:
                 start = index
                 while start and index - start < MAX_ANSWERS and self.message(start - 1).role is Role.ASSISTANT:

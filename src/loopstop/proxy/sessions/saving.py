@@ -8,7 +8,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop import frameworks
 from loopstop.dialects.base import Detour
 from loopstop.guard.commands import Placement
 from loopstop.guard.history.excerpts import Excerpt, clip, excerpt_of
@@ -16,9 +15,9 @@ from loopstop.guard.history.fingerprints import without_text
 from loopstop.guard.history.steps import Answer, Judgment, Task
 from loopstop.guard.lineage.bridges import Key
 from loopstop.guard.lineage.stored import UNKNOWN_INDEX, NoticePosition, StoredRun
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import Outcome, StepAssessment
 from loopstop.guard.records import ENDINGS, Action, Alert, AlertKind, Failure, Record, RescueRecord
-from loopstop.guard.spending.spend import Spend
+from loopstop.guard.spending.spend import NOTHING, Spend
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.partial import runs_named_in
 from loopstop.proxy.sessions.loading import GuardedRequest
@@ -55,8 +54,7 @@ class TurnWriter:
     async def save_notices(self) -> None:
         """Store the turn's notices before they are sent."""
         replacing, self._has_written = self._has_written, True
-        row = self._row(Delivery(status=0), Spend())
-        row = replace(row, record=replace(row.record, unpriced_tokens=0))  # they are counted with the spend
+        row = self._row(Delivery(status=0), NOTHING)
 
         async def posting(tx: Transaction) -> Sequence[Alert]:
             await turns.save(tx, row, replacing=replacing)
@@ -108,9 +106,9 @@ class TurnWriter:
         if cached.link and cached.link.run.id == link.run.id:
             cached.link = replace(cached.link, run=link.run, session=link.session)
         if row.answered:
-            complete = not guard.faults and all(
-                at.by_rescue or at.turn in cached.notices for at in guarded.notice_positions
-            )
+            positions = guarded.notice_positions
+            has_notices = not positions or all(at.by_rescue or at.turn in cached.notices for at in positions)
+            complete = has_notices and not guard.faults
             cached.before = cached.link and replace(cached.link, continued=guarded.matcher.identity)
             cached.link, cached.handles, cached.folded = link, row.handles, link.turn if complete else 0
             cached.evidence, cached.recent = guard.turn.evidence, guard.recent
@@ -140,7 +138,7 @@ class TurnWriter:
 
     def _handles(self, delivery: Delivery) -> list[int]:
         guarded, matcher = self._guarded, self._guarded.matcher
-        handles = [handle_of(matcher.key, handle) for handle in delivery.handles]
+        handles = [handle_of(matcher.key, handle) for handle in delivery.handles] if delivery.handles else []
         if guarded.rotation and delivery.answer:
             accepted = bool(guarded.bill.metered.rounds)
             handles += guarded.rotation.left_by(matcher, delivery.answer, delivery.handles, accepted=accepted)
@@ -163,12 +161,11 @@ class TurnWriter:
 
     def _record(self, delivery: Delivery, spend: Spend) -> Record:
         guarded, guard, turn = self._guarded, self._guarded.guard, self._guarded.guard.turn
-        outcomes = (call.outcome for call in guard.assessments[-1].calls) if guard.assessments else ()
-        tool_failure = next(filter(None, map(_TOOL_FAILURES.get, outcomes)), Failure.NONE)
         return guarded.bill.record(
+            spend,
             dialect=guarded.request.dialect,
             side=guard.position.side,
-            is_subagent=bool(frameworks.subagent_name(guarded.context.headers)),
+            is_subagent=bool(guarded.agent),
             heard_of=self._heard_of(),
             step=guard.position.steps,
             state=turn.run_state.state,
@@ -176,16 +173,15 @@ class TurnWriter:
             reason=turn.run_state.reason,
             finding=turn.run_state.finding,
             scope=turn.scope,
-            notices=tuple(notice.text for notice in turn.notices),
+            notices=turn.notice_texts,
             refusals=turn.refusals,
             opinion=turn.opinion,
             rescue=self._rescue(),
             was_rescued=bool(turn.rescue.state.steps),
             loop_count=turn.evidence.loop_count,
-            failure=Failure.GUARD_ERROR if guard.faults else delivery.failure or tool_failure,
+            failure=Failure.GUARD_ERROR if guard.faults else delivery.failure or _tool_failure(guard.assessments),
             judgment=delivery.judgment if guard.position.steps else Judgment.NONE,
             finished=delivery.finished,
-            spend=spend,
             run_spend=guard.position.run.spend + spend,
             status=delivery.status,
             degraded=guarded.context.services.embedder.status != "ready",
@@ -193,7 +189,7 @@ class TurnWriter:
         )
 
     def _link(self, delivery: Delivery, record: Record) -> Link:
-        guarded, matcher, index = self._guarded, self._guarded.matcher, len(self._guarded.request)
+        guarded, matcher, index = self._guarded, self._guarded.matcher, self._guarded.matcher.length
         answer = delivery.answer or Answer()
         answer_digest, positions = digest_of_answer(matcher.key, answer), guarded.notice_positions
         at = UNKNOWN_INDEX if guarded.request.previous else index
@@ -247,3 +243,11 @@ class TurnWriter:
             for item, assessment in zip(guard.position.items, guard.assessments, strict=False)
         }
         return json.dumps(msgspec.to_builtins(excerpts))
+
+
+def _tool_failure(assessments: Sequence[StepAssessment]) -> Failure:
+    """The first in the latest step."""
+    for call in assessments[-1].calls if assessments else ():
+        if call.outcome in _TOOL_FAILURES:
+            return _TOOL_FAILURES[call.outcome]
+    return Failure.NONE

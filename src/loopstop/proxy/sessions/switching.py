@@ -33,7 +33,8 @@ class Switching:
 
     def load(self, switch: Switch, positions: Sequence[NoticePosition], way_round: bytes) -> None:
         self.switch, self._way_round = switch, way_round
-        self._rescued = frozenset(at.index for at in positions if at.by_rescue and at.index >= 0)
+        if positions:
+            self._rescued = frozenset(at.index for at in positions if at.by_rescue and at.index >= 0)
 
     @cached_property
     def model(self) -> RescueModel | None:

@@ -45,6 +45,9 @@ class _PostgresTransaction:
             self._unsent.clear()
         return await fetch(self._connection, sql, arguments)
 
+    async def change(self, sql: str, *arguments: object) -> bool:
+        return bool(await self.fetch(f"{sql} RETURNING 1", *arguments))
+
     async def lock(self, name: int) -> None:
         self._unsent.append(f"SELECT pg_advisory_xact_lock('{name:d}'::bigint)")
 

@@ -48,6 +48,12 @@ class _SqliteTransaction:
         except UnicodeEncodeError:
             return self._execute(sql, storable(arguments)).fetchall()
 
+    async def change(self, sql: str, *arguments: object) -> bool:
+        try:
+            return self._execute(sql, arguments).rowcount > 0
+        except UnicodeEncodeError:
+            return self._execute(sql, storable(arguments)).rowcount > 0
+
     async def lock(self, name: int) -> None:
         """The whole file is locked already."""
 
@@ -78,7 +84,8 @@ class SqliteStore(Engine):
             raise StoreError(f"{self.name}: the store is closed")
         done: asyncio.Future[T] = self._loop.create_future()
         self._waiting.append((work, done))
-        self._has_writes.set()
+        if len(self._waiting) == 1:
+            self._has_writes.set()
         return await done
 
     async def read(self, sql: str, *arguments: object) -> Sequence[Row]:

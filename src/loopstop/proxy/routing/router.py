@@ -1,0 +1,43 @@
+"""Finds the caller and the destination of a request, and remembers them for the next one like it."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from loopstop.config import Config
+from loopstop.proxy.recent import Recent
+from loopstop.proxy.routing import keys, routes, subscriptions
+from loopstop.proxy.routing.credentials import admin_token_of
+from loopstop.proxy.routing.keys import Caller
+from loopstop.proxy.routing.routes import Destination
+from loopstop.store import Store
+
+MAX_REMEMBERED = 1024
+MAX_URL = 1024  # characters of one that is remembered
+
+_HEADERS = (*keys.CREDENTIAL_HEADERS, *subscriptions.HEADERS, "anthropic-version")
+
+
+class Router:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._config: Config | None = None  # under which the known routes were found
+        self._known: Recent[bytes, tuple[Caller, Destination]] = Recent(MAX_REMEMBERED)
+
+    async def route(
+        self, config: Config, method: str, path: str, query: str, headers: Mapping[str, str]
+    ) -> tuple[Caller, Destination]:
+        """Raises `DeniedError`. `path` and `query` are as the client sent them."""
+        if config is not self._config:
+            self._config, self._known = config, Recent(MAX_REMEMBERED)
+        known, values = self._known, tuple(map(headers.get, _HEADERS))
+        inputs = sha256(repr((method, path, query, values, admin_token_of(config))).encode()).digest()
+        if found := known.get(inputs):
+            return found
+        # They see no other header, so nothing but `inputs` can decide.
+        headers = {name: value for name, value in zip(_HEADERS, values, strict=True) if value is not None}
+        caller = await keys.identify(headers, config, self._store, query)
+        destination = routes.destination(config, caller, path, query, headers, method)
+        # An issued key may be revoked at any time, and no key is to be kept.
+        if not (caller.issued or destination.credentials or "key=" in query) and len(destination.url) <= MAX_URL:
+            known.put(inputs, (caller, destination))
+        return caller, destination
