@@ -62,9 +62,8 @@ class Relay:
             except Exception as fault:
                 self._guard.faults.append(fault)
                 delivery = self._unguarded()
-            if (
-                reader := self._sender.round.reader
-            ) and reader.pending:  # the provider goes on, whatever became of the client
+            # The provider goes on with a background response, whatever became of the client.
+            if (reader := self._sender.round.reader) and reader.pending:
                 handles = tuple({*delivery.handles, *reader.handles})
                 delivery = replace(delivery, answer=delivery.answer or Answer(), handles=handles, owed=True)
             if self._guard.faults:

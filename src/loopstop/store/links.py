@@ -83,9 +83,8 @@ def _session(row: Row) -> StoredSession:
 
 
 def _link(row: Row) -> Link:
-    run = StoredRun(
-        row[10], row[11], _STATES[row[12]], _REASONS[row[13]], row[14], Spend(*row[15:20]), None, bool(row[20])
-    )
+    state, reason = _STATES[row[12]], _REASONS[row[13]]
+    run = StoredRun(row[10], row[11], state, reason, row[14], Spend(*row[15:20]), None, bool(row[20]))
     return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
 
 

@@ -35,10 +35,12 @@ _EITHER_SIDE = frozenset({"shell_call", "shell_call_output", "tool_search_output
 
 
 class Head(Struct, gc=False):
-    """The fields of an item that decide its role."""
+    """The fields of an item that decide its role, and its ids."""
 
     type: str | None = None
     role: str | None = None
+    id: Raw = ABSENT
+    call_id: Raw = ABSENT
 
 
 def grouped(heads: Sequence[Head], items: Sequence[Raw]) -> tuple[list[Role], list[int]]:

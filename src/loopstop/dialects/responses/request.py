@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -52,6 +53,7 @@ class _Heads(Struct):
 
 
 _ENVELOPE, _HEADS = Decoder(_ResponsesEnvelope), Decoder(_Heads)
+_IDS = attrgetter("id", "call_id")
 
 
 class ResponsesRequest(JsonRequest):
@@ -62,12 +64,14 @@ class ResponsesRequest(JsonRequest):
     def __init__(self, body: bytes) -> None:
         envelope = self._envelope = self._open(body, _ENVELOPE)
         self._tool_items: list[int] = []  # where the input declares tools
+        self._has_made_up_ids = False
         if isinstance(envelope.input, list):
             if (heads := read(_HEADS, self._readable)) is None:
                 raise UnreadableError("`input` has an entry that is not an item")
             self._history = envelope.input
             self._roles, self._starts = grouped(heads.input, self._history)
             self._tool_items = [at for at, head in enumerate(heads.input) if head.type == MORE_TOOLS]
+            self._has_made_up_ids = ID_INFIX in b"".join(chain.from_iterable(map(_IDS, heads.input)))
             self.asks_for_summary = bool(heads.input) and heads.input[-1].type == TRIGGER
         else:
             self._history = [] if envelope.input is None else [Raw(encode(user_item(envelope.input)))]
@@ -189,7 +193,7 @@ class ResponsesRequest(JsonRequest):
             changes["previous_response_id"] = route.previous or None
         # An unknown id is an error here, so ids are looked for even if no earlier stop is remembered.
         is_amended = amendments.notices or amendments.scrub or amendments.aside or amendments.foreign
-        if not (route.missed or is_amended or ID_INFIX in self.body):
+        if not (route.missed or is_amended or self._has_made_up_ids):
             return changes
         items = [*route.missed, *with_notices(self._sendable(amendments), self._by_message(amendments))]
         return changes if items == self._history else changes | {"input": items}

@@ -15,8 +15,9 @@ MAX_BURST = 2**16  # bytes that are looked at in one go
 _TOKEN = re.compile(
     rb'"(?:content|reasoning_content|arguments|text|thinking|partial_json|delta)": ?"((?:[^"\\]|\\.)*+)"'
 )
-# OpenAI numbers its events, and pads them to hide the length of each token.
-_VARYING = re.compile(rb'"sequence_number": ?\d++'), re.compile(rb'"obfuscation": ?"\w*+"')
+# OpenAI numbers its events, and pads them to hide the length of each token. The patterns for "sequence_number" and
+# "obfuscation" begin at a rare letter, which is found far sooner than a quotation mark.
+_VARYING = re.compile(rb'quence_number": ?\d++'), re.compile(rb'bfuscation": ?"\w*+"')
 _STRINGS = Decoder(list[str])
 
 
@@ -48,4 +49,6 @@ def burst_after(first: bytes, later: bytes) -> tuple[list[str], int]:
         return [], 0
     if len(tokens) != len(written):
         return [], 0
-    return tokens, len(events) if plain is later else sum(map(len, islice(BytesIO(later), len(tokens) * height)))
+    if plain is later:
+        return tokens, len(events)
+    return tokens, len(later.rsplit(b"\n", plain.count(b"\n", len(events)) + 1)[0]) + 1  # as many lines are left

@@ -8,6 +8,7 @@ import tomllib
 from collections.abc import Iterator
 from functools import lru_cache
 from importlib.resources import files
+from itertools import filterfalse
 
 from loopstop.guard.confirmation import LEASH
 from loopstop.guard.history.fingerprints import tool_key
@@ -21,6 +22,7 @@ REACH = 400  # characters of a thought in which its first two sentences are soug
 LAPSE = 4  # steps of progress without a verdict, after which a streak is over
 
 _LANGUAGES = tomllib.loads(files(__package__).joinpath("phrases.toml").read_text("utf-8")).values()
+_MEANINGS = ("useless", "absent", "useful")
 
 
 def _phrases(meaning: str) -> list[str]:
@@ -39,10 +41,10 @@ def _pattern(verdict: str, *, only_ascii: bool) -> re.Pattern[str]:
     return re.compile(spaced if only_ascii else "|".join([spaced, *(p for p in phrases if not p.isascii())]))
 
 
-_PATTERNS = {
-    only_ascii: [_pattern(meaning, only_ascii=only_ascii) for meaning in ("useless", "absent", "useful")]
-    for only_ascii in (False, True)
-}
+_PATTERNS = {only: [_pattern(meaning, only_ascii=only) for meaning in _MEANINGS] for only in (False, True)}
+# The phrases of other scripts are slow to search for, and a text without any of their letters needs no search.
+_LETTERS = {letter for meaning in _MEANINGS for phrase in _phrases(meaning) for letter in phrase}
+_OTHER_LETTER = re.compile(f"[{''.join(filterfalse(str.isascii, _LETTERS))}]")
 
 
 def judgment_of(answer: Answer) -> Judgment:
@@ -61,7 +63,7 @@ def own_word(answer: Answer) -> tuple[Judgment, bool]:
 def _said_in(thought: str) -> tuple[Judgment, bool] | None:
     opening = "; ".join(_SENTENCE_END.split(thought.lstrip(), 2)[:2]).lower()
     opening = " " + _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
-    useless, absent, useful = _PATTERNS[opening.isascii()]
+    useless, absent, useful = _PATTERNS[opening.isascii() or not _OTHER_LETTER.search(opening)]
     if (is_verdict := useless.search(opening)) or absent.search(opening):
         return Judgment.USELESS, not is_verdict
     return (Judgment.USEFUL, False) if useful.search(opening) else None

@@ -189,11 +189,8 @@ class Bill:
             await accounts.settle(tx, self.payer, record, now)
             if owed:
                 await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
-            if (
-                exhausted
-                and exhausted in _KEY_SCOPES
-                and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now)
-            ):
+            is_keys = exhausted in _KEY_SCOPES
+            if exhausted and is_keys and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now):
                 return [*alerts, Alert.about(record, AlertKind.KEY_BUDGET)]
             return alerts
 

@@ -90,10 +90,8 @@ class GuardedRequest:
     def with_new_notices(self, amendments: Amendments, texts: Sequence[str], placement: Placement) -> Amendments:
         """These go at the end of the request."""
         end = len(self.request)
-        notices = (*amendments.notices, *((end, text) for text in texts))
-        return replace(
-            amendments, notices=notices, joined=amendments.joined | {end} if placement else amendments.joined
-        )
+        joined = amendments.joined | {end} if placement else amendments.joined
+        return replace(amendments, notices=(*amendments.notices, *((end, text) for text in texts)), joined=joined)
 
     def drop_amendments(self) -> None:
         """The upstream has answered the request as the client wrote it, so later requests must begin the same."""
