@@ -1,8 +1,9 @@
 """One request to the upstream: sending it, reading and passing on its answer, and what it used."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from loopstop.proxy.routing.routes import Destination, for_model
 MAX_HELD = 256 * 2**20  # bytes of one answer
 LINGER = 0.25  # seconds that a connection may stay open after the event that ends its stream
 BARE_EVENTS = 8  # the most events that open and close a stream without bringing a token
+FIRST_READS = 8  # of a stream: a task would cost more than it saves on so few
 SMALL_READ = 1024  # bytes read at a time near a budget's end, so that a burst is cut where it runs out
 # Tied to the client's model. Codex takes another name in an answer's header for a sanction on its account.
 MODEL_HEADERS = (b"x-codex-routing-hint", b"openai-model", b"idempotency-key", b"x-idempotency-key")
@@ -56,6 +58,7 @@ class Round:
             self._destination = for_model(self._destination, model)
         self._most = SMALL_READ if tight else None
         self._held: list[bytes] = []
+        self._size = 0  # bytes that have been read and have not passed
         self._whole = self._abandoned = False
 
     @property
@@ -128,20 +131,37 @@ class Round:
             reply.close()
 
     async def _read_whole(self, reply: Reply) -> bytes:
-        parts, size = [], 0
+        parts = []
         while not reply.is_drained and (data := await reply.read()):
             self._context.cancel_scope.moved()
-            if (size := size + len(data)) > MAX_HELD:
+            self._size += len(data)
+            if self._size > MAX_HELD:
                 raise self._too_large()
             parts.append(data)
         return b"".join(parts)
 
     async def _read_stream(self, reply: Reply, reader: Reader, is_cut: CutTest | None) -> None:
-        context, size = self._context, 0
+        if not await self._pass_on(reply, reader, is_cut, range(FIRST_READS)):
+            # Each read wakes every coroutine above it, so a long stream goes on in a task of its own.
+            await asyncio.create_task(self._pass_on(reply, reader, is_cut, count()))
+        if self.was_cut:
+            return
+        errored = reader.broken
+        reader.close()
+        if self._whole_calls and reader.broken and not errored and reader.answers()[0].calls:
+            raise UpstreamError(f"The answer from {self._destination.host} ended inside a tool call.")
+        self._whole = not reader.broken
+
+    async def _pass_on(self, reply: Reply, reader: Reader, is_cut: CutTest | None, reads: Iterable[int]) -> bool:
+        """Read once for each of `reads`, and pass on what need not wait. True once the stream has ended or is cut."""
+        context = self._context
         response, moved, is_issued = context.response, context.cancel_scope.moved, context.caller.issued
-        while data := await (_last_bytes(reply) if reader.over else reply.read(self._most)):
+        for _ in reads:
+            if not (data := await (_last_bytes(reply) if reader.over else reply.read(self._most))):
+                return True
             moved()
-            if (size := size + len(data)) > MAX_HELD:
+            self._size += len(data)
+            if self._size > MAX_HELD:
                 raise self._too_large()
             passing = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
@@ -149,19 +169,15 @@ class Round:
                 if is_issued:
                     await context.services.ownership.give(context.caller, reader.stored_ids)
                 await response.write(passing)
-                size -= len(passing)
+                self._size -= len(passing)
             else:
                 self._held.append(passing)
                 if not reader.over and not self._aside:
                     response.keep_alive()
             if is_cut and not reader.ended and is_cut(_output_so_far(reader), reader.written, reader.tail):
                 self.was_cut = True
-                return
-        errored = reader.broken
-        reader.close()
-        if self._whole_calls and reader.broken and not errored and reader.answers()[0].calls:
-            raise UpstreamError(f"The answer from {self._destination.host} ended inside a tool call.")
-        self._whole = not reader.broken
+                return True
+        return False
 
     def _too_large(self) -> UpstreamError:
         return UpstreamError(f"The answer from {self._destination.host} is over the limit of {MAX_HELD >> 20} MB.")

@@ -4,6 +4,7 @@ import time
 import unicodedata
 from datetime import UTC, date, datetime, timedelta
 from enum import IntEnum
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -18,8 +19,9 @@ from loopstop.store.base import Transaction
 from loopstop.store.ids import first_id_at
 from loopstop.store.links import SPEND
 
+DAY = 86_400.0  # seconds
 LEASE = 30.0  # seconds that a reservation outlives the last sign of life from its process
-OWED_FOR = 31 * 86_400.0  # the same for a background response: by then its month is over
+OWED_FOR = 31 * DAY  # the same for a background response: by then its month is over
 
 COLUMNS = SPEND.format("")  # what a budget can limit
 # What is added up for a run, a session and a key's day. The last two are parts of `tokens` and of `money`.
@@ -72,7 +74,12 @@ class Payer(Struct, frozen=True):
 
 
 def day_of(at: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(at))
+    return _written_day(at // DAY)
+
+
+@lru_cache(maxsize=1)
+def _written_day(number: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(number * DAY))
 
 
 def totals(record: Record) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ HOP_BY_HOP = frozenset(
 )
 _NOT_RETURNED_DECODED = HOP_BY_HOP | {b"content-encoding", b"content-length"}
 ERRORS = (aiohttp.ClientError, OSError, ValueError, RuntimeError)
-CHECK_SECONDS = 0.1  # between checks that an unfinished reply still has its connection
+CHECK_SECONDS = 0.5  # between checks that an unfinished reply still has its connection
 
 
 class UpstreamError(Exception):

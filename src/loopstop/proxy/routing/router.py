@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from hashlib import sha256
 
+from msgspec import msgpack
+
 from loopstop.config import Config
 from loopstop.proxy.recent import Recent
 from loopstop.proxy.routing import keys, routes, subscriptions
@@ -30,7 +32,7 @@ class Router:
         if config is not self._config:
             self._config, self._known = config, Recent(MAX_REMEMBERED)
         known, values = self._known, tuple(map(headers.get, _HEADERS))
-        inputs = sha256(repr((method, path, query, values, admin_token_of(config))).encode()).digest()
+        inputs = sha256(msgpack.encode((method, path, query, values, admin_token_of(config)))).digest()
         if found := known.get(inputs):
             return found
         # They see no other header, so nothing but `inputs` can decide.
