@@ -26,6 +26,14 @@ async def test_what_is_written_can_be_read_after_a_restart(db):
     await store.close()
 
 
+async def test_a_change_tells_whether_it_met_a_row(store):
+    def spend(key):
+        return lambda transaction: transaction.change("UPDATE key_days SET tokens = 1 WHERE key = ?", key)
+
+    await store.write(run(ADD, "half \ud83d pair", 0))
+    assert [await store.write(spend(key)) for key in ("half \ud83d pair", "another")] == [True, False]
+
+
 async def test_a_sum_is_an_integer_and_an_average_a_float(store):
     await asyncio.gather(store.write(run(ADD, "a", 2**60)), store.write(run(ADD, "b", 1)))
     ((total, mean, nothing),) = await store.read("SELECT SUM(tokens), AVG(rounds + 0.5), SUM(NULL + 1) FROM key_days")

@@ -109,6 +109,11 @@ class Config(Struct, frozen=True, kw_only=True):
     upstream_timeout: float = 600.0  # seconds of silence
     drain: float = 30.0  # seconds
 
+    @property
+    def policies(self) -> tuple[Policy, ...]:
+        """The default one, and each configured key's."""
+        return self.policy, *(key.policy for key in self.keys.values())
+
     def policy_of(self, sha256: str, name: str = "") -> Policy:
         settings = self._key_of(sha256, name)
         return settings.policy if settings else self.policy

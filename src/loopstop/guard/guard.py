@@ -105,7 +105,9 @@ class Guard:
 
         A rebuilt history is known only by its likeness to another request, which may be another user's. So it has none.
         """
-        return self._all_steps()[-self.position.steps :] if self.position.steps and not self._is_rebuilt else []
+        if self._is_rebuilt or not self.position.steps:
+            return []
+        return self._steps_in(steps_of(self._request.history(), self.position.uses_tools))[-self.position.steps :]
 
     def is_forgiven(self, *, finished: bool) -> bool:
         """Whether this turn ends the stops in a row: its run got somewhere, and finished by itself."""
@@ -250,18 +252,18 @@ class Guard:
     def _opinion(self, planned: Answer) -> Generator[Command, Any, Opinion]:
         if not self._policy.opinion.enabled:
             return Opinion.NOT_ASKED
-        evidence, items = self.turn.evidence, steps_of(self._request.history(), self.position.uses_tools)
-        opening = evidence.task if self._request.chained else opening_of(self._request.history())
+        evidence, history = self.turn.evidence, self._request.history()
+        items = steps_of(history, self.position.uses_tools)
+        opening = evidence.task if self._request.chained else opening_of(history)
         latest = [item.text for item in items if isinstance(item, Task)][-1:]
         tasks = list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"]
-        text = question(tasks, self._all_steps(), evidence.latest, planned, self.turn.repetition)
+        text = question(tasks, self._steps_in(items), evidence.latest, planned, self.turn.repetition)
         opinion: Opinion = yield commands.GetOpinion(text, self._policy.opinion)
         return opinion
 
-    def _all_steps(self) -> list[Step]:
-        if self._lacks_steps:
-            return list(self.recent)
-        return _as_steps(steps_of(self._request.history(), self.position.uses_tools))
+    def _steps_in(self, items: Sequence[Task | Step]) -> list[Step]:
+        """`items` are those of the whole history."""
+        return list(self.recent) if self._lacks_steps else _as_steps(items)
 
     def _estimate(self, stronger: RescueModel | None = None) -> CostEstimate:
         """Each model has a cache of its own, so the first request after a switch finds nothing there."""

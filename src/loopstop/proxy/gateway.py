@@ -12,7 +12,7 @@ from loopstop import frameworks
 from loopstop.config import ConfigSource
 from loopstop.dialects import DIALECTS, request_type
 from loopstop.dialects.base import Request, TooDeepError, UnreadableError
-from loopstop.dialects.metered.paths import PathKind, endpoint_of, fetched_response
+from loopstop.dialects.metered.paths import PathKind, fetched_response, path_kind_of
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext, Services, error_response
 from loopstop.proxy.http import bodies
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
@@ -115,10 +115,10 @@ def _keep_alive(dialect: type[Request], headers: Mapping[str, str], has_passed: 
 
 async def _dispatch(context: RequestContext, kind: type[Request] | None, body: bodies.RequestBody) -> None:
     method, path = context.method, context.path
-    endpoint = PathKind.CONVERSATION if kind else endpoint_of(method, path)
-    is_free = endpoint in _FREE
-    if (is_free or endpoint is PathKind.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
-        await (relay_free(context, body.chunks()) if is_free else relay_metered(context, endpoint, body.chunks()))
+    path_kind = PathKind.CONVERSATION if kind else path_kind_of(method, path)
+    is_free = path_kind in _FREE
+    if (is_free or path_kind is PathKind.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
+        await (relay_free(context, body.chunks()) if is_free else relay_metered(context, path_kind, body.chunks()))
         return
     sent, plain = await body.read(context.headers)
     await context.services.ownership.check(context.caller, method, path, plain)
@@ -129,7 +129,7 @@ async def _dispatch(context: RequestContext, kind: type[Request] | None, body: b
     elif fetched := fetched_response(method, path):
         await relay_fetch(context, sent, fetched)
     else:
-        await relay_metered(context, endpoint, sent, plain)
+        await relay_metered(context, path_kind, sent, plain)
 
 
 def _is_upload(headers: Mapping[str, str]) -> bool:

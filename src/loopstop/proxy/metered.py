@@ -36,18 +36,18 @@ from loopstop.store.coverage import Gap
 from loopstop.telemetry.log import log_gap
 
 
-async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body, plain: bytes = b"") -> None:
+async def relay_metered(context: RequestContext, path_kind: PathKind, sent: Body, plain: bytes = b"") -> None:
     """Also serves a conversation that could not be read. An upload comes as chunks, and passes unread."""
-    path, request = context.path, read_request(endpoint, context.path, plain)
+    path, request = context.path, read_request(path_kind, context.path, plain)
     # A conversation that could not be read gets the provider's own error.
-    needs_price = bool(request.model) if request_type(path) else endpoint is not PathKind.UNKNOWN
+    needs_price = bool(request.model) if request_type(path) else path_kind is not PathKind.UNKNOWN
     bill = Bill(context, request.model, request.service, needs_price=needs_price)
     if name := context.session_name:
         bill.payer = replace(bill.payer, session=StoredSession(session_id(context.caller.key, name), name))
     asked, refusal, failure = Round(context, request.prompt), None, None
     try:
         with context.cancel_scope:
-            if refusal := binding(await _reserve(bill, endpoint, request), context.caller.policy):
+            if refusal := binding(await _reserve(bill, path_kind, request), context.caller.policy):
                 status = frameworks.error_status(None, context.headers)
                 message = frameworks.final_message(error(refusal.finding), context.headers)
                 raise DeniedError(status, "budget_exceeded", message)
@@ -61,7 +61,7 @@ async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body,
         bill.close()
     if asked.reader and not request.model:
         _price_by_answer(bill, asked.reader)
-    rest, usage = asked.rest(), _usage(asked, endpoint, request, path)
+    rest, usage = asked.rest(), _usage(asked, path_kind, request, path)
     bill.add_round(usage)
     status = failure.status if failure else context.response.status
     cause = failure.failure if failure else Failure.UPSTREAM_STATUS if status >= 300 else Failure.NONE
@@ -71,18 +71,18 @@ async def relay_metered(context: RequestContext, endpoint: PathKind, sent: Body,
     write = partial(link_compaction, context, plain, rest) if asked.reader and is_compaction(path) else None
     await bill.settle(record, refusal.scope if refusal else None, write)
     was_served = (asked.reader or context.response.begun) and context.response.status < 300
-    if was_served and (gap := _gap(bill, endpoint, usage)):
+    if was_served and (gap := _gap(bill, path_kind, usage)):
         log_gap(gap, record, context.method, path[:MAX_NAME_LENGTH])
         await context.services.ledger.post(partial(coverage.count, key=record.key, gap=gap, now=time.time()))
     await (context.refuse(failure) if failure else context.end(rest))
 
 
-async def _reserve(bill: Bill, endpoint: PathKind, request: MeteredRequest) -> Verdict | None:
+async def _reserve(bill: Bill, path_kind: PathKind, request: MeteredRequest) -> Verdict | None:
     """Reserve for the request, or say which budget or stop refuses it."""
-    if endpoint is PathKind.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill.payer.policy))).refusal):
+    if path_kind is PathKind.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill.payer.policy))).refusal):
         return refusal
     prompt, output = request.prompt, _most_output(request)
-    if endpoint is PathKind.TRANSCRIPTION:  # a guess from a file's size is good enough to reserve, but not to refuse
+    if path_kind is PathKind.TRANSCRIPTION:  # a guess from a file's size is good enough to reserve, but not to refuse
         prompt, output = 0, max(prompt, output)
     allowance = await bill.reserve(CostEstimate(prompt, output, *token_prices(bill.rate, prompt)))
     # Its output limit cannot be lowered here, so only its last answer may run past a budget.
@@ -108,25 +108,25 @@ def _price_by_answer(bill: Bill, reader: Reader) -> None:
     bill.model, bill.rate = reader.model, bill.rate_of(reader.model, required=False)
 
 
-def _usage(asked: Round, endpoint: PathKind, request: MeteredRequest, path: str) -> Usage | None:
+def _usage(asked: Round, path_kind: PathKind, request: MeteredRequest, path: str) -> Usage | None:
     """What to charge: what the provider reported, or else an estimate if the path is known to cost money."""
     usage, reader = asked.usage, asked.reader
     if reader and reader.usage:
         # An update to something stored, such as a completion's metadata, repeats the usage that it had before.
         is_update = any(part in reader.stored_ids for part in path.split("/") if part)
-        return None if endpoint is PathKind.UNKNOWN and is_update else usage
+        return None if path_kind is PathKind.UNKNOWN and is_update else usage
     # No turn stands behind a background response that could not be read, so a later fetch will not charge it.
-    if (usage and endpoint is PathKind.IMAGE) or (reader and reader.pending):
+    if (usage and path_kind is PathKind.IMAGE) or (reader and reader.pending):
         return Usage(request.prompt, _most_output(request), estimated=True)
-    return None if endpoint is PathKind.UNKNOWN else usage
+    return None if path_kind is PathKind.UNKNOWN else usage
 
 
-def _gap(bill: Bill, endpoint: PathKind, usage: Usage | None) -> Gap | None:
+def _gap(bill: Bill, path_kind: PathKind, usage: Usage | None) -> Gap | None:
     """What Loopstop could not do for a request that was served: count its cost, or watch it for loops."""
     lacks_price = bill.payer.policy.needs_price and not bill.rate
     if usage is None or (lacks_price and usage.money is None):
         return Gap.UNMETERED
-    may_converse = endpoint is PathKind.CONVERSATION or (endpoint is PathKind.UNKNOWN and usage.output)
+    may_converse = path_kind is PathKind.CONVERSATION or (path_kind is PathKind.UNKNOWN and usage.output)
     return Gap.UNGUARDED if may_converse else None
 
 

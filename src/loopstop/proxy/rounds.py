@@ -132,7 +132,7 @@ class Round:
 
     async def _read_whole(self, reply: Reply) -> bytes:
         parts = []
-        while not reply.is_drained and (data := await reply.read()):
+        while data := await reply.read():
             self._context.cancel_scope.moved()
             self._size += len(data)
             if self._size > MAX_HELD:

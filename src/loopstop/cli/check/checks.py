@@ -94,9 +94,8 @@ def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Ite
 
 def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResult]:
     """A provider's key goes to its own upstream alone, so with `--upstream` it may go nowhere."""
-    policies = (config.policy, *(key.policy for key in config.keys.values()))
     named = {key.upstream for key in config.keys.values()} | {key.upstream for key in issued}
-    named |= {policy.opinion.upstream for policy in policies}
+    named |= {policy.opinion.upstream for policy in config.policies}
     for name, upstream in config.upstreams.items():
         if upstream.holds_key and name not in named and upstream not in (config.upstream, config.anthropic_upstream):
             text = f"has a key, but requests go to {config.upstream.host} without it; to use it there, set url here"

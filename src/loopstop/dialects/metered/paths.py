@@ -20,8 +20,8 @@ class PathKind(Enum):
 
 
 _POSTED = {
-    endpoint: re.compile(rf"({pattern})/?$")
-    for endpoint, pattern in {
+    path_kind: re.compile(rf"({pattern})/?$")
+    for path_kind, pattern in {
         PathKind.CONVERSATION: r":(generateContent|streamGenerateContent)",
         PathKind.TEXT: r"/(completions|responses/compact|decisions)",
         PathKind.EMBEDDING: r"/(embeddings|rerank)|:(embedContent|batchEmbedContents)",
@@ -39,13 +39,13 @@ _STATEFUL = re.compile(r"/(responses(/compact|/input_tokens)?|messages(/count_to
 _MODEL = re.compile(r"/models/([^/:]+):\w+/?$")
 
 
-def endpoint_of(method: str, path: str) -> PathKind:
+def path_kind_of(method: str, path: str) -> PathKind:
     if method == "POST" and request_type(path):
         return PathKind.CONVERSATION
     if fetched_response(method, path):
         return PathKind.FETCH
     if method == "POST":
-        return next((endpoint for endpoint, pattern in _POSTED.items() if pattern.search(path)), PathKind.UNKNOWN)
+        return next((path_kind for path_kind, pattern in _POSTED.items() if pattern.search(path)), PathKind.UNKNOWN)
     if method == "GET" and _MODEL_LIST.fullmatch(path):
         return PathKind.MODEL_LIST
     return PathKind.FREE if method in _FREE_METHODS else PathKind.UNKNOWN
@@ -78,4 +78,4 @@ def model_in(path: str) -> str:
 
 def may_stream_unannounced(path: str) -> bool:
     """Whether an answer may come bit by bit without being an event stream, as audio and Gemini's JSON arrays do."""
-    return ":streamGenerateContent" in path or endpoint_of("POST", path) is PathKind.UNKNOWN
+    return ":streamGenerateContent" in path or path_kind_of("POST", path) is PathKind.UNKNOWN

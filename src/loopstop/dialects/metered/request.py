@@ -48,11 +48,11 @@ class MeteredRequest(Struct, frozen=True):
     output: int | None  # the most tokens of each, if that is known
 
 
-def read_request(endpoint: PathKind, path: str, body: bytes) -> MeteredRequest:
+def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
     """`body` is JSON or a multipart form. What cannot be read counts as not stated."""
     is_form = body.startswith(b"--")
     fields = _form_fields(body) if is_form else read(_FIELDS, body) or _Fields()
-    if endpoint is PathKind.TRANSCRIPTION:
+    if path_kind is PathKind.TRANSCRIPTION:
         prompt = len(body) * AUDIO_TOKENS_PER_SECOND // AUDIO_BYTES_PER_SECOND + 1
     elif is_form:
         prompt = tokens_in(min(len(body), PAGE))
@@ -65,14 +65,14 @@ def read_request(endpoint: PathKind, path: str, body: bytes) -> MeteredRequest:
     answers = min(choices * max(prompts, 1), MAX_ANSWERS)
     model = model_in(path) or string(fields.model)
     return MeteredRequest(
-        model, service_in(partial(getattr, fields)), prompt, answers, _output(endpoint, fields, config)
+        model, service_in(partial(getattr, fields)), prompt, answers, _output(path_kind, fields, config)
     )
 
 
-def _output(endpoint: PathKind, fields: _Fields, config: dict[str, Any]) -> int | None:
-    if endpoint is PathKind.EMBEDDING:
+def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int | None:
+    if path_kind is PathKind.EMBEDDING:
         return 0
-    if endpoint is PathKind.IMAGE:
+    if path_kind is PathKind.IMAGE:
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])
     limits = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens)
     return min(_largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")), MAX_OUTPUT) or None

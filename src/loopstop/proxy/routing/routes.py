@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
 from loopstop.config.providers import OPENAI
-from loopstop.dialects.metered.paths import PathKind, endpoint_of
+from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.proxy.routing.azure import deployment_in
 from loopstop.proxy.routing.credentials import client_keys, provider_key, refuse_own_secrets
 from loopstop.proxy.routing.keys import Caller, DeniedError, keys_in
@@ -88,7 +88,7 @@ def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:
 
 def _require_metered(method: str, path: str) -> None:
     """Files, batches and fine-tuning would spend the provider's key past every budget, and show other keys' data."""
-    if not _PLAIN_PATH.fullmatch(path) or endpoint_of(method, path) in (PathKind.UNKNOWN, PathKind.FREE):
+    if not _PLAIN_PATH.fullmatch(path) or path_kind_of(method, path) in (PathKind.UNKNOWN, PathKind.FREE):
         message = "A key that Loopstop issued cannot use this path, since no budget could count what it costs."
         raise DeniedError(403, "unmetered_path", message)
 

@@ -37,8 +37,7 @@ class Problems(Struct, frozen=True):
 
 async def read_problems(store: Store, config: Config, now: float) -> Problems:
     """Reads the keys first. A caller that already has them uses `problems_of`."""
-    policies = (config.policy, *(key.policy for key in config.keys.values()))
-    has_budgets = any(policy.day != UNLIMITED or policy.month != UNLIMITED for policy in policies)
+    has_budgets = any(policy.day != UNLIMITED or policy.month != UNLIMITED for policy in config.policies)
     names = await read_key_names(store, config)
     keys = await read_keys(store, names, now, moment(now).date()) if has_budgets else []
     return await problems_of(store, names, keys, now)
