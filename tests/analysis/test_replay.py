@@ -23,13 +23,13 @@ def test_a_healthy_run_is_read_to_its_end_untouched():
     result = played(conversation("Read it.", pages(0, 30)))
 
     assert (result.notice, result.refusal, result.stop) == (None, None, None)
-    assert [moment.action for moment in result.moments] == [Action.PASS] * 31
+    assert [moment.action for moment in result.answers] == [Action.PASS] * 31
 
 
 def test_a_loop_is_read_no_further_than_its_stop():
     result = played(conversation("Find it.", [SAME] * 30))
 
-    assert result.notice <= result.refusal < result.stop == len(result.moments) - 1 < 10
+    assert result.notice <= result.refusal < result.stop == len(result.answers) - 1 < 10
 
 
 def test_after_a_refused_answer_the_next_recorded_one_is_offered():
@@ -38,7 +38,7 @@ def test_after_a_refused_answer_the_next_recorded_one_is_offered():
 
     result = played(conversation("Refund it.", [failing] * (refusal + 1) + pages(0, 5)))
 
-    refused, following = result.moments[refusal : refusal + 2]
+    refused, following = result.answers[refusal : refusal + 2]
     assert (refused.action, refused.assessment) == (Action.REFUSAL, None)
     assert (following.action, following.assessment.number) == (Action.PASS, refusal + 1)
     assert result.stop is None
@@ -55,7 +55,7 @@ def test_a_new_task_has_a_new_run_budget_but_the_same_session_budget():
 
     assert played(messages, replace(BALANCED, run=Limits(rounds=10))).stop is None
     result = played(messages, replace(BALANCED, session=Limits(rounds=10)))
-    assert (result.stop, result.moments[-1].run_state.reason) == (9, Reason.ROUNDS)
+    assert (result.stop, result.answers[-1].run_state.reason) == (9, Reason.ROUNDS)
 
 
 def test_a_recording_that_ends_on_a_refused_answer_insists_on_it():

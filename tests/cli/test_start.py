@@ -21,6 +21,11 @@ def python(script):
     return subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True, check=True)
 
 
+def test_help_lists_every_command():
+    listed = CliRunner().invoke(main, ["--help"]).output.partition("\nCommands:\n")[2]
+    assert [line.split()[0] for line in listed.splitlines() if line[2] != " "] == list(COMMANDS)
+
+
 def test_help_loads_nothing_that_only_the_work_needs():
     script = f"""
 import sys

@@ -34,12 +34,12 @@ def test_an_opinion_moves_the_end_within_the_leash(repeated, opinion, least, mos
 
 
 def test_after_working_it_asks_again_when_the_repetition_has_doubled():
-    asked = [moment.position for moment in run([SAME] * 100, Opinion.WORKING).moments if moment.asked]
+    asked = [moment.position for moment in run([SAME] * 100, Opinion.WORKING).answers if moment.asked]
     assert asked == [3, 5, 9, 17, 33, 65]
 
 
 def test_the_first_notice_is_conditional_and_threatens_nothing():
-    [notice] = [text for moment in run([SAME] * 30, Opinion.WORKING).moments for text in moment.notices]
+    [notice] = [text for moment in run([SAME] * 30, Opinion.WORKING).answers for text in moment.notices]
     assert "If this repetition is meant, carry on" in notice
     assert "ended" not in notice
 
@@ -86,7 +86,7 @@ def test_strict_leaves_a_long_batch_to_its_budgets():
 
 def test_a_finding_says_that_calls_were_repeated_only_if_they_were():
     pages = [step("list", {"page": n}, f"No items on this page. It took {n * 37 + 100} ms") for n in range(1, 30)]
-    assert "repeated" not in run(pages, Opinion.STUCK).moments[-1].run_state.finding
+    assert "repeated" not in run(pages, Opinion.STUCK).answers[-1].run_state.finding
 
 
 def test_a_breaker_that_is_set_for_an_argument_is_obeyed_as_written():

@@ -32,7 +32,7 @@ def test_under_steer_a_loop_is_never_refused_or_ended(kind):
 def test_healthy_repetition_is_never_refused_or_stopped_and_costs_few_opinions(kind):
     result = played(HEALTHY[kind])
     assert (result.refusal, result.stop) == (None, None)
-    assert sum(moment.asked for moment in result.moments) <= 6
+    assert sum(moment.asked for moment in result.answers) <= 6
 
 
 @pytest.mark.parametrize("kind", SHORT)

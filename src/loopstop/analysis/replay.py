@@ -64,7 +64,7 @@ class ReplayedAnswer(Struct):
 class Replay(Struct, frozen=True):
     """Where the guard first did each thing. Positions count the assistant messages from 0."""
 
-    moments: Sequence[ReplayedAnswer]
+    answers: Sequence[ReplayedAnswer]
     notice: int | None
     asked: int | None
     refusal: int | None
@@ -81,13 +81,13 @@ def replay(
 ) -> Replay:
     """Plays a whole recording at once, for tests and benchmarks. The commands use a `Player`, which holds less."""
     played = Player(recording, Surroundings(policy, embed, is_last_word, opinion)).play()
-    moments = [replayed for _, replayed in played if not replayed.is_skipped]
+    answers = [replayed for _, replayed in played if not replayed.is_skipped]
     return Replay(
-        moments,
-        notice=next((replayed.position for replayed in moments if replayed.notices), None),
-        asked=next((replayed.position for replayed in moments if replayed.asked), None),
-        refusal=next((replayed.position for replayed in moments if replayed.action is Action.REFUSAL), None),
-        stop=next((replayed.position for replayed in moments if replayed.action in ENDINGS), None),
+        answers,
+        notice=next((replayed.position for replayed in answers if replayed.notices), None),
+        asked=next((replayed.position for replayed in answers if replayed.asked), None),
+        refusal=next((replayed.position for replayed in answers if replayed.action is Action.REFUSAL), None),
+        stop=next((replayed.position for replayed in answers if replayed.action in ENDINGS), None),
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-# The environment at start-up. LazyGroup later set variables for their own libraries, such as OMP_NUM_THREADS.
+# The environment at start-up. Commands later set variables for their own libraries, such as OMP_NUM_THREADS.
 ENVIRONMENT = dict(os.environ)
 
 COMMANDS = {
@@ -47,7 +47,7 @@ class LazyGroup(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("LazyGroup"):
+        with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:

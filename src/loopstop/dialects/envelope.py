@@ -40,7 +40,6 @@ E = TypeVar("E", bound=Envelope)
 
 class JsonRequest(Request):
     _history: Sequence[Raw]  # the entries as written
-    _joined: tuple[Sequence[bytes | Raw], memoryview] | None = None  # `_comparable`, and that in one piece
 
     def _open(self, body: bytes, decoder: Decoder[E]) -> E:
         """Decode the envelope, and take from it what all dialects have."""
@@ -110,6 +109,7 @@ class JsonRequest(Request):
     def _declarations(self) -> Iterable[Json]:
         return mappings(codec.value_of(self._tools))
 
+    @cached_property
     def _comparable(self) -> Sequence[bytes | Raw]:
         """The preamble and the entries, in a form that stays the same when the client moves its `cache_control`."""
         written = [self._preamble(), *self._entries()]
@@ -120,12 +120,7 @@ class JsonRequest(Request):
         return bare.replace(b'"type":"text"', b"").replace(b'"text":', b"").split(b"\0")
 
     def _digest(self, entries: int) -> int:
-        if self._joined is None:
-            parts = self._comparable()
-            self._joined = parts, memoryview(b"\0".join(parts))
-        parts, whole = self._joined
-        later = parts[entries + 1 :]
-        return xxh3_64_intdigest(whole[: len(whole) - len(later) - sum(map(len, later))]) - 2**63
+        return xxh3_64_intdigest(b"\0".join(self._comparable[: entries + 1])) - 2**63
 
     def _leading_instructions(self) -> list[str]:
         texts = []

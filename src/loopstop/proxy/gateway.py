@@ -28,7 +28,6 @@ from loopstop.proxy.routing.router import Router
 
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 LARGE_BODY = 2**20  # bytes
-MAKE_WAY = 0.001  # seconds
 
 _NAMED = re.compile(r"/s/([^/]+)(/.*)", re.DOTALL)
 _FREE = (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
@@ -141,18 +140,13 @@ def _is_upload(headers: Mapping[str, str]) -> bool:
 
 async def _relay_for(context: RequestContext, kind: type[Request], sent: bytes, plain: bytes) -> Relay | None:
     """The relay for a request that can be guarded."""
-    # Each pass over a large body takes milliseconds, so other streams get their turn in between.
-    is_large = len(plain) > LARGE_BODY
     try:
         request = frameworks.as_it_happened(kind(plain))
-        if is_large:
-            await asyncio.sleep(MAKE_WAY)
+        await _make_way(plain)
         relay = Relay(context, request, sent)
-        if is_large:
-            await asyncio.sleep(MAKE_WAY)
+        await _make_way(plain)
         await relay.load()
-        if is_large:
-            await asyncio.sleep(MAKE_WAY)
+        await _make_way(plain)
     except UnreadableError:
         return None
     except (DeniedError, TooDeepError):
@@ -161,3 +155,9 @@ async def _relay_for(context: RequestContext, kind: type[Request], sent: bytes, 
         log.exception("the guard failed on a request, which is relayed unguarded")
         return None
     return relay
+
+
+async def _make_way(body: bytes) -> None:
+    """Each pass over a large body takes milliseconds, so other streams get their turn in between."""
+    if len(body) > LARGE_BODY:
+        await asyncio.sleep(0.001)

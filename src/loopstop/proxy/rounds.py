@@ -18,7 +18,7 @@ from loopstop.proxy.routing.routes import Destination, for_model
 MAX_HELD = 256 * 2**20  # bytes of one answer
 LINGER = 0.25  # seconds that a connection may stay open after the event that ends its stream
 BARE_EVENTS = 8  # the most events that open and close a stream without bringing a token
-FIRST_READS = 8  # of a stream: a task would cost more than it saves on so few
+FIRST_READS = 8  # before a stream gets a task of its own, which costs more than it saves on so few
 SMALL_READ = 1024  # bytes read at a time near a budget's end, so that a burst is cut where it runs out
 # Tied to the client's model. Codex takes another name in an answer's header for a sanction on its account.
 MODEL_HEADERS = (b"x-codex-routing-hint", b"openai-model", b"idempotency-key", b"x-idempotency-key")
@@ -133,10 +133,7 @@ class Round:
     async def _read_whole(self, reply: Reply) -> bytes:
         parts = []
         while data := await reply.read():
-            self._context.cancel_scope.moved()
-            self._size += len(data)
-            if self._size > MAX_HELD:
-                raise self._too_large()
+            self._count(data)
             parts.append(data)
         return b"".join(parts)
 
@@ -155,14 +152,11 @@ class Round:
     async def _pass_on(self, reply: Reply, reader: Reader, is_cut: CutTest | None, reads: Iterable[int]) -> bool:
         """Read once for each of `reads`, and pass on what need not wait. True once the stream has ended or is cut."""
         context = self._context
-        response, moved, is_issued = context.response, context.cancel_scope.moved, context.caller.issued
+        response, is_issued = context.response, context.caller.issued
         for _ in reads:
             if not (data := await (_last_bytes(reply) if reader.over else reply.read(self._most))):
                 return True
-            moved()
-            self._size += len(data)
-            if self._size > MAX_HELD:
-                raise self._too_large()
+            self._count(data)
             passing = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
             if passing and not self._held_whole and not (reader.over and reply.is_drained):
@@ -179,8 +173,12 @@ class Round:
                 return True
         return False
 
-    def _too_large(self) -> UpstreamError:
-        return UpstreamError(f"The answer from {self._destination.host} is over the limit of {MAX_HELD >> 20} MB.")
+    def _count(self, data: bytes) -> None:
+        self._context.cancel_scope.moved()
+        self._size += len(data)
+        if self._size > MAX_HELD:
+            host = self._destination.host
+            raise UpstreamError(f"The answer from {host} is over the limit of {MAX_HELD >> 20} MB.")
 
 
 def _output_so_far(reader: Reader) -> int:

@@ -28,20 +28,17 @@ def burst_after(first: bytes, later: bytes) -> tuple[list[str], int]:
     number counts.
     """
     blank_line = first[len(first.rstrip(b"\r\n")) :]
-    plain = later = later[: later.rfind(blank_line) + len(blank_line)]
+    stripped = later = later[: later.rfind(blank_line) + len(blank_line)]
     for field in _VARYING:
         if field.search(first):
-            first, plain = field.sub(b"", first), field.sub(b"", plain)
+            first, stripped = field.sub(b"", first), field.sub(b"", stripped)
     found = list(_TOKEN.finditer(first))
     if len(found) != 1 or not first.endswith(b"\n"):
         return [], 0
     opening, closing = first[: found[0].start(1)], first[found[0].end(1) :]
-    before, after, height = opening.rpartition(b"\n")[2], closing.partition(b"\n")[0], first.count(b"\n")
-    lines = islice(BytesIO(plain), opening.count(b"\n"), None, height)  # of each event, the one with the token
-    alike = takewhile(methodcaller("startswith", before), lines)
-    written = list(map(itemgetter(slice(len(before), -len(after) - 1)), alike))[:-1]
+    written = _tokens_between(opening, closing, stripped)[:-1]
     events = b"".join((opening, (closing + opening).join(written), closing))
-    if not plain.startswith(events):
+    if not stripped.startswith(events):
         return [], 0
     try:
         tokens = _STRINGS.decode(b'["%b"]' % b'","'.join(written))
@@ -49,6 +46,19 @@ def burst_after(first: bytes, later: bytes) -> tuple[list[str], int]:
         return [], 0
     if len(tokens) != len(written):
         return [], 0
-    if plain is later:
+    if len(stripped) == len(later):
         return tokens, len(events)
-    return tokens, len(later.rsplit(b"\n", plain.count(b"\n", len(events)) + 1)[0]) + 1  # as many lines are left
+    return tokens, _size_without_last_lines(later, stripped.count(b"\n", len(events)))
+
+
+def _tokens_between(opening: bytes, closing: bytes, events: bytes) -> list[bytes]:
+    """A guess, for the caller to check: it looks at only one line of each event, and at the start of that."""
+    lines_per_event = (opening + closing).count(b"\n")
+    line_start, line_end = opening.rpartition(b"\n")[2], closing[: closing.index(b"\n") + 1]
+    lines = islice(BytesIO(events), opening.count(b"\n"), None, lines_per_event)
+    alike = takewhile(methodcaller("startswith", line_start), lines)
+    return list(map(itemgetter(slice(len(line_start), -len(line_end))), alike))
+
+
+def _size_without_last_lines(data: bytes, lines: int) -> int:
+    return len(data.rsplit(b"\n", lines + 1)[0]) + 1

@@ -13,6 +13,7 @@ from loopstop.guard.history.steps import Answer
 Snapshot = TypeVar("Snapshot")
 
 MAX_MISSES = 4  # after which a stream is taken to have no bursts
+GROWTH = 4  # how many times as long as the last burst the next may be
 
 
 class Event(Enum):
@@ -32,6 +33,7 @@ class HoldingReader(Reader, Generic[Snapshot]):
         # For `tail`, by the id of a list of pieces: the list, how many of them have been joined, and their text.
         self._joined: dict[int, tuple[list[str], int, StringIO]] = {}
         self._misses = 0  # searches for a burst that found none, in a row
+        self._reach = MAX_BURST  # bytes that the next search looks at; few after a short burst, since each costs time
         self._closed = False
 
     def feed(self, data: bytes) -> bytes:
@@ -40,7 +42,7 @@ class HoldingReader(Reader, Generic[Snapshot]):
             return b""
         passing: list[bytes] = []
         data, start = splitter.resume(data), 0
-        while found := splitter.find_end(data, start):
+        while found := splitter.end.search(data, start):
             end, written = found.end(), self.written
             kind = self._read_event(payload := data_of(data[start:end]))
             if payload:
@@ -95,10 +97,11 @@ class HoldingReader(Reader, Generic[Snapshot]):
         """Read the events after `end` that are like the one before it. Returns their size."""
         if self._misses == MAX_MISSES:
             return 0
-        tokens, size = burst_after(data[start:end], data[end : end + MAX_BURST])
+        tokens, size = burst_after(data[start:end], data[end : end + self._reach])
         self._write(self._writing, "".join(tokens))
         self.events += len(tokens)
         self._misses = 0 if tokens else self._misses + 1
+        self._reach = min(GROWTH * (size + MIN_BURST * (end - start)), MAX_BURST)
         return size
 
     def _hold(self) -> Snapshot:

@@ -16,36 +16,34 @@ _ANY_END = re.compile(rb"\n\r?\n|\r\r")
 class Splitter:
     """Splits a stream into events, each with its closing blank line. No byte is searched more than twice.
 
-    `feed` does it all. A reader that takes several events at once uses `resume`, `find_end` and `keep` itself.
+    `feed` does it all. A reader that takes several events at once uses `resume`, `end` and `keep` itself.
     """
 
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self._end = _LF_END
-        self.find_end = _LF_END.search
+        self.end = _LF_END  # what ends an event in this stream
 
     def feed(self, data: bytes) -> list[bytes]:
         data = self.resume(data)
-        ends = [0, *(found.end() for found in self._end.finditer(data))]
+        ends = [0, *(found.end() for found in self.end.finditer(data))]
         self.keep(data[ends[-1] :])
         return [data[start:end] for start, end in pairwise(ends)]
 
     def resume(self, data: bytes) -> bytes:
         """What was kept, followed by `data`. If that still ends no event, it is all kept, and nothing is returned."""
         buffer = self._buffer
-        if _CR in data and self._end is not _ANY_END:
+        if _CR in data and self.end is not _ANY_END:
             has_cr_end = _CR_END.search(data) or _CR_END.match(buffer[-1:] + data[:1])
-            self._end = _ANY_END if has_cr_end else _CRLF_END
-            self.find_end = self._end.search
+            self.end = _ANY_END if has_cr_end else _CRLF_END
         if not buffer:
             return data
         searched = max(len(buffer) - 2, 0)
         buffer += data
-        return self.rest() if self._end.search(buffer, searched) else b""
+        return self.rest() if self.end.search(buffer, searched) else b""
 
-    def keep(self, start: bytes) -> None:
+    def keep(self, unfinished: bytes) -> None:
         """Keep the start of an event until its end comes."""
-        self._buffer += start
+        self._buffer += unfinished
 
     def rest(self) -> bytes:
         """Take what no blank line has closed."""

@@ -62,6 +62,7 @@ def own_word(answer: Answer) -> tuple[Judgment, bool]:
 @lru_cache(maxsize=256)  # an answer is read when it is relayed, and again when the next request brings its result
 def _said_in(thought: str) -> tuple[Judgment, bool] | None:
     opening = "; ".join(_SENTENCE_END.split(thought.lstrip(), 2)[:2]).lower()
+    # The patterns of the verdicts need a character before their first word.
     opening = " " + _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
     useless, absent, useful = _PATTERNS[opening.isascii() or not _OTHER_LETTER.search(opening)]
     if (is_verdict := useless.search(opening)) or absent.search(opening):

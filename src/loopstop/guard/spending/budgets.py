@@ -45,7 +45,9 @@ _AMOUNTS: dict[Reason, Callable[[float], str]] = {
     Reason.DOLLARS: _dollars,
     Reason.TIME: _duration,
 }
-_ROUNDS, _TOOL_CALLS, _TOKENS, _DOLLARS, _TIME = _AMOUNTS  # looking up an enum's member is slow in Python 3.11
+# Looking up an enum's member is slow in Python 3.11.
+_ROUNDS, _TOOL_CALLS, _TIME = Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TIME
+_TOKENS, _DOLLARS = Reason.TOKENS, Reason.DOLLARS
 
 
 class Account(Struct, frozen=True):

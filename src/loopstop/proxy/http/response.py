@@ -19,7 +19,7 @@ def with_type(headers: Headers, content_type: Headers) -> Headers:
 
 class ClientResponse:
     def __init__(self, send: Send, keep_alive: Callable[[bool], bytes] = lambda _: b"") -> None:
-        """`keep_alive` gives the bytes of one, by whether part of the answer has passed."""
+        """`keep_alive` is told whether part of the answer has passed, and returns the bytes to send."""
         self.status = 200
         self.headers: Headers = ()
         self.own_headers: Callable[[], Sequence[tuple[bytes, bytes]]] = tuple  # called when the response begins

@@ -35,11 +35,11 @@ class Router:
         inputs = sha256(msgpack.encode((method, path, query, values, admin_token_of(config)))).digest()
         if found := known.get(inputs):
             return found
-        # They see no other header, so nothing but `inputs` can decide.
+        # Routing gets no header that is missing from `inputs`, so it cannot come to depend on one.
         headers = {name: value for name, value in zip(_HEADERS, values, strict=True) if value is not None}
         caller = await keys.identify(headers, config, self._store, query)
         destination = routes.destination(config, caller, path, query, headers, method)
-        # An issued key may be revoked at any time, and no key is to be kept.
+        # An issued key may be revoked at any time. A destination that holds a key is not kept in memory.
         if not (caller.issued or destination.credentials or "key=" in query) and len(destination.url) <= MAX_URL:
             known.put(inputs, (caller, destination))
         return caller, destination
