@@ -1,5 +1,6 @@
 import json
 import random
+import tracemalloc
 
 import pytest
 from msgspec.structs import replace
@@ -166,3 +167,18 @@ def test_any_text_can_be_read_and_stored():
         steps = [Step(Answer(thought, calls), (Result("", result),)), Step(Answer(thought), reply=result)]
         _, assessments = fold([Task(task), *steps, *steps])
         assert decode_assessments(encode_assessments(assessments)) == tuple(assessments)
+
+
+@pytest.mark.parametrize(("steps", "lines"), [(1, 1), (8, 3), (40, 60), (300, 10)])
+def test_its_weight_is_about_the_memory_that_it_holds(steps, lines):
+    _, assessments = fold(items_of([step("read", {"path": word(page)}, prose(page, lines)) for page in range(steps)]))
+    stored = encode_assessments(assessments)
+
+    tracemalloc.start()
+    evidence = Evidence()
+    for assessment in decode_assessments(stored):
+        evidence.add(assessment)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert 0.6 < held / evidence.weight < 1.4

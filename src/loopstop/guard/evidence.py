@@ -25,15 +25,14 @@ from loopstop.guard.verdicts import Verdict
 LATEST = 12  # steps that an opinion is shown
 TASK_KEPT = 1_500  # characters
 
-# What the fold holds in memory, measured with tracemalloc.
-EMPTY_BYTES, CALL_BYTES, DIGEST_BYTES = 4_000, 600, 75
+# What the fold holds in memory, measured with tracemalloc on recorded runs. Only the latest steps are held whole.
+EMPTY_BYTES, STEP_BYTES, CALL_BYTES, DIGEST_BYTES = 5_000, 1_300, 700, 95
 
 
 class Evidence:
     def __init__(self) -> None:
         self.steps = 0
         self.judgments = ""  # what the agent said of each step's result
-        self.weight = EMPTY_BYTES  # roughly, the bytes held
         self.faults: list[Exception] = []  # a signal that raises is left out of that one question
         self.confirmation = Confirmation()
         self.latest: deque[StepAssessment] = deque(maxlen=LATEST)  # steps, and tasks that followed an answer
@@ -45,6 +44,12 @@ class Evidence:
     @property
     def loop_count(self) -> int:
         return max([signal.stale_steps for signal in self._signals.values()])
+
+    @property
+    def weight(self) -> int:
+        """Roughly, the bytes held."""
+        seen = self._seen
+        return EMPTY_BYTES + STEP_BYTES * len(self.latest) + CALL_BYTES * len(seen.calls) + DIGEST_BYTES * seen.digests
 
     def take_in(
         self, item: Task | Step, policy: Policy, *, after_stop: bool = False
@@ -138,8 +143,6 @@ class Evidence:
         is_task = assessment.progress is Progress.TASK
         if is_task or assessment.is_step:
             self._seen.add(assessment)
-            self.weight += CALL_BYTES * len(assessment.traces) + DIGEST_BYTES * len(assessment.pieces) // 4
-            self.weight += len(assessment.names) * (DIGEST_BYTES // 2 if is_task else 1)
             moved = assessment.kind <= StepKind.DETAIL if is_task else assessment.progress is Progress.PROGRESS
             self.has_moved = moved or (self.has_moved and not is_task)
             self.steps = assessment.number

@@ -50,6 +50,11 @@ class Seen:
         self._results: deque[bytes] = deque(maxlen=LISTS)  # the word codes of each step's new content
         self._results_of: dict[int, list[bytes]] = {}  # the same by shape: the first, and the latest
 
+    @property
+    def digests(self) -> int:
+        """How many it holds in sets."""
+        return len(self.pieces) + len(self.noise) + len(self.task) + len(self._words)
+
     def add(self, assessment: StepAssessment) -> None:
         self.clock += 1
         self.pieces.update(unpacked(assessment.pieces, "I"))
