@@ -130,5 +130,6 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
 
     def _read_usage(self, usage: Any) -> None:
         """Counts are running totals, and one that is left out keeps its earlier value."""
-        self._reported |= {name: value for name, value in mapping(usage).items() if value}
-        self.usage = anthropic_usage(self._reported)
+        if counts := {name: value for name, value in mapping(usage).items() if value}:
+            self._reported |= counts
+            self.usage = anthropic_usage(self._reported)
