@@ -44,7 +44,7 @@ def entries(dialect, message):
         {"type": "tool_use", "id": id_, "name": name, "input": decode(text)} for id_, name, text in _calls(message)
     ]
     blocks = [{"type": "text", "text": text}] * bool(text or not blocks) + blocks
-    return [{"role": "assistant" if role == "assistant" else "user", "content": blocks}]
+    return [{"role": role if role in ("assistant", "system") else "user", "content": blocks}]
 
 
 def request(dialect, history, tools, answer, stream):
@@ -57,7 +57,9 @@ def request(dialect, history, tools, answer, stream):
             body | {"user": tag, "tools": [{"type": "function", **tool} for tool in declared], "input": history}
         )
     declared = [{"name": tool["name"], "input_schema": tool.get("parameters", {})} for tool in declared]
-    return encode(body | {"metadata": {"user_id": tag}, "max_tokens": 8192, "tools": declared, "messages": history})
+    system = [block for entry in history if entry["role"] == "system" for block in entry["content"]]
+    body |= {"metadata": {"user_id": tag}, "max_tokens": 8192, "system": system, "tools": declared}
+    return encode(body | {"messages": [entry for entry in history if entry["role"] != "system"]})
 
 
 def answer(dialect, message, prompt):
