@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import gzip
 import json
+import logging
 import random
 import re
 import sys
@@ -21,7 +22,6 @@ from decimal import Decimal
 from itertools import pairwise
 
 import aiohttp
-import structlog
 from aiohttp import web
 
 from loopstop.config import Options
@@ -29,6 +29,7 @@ from loopstop.dashboard.token import admin_token
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
 from loopstop.proxy.server.serving import running
+from loopstop.telemetry.log import configure_logging
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 KEY = "sk-recorded"
@@ -199,7 +200,7 @@ async def check_spend(exchanges, chance):
 
 
 async def main(args):
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    configure_logging(logging.CRITICAL)
     chance, exchanges = random.Random(args.seed), load(args.exchanges)
     return int(not all([await check_relaying(exchanges, chance, args.splits), await check_spend(exchanges, chance)]))
 
