@@ -248,7 +248,7 @@ class _Request:
         # A turn that has refused an answer keeps that as its action, also once it lets another through.
         action = Action.PASS if guard.turn.action is Action.REFUSAL and not self.has_refused else guard.turn.action
         self.has_ended = action in ENDINGS
-        notices = tuple(notice.text for notice in guard.turn.notices[self._notices_reported :])
+        notices = guard.turn.notice_texts[self._notices_reported :]
         self._notices_reported = len(guard.turn.notices)
         spend = replace(turn.spend, tool_calls=0) if self.has_refused else turn.spend
         if is_first and guard.position.gap:

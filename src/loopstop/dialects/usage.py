@@ -9,7 +9,6 @@ from loopstop.guard.spending.spend import DOLLAR, UNSPECIFIED, Service, Usage, m
 
 _MAX_DOLLARS = 10**6  # beyond it a reported cost is nonsense, and would overflow the store
 _SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
-_TOTALS = frozenset(("prompt_tokens", "input_tokens", "completion_tokens", "output_tokens", "total_tokens"))
 
 
 def service_in(field: Callable[[str], Any]) -> Service:
@@ -33,8 +32,6 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
         return None
     # xAI and Gemini count reasoning in the total alone.
     output = max(output, total - input_)
-    if not service_tier and _TOTALS.issuperset(usage):
-        return Usage(input_, output)
     inputs = usage | mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     outputs = usage | mapping(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
     read = _first(inputs, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "num_cached_tokens")

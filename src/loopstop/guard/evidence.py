@@ -6,7 +6,7 @@ It is a fold over the assessments. A new `Evidence` to which the stored ones are
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,6 +21,8 @@ from loopstop.guard.progress.seen import Seen
 from loopstop.guard.signals import SIGNALS
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.verdicts import Verdict
+
+T = TypeVar("T")
 
 LATEST = 12  # steps that an opinion is shown
 TASK_KEPT = 1_500  # characters
@@ -103,31 +105,14 @@ class Evidence:
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
         found: list[Verdict] = []
-        for signal in self._active(policy):
-            try:
-                found += signal.verdicts(policy)
-            except Exception as fault:
-                self.faults.append(fault)
+        self._ask_each(lambda signal: found.extend(signal.verdicts(policy)), policy)
         return found
 
     def verdict_on_stream(self, written: int, tail: Callable[[int], str], policy: Policy) -> Verdict | None:
-        for signal in self._active(policy):
-            try:
-                if verdict := signal.verdict_on_stream(written, tail):
-                    return verdict
-            except Exception as fault:
-                self.faults.append(fault)
-        return None
+        return next(filter(None, self._ask_each(lambda signal: signal.verdict_on_stream(written, tail), policy)), None)
 
     def delay(self, answer: Answer, policy: Policy) -> float:
-        longest = 0.0
-        for signal in self._signals.values():
-            try:
-                if seconds := signal.delay(answer.calls, policy):
-                    longest = max(longest, seconds)
-            except Exception as fault:
-                self.faults.append(fault)
-        return longest
+        return max(self._ask_each(lambda signal: signal.delay(answer.calls, policy)), default=0.0)
 
     def _begin_run(self, task: StepAssessment) -> None:
         """What the lineage has seen stays. So does its suspicion, unless the last run was stopped for that."""
@@ -149,14 +134,19 @@ class Evidence:
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)
-        for signal in self._signals.values():  # even those that are turned off, since the policy may change
-            try:
-                if signal.spans_runs or not is_task:
-                    signal.add(assessment)
-            except Exception as fault:
-                self.faults.append(fault)
+        self._ask_each(lambda signal: signal.add(assessment) if signal.spans_runs or not is_task else None)
 
-    def _active(self, policy: Policy) -> Iterable[Signal]:
-        if not policy.signals_off:
+    def _active(self, policy: Policy | None) -> Iterable[Signal]:
+        if policy is None or not policy.signals_off:
             return self._signals.values()
         return [signal for name, signal in self._signals.items() if name not in policy.signals_off]
+
+    def _ask_each(self, question: Callable[[Signal], T], policy: Policy | None = None) -> list[T]:
+        """Without a policy, even the signals that are turned off are asked."""
+        answers = []
+        for signal in self._active(policy):
+            try:
+                answers.append(question(signal))
+            except Exception as fault:
+                self.faults.append(fault)
+        return answers

@@ -168,9 +168,8 @@ class Guard:
             yield Release()
 
     def _decisions(self, allowance: Allowance) -> Commands:
-        judge = self._policy.judge
-        if judging := judge and self._wants_judge(allowance) and commands.Judge(judge):
-            self.position.items[-1] = replace(self.position.items[-1], judged=(yield judging))
+        if judging := self._wants_judge(allowance) and self._policy.judge:
+            self.position.items[-1] = replace(self.position.items[-1], judged=(yield commands.Judge(judging)))
         yield from self._take_in_steps()
         if judging or allowance.crowded:
             allowance = yield Reserve(self.estimate)
@@ -179,7 +178,7 @@ class Guard:
             rescue.is_reserved = rescue.is_active and not self.position.side
             self.estimate = self._estimate(rescue.model if rescue.is_reserved else None)
             allowance = yield Reserve(self.estimate)
-        yield ending if isinstance(ending, Release) else self._with_next_steps(ending)
+        yield self._with_next_steps(ending)
 
     def _with_next_steps(self, ending: Ending) -> Ending:
         if isinstance(ending, commands.Synthesize) and ending.mark and self.position.side:
@@ -195,7 +194,7 @@ class Guard:
 
     def _wants_judge(self, allowance: Allowance) -> bool:
         position = self.position
-        if not (self._request.may_be_copied and position.has_work and position.items):
+        if not (self._policy.judge and self._request.may_be_copied and position.has_work and position.items):
             return False
         ending = position.verdict or allowance.verdict or allowance.crowded or position.run_state.state is State.STOPPED
         return isinstance(position.items[-1], Step) and not ending

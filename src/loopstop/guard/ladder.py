@@ -5,7 +5,7 @@ it is asked to, so a history that is read from its start is judged as it was ste
 but not from finishing or stopped.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,13 +26,15 @@ class RunState(Struct, frozen=True, array_like=True):
         return verdict.state > max((state for reason, state in self.told if reason is verdict.reason), default=0)
 
 
-def highest(verdicts: Iterable[Verdict]) -> Verdict | None:
+def highest(verdicts: Sequence[Verdict]) -> Verdict | None:
     """Of two that ask for the same state, the earlier one."""
+    if not verdicts:
+        return None
     return max((verdict for verdict in verdicts if verdict.state), key=lambda verdict: verdict.state, default=None)
 
 
 def climb(before: RunState, verdicts: list[Verdict]) -> RunState:
-    cause = highest(verdicts) if verdicts else None
+    cause = highest(verdicts)
     if before.state >= State.FINISHING:  # it keeps the reason that it is being ended for
         return replace(before, state=max(before.state, cause.state)) if cause else before
     if cause is None:

@@ -258,7 +258,7 @@ class Turn:
 
     def _climb(self, verdicts: list[Verdict]) -> None:
         self.run_state = climb(self.run_state, verdicts)
-        if verdicts and (cause := highest(verdicts)) and cause.reason is self.run_state.reason:
+        if (cause := highest(verdicts)) and cause.reason is self.run_state.reason:
             self.scope = cause.scope
 
     def _tell(self, before: RunState) -> None:

@@ -125,7 +125,7 @@ class Round:
                 self.reader.feed(await self._read_whole(reply))
                 self.reader.close()
                 self._whole = True
-            if self.reader and self.reader.stored_ids:
+            if self.reader:
                 await context.services.ownership.give(context.caller, self.reader.stored_ids)
         finally:
             reply.close()
@@ -152,7 +152,7 @@ class Round:
     async def _pass_on(self, reply: Reply, reader: Reader, is_cut: CutTest | None, reads: Iterable[int]) -> bool:
         """Read once for each of `reads`, and pass on what need not wait. True once the stream has ended or is cut."""
         context = self._context
-        response, is_issued = context.response, context.caller.issued
+        response = context.response
         for _ in reads:
             if not (data := await (_last_bytes(reply) if reader.over else reply.read(self._most))):
                 return True
@@ -160,8 +160,7 @@ class Round:
             passing = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
             if passing and not self._held_whole and not (reader.over and reply.is_drained):
-                if is_issued:
-                    await context.services.ownership.give(context.caller, reader.stored_ids)
+                await context.services.ownership.give(context.caller, reader.stored_ids)
                 await response.write(passing)
                 self._size -= len(passing)
             else:

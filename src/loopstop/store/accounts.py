@@ -100,20 +100,12 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
-def as_last_read(payer: Payer) -> list[Account]:
-    """The limited accounts of the payer's run and session, without asking the store."""
-    policy, known = payer.policy, []
-    if payer.run and policy.run != UNLIMITED:
-        known.append(Account(Scope.RUN, policy.run, payer.run.spend))
-    if payer.session and policy.session != UNLIMITED:
-        known.append(Account(Scope.SESSION, policy.session, payer.session.spend))
-    return known
-
-
-async def read(tx: Transaction, payer: Payer, now: float) -> list[Account]:
-    """All of the payer's limited accounts."""
+async def read(tx: Transaction | None, payer: Payer, now: float) -> list[Account]:
+    """The payer's limited accounts. Without a transaction, only the run's and the session's, as they were last read."""
     owners: dict[Scope, StoredRun | StoredSession | None] = {Scope.RUN: payer.run, Scope.SESSION: payer.session}
-    scopes = [scope for scope in POLICY_SCOPES if owners.get(scope, True) and payer.policy.limits(scope) != UNLIMITED]
+    scopes = [scope for scope in POLICY_SCOPES if owners.get(scope, tx) and payer.policy.limits(scope) != UNLIMITED]
+    if tx is None:
+        return [Account(scope, payer.policy.limits(scope), owner.spend) for scope in scopes if (owner := owners[scope])]
     await tx.lock(digest(payer.key_name if payer.is_issued else payer.key))
     return [await _account(tx, payer, scope, owners.get(scope), now) for scope in scopes]
 

@@ -74,17 +74,13 @@ _ALIKE_IN_SESSION = f"""{_ALIKE} UNION ALL """ + _LINKS.format(
     ) latest CROSS JOIN turns WHERE turns.id = latest.id"""
 )
 
-# Calling an enum takes several times as long.
-_STATES, _REASONS = {int(each): each for each in State}, {str(each): each for each in Reason}
-
 
 def _session(row: Row) -> StoredSession:
     return StoredSession(row[0], row[1], row[2], row[3], bool(row[4]), row[5], bool(row[6]), Spend(*row[7:]))
 
 
 def _link(row: Row) -> Link:
-    state, reason = _STATES[row[12]], _REASONS[row[13]]
-    run = StoredRun(row[10], row[11], state, reason, row[14], Spend(*row[15:20]), None, bool(row[20]))
+    run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]), None, bool(row[20]))
     return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
 
 

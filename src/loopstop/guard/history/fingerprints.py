@@ -18,21 +18,19 @@ _PROGRAM = re.compile(
     r"\s*+(?:(?:cd|source|export) [^;&\n]*+[;&\s]++|\w++=\S*+\s++|(?:sudo|env|time|nohup)\s++"
     r"|(?:timeout|sleep) \S++[;&\s]++|\S*sh -l?c ['\"]?)*+([^\s;&|]*)"
 )
-_KEEP_SURROGATES = "surrogatepass"  # clients cut texts inside an emoji
 _NESTED = frozenset((dict, list))
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def encoded(text: str) -> bytes:
-    return text.encode("utf-8", _KEEP_SURROGATES)
+    return text.encode("utf-8", "surrogatepass")
 
 
 def digest(*parts: str | bytes) -> int:
     """A signed 64-bit hash that is the same in every process."""
     value = 0
     for part in parts:
-        data = part.encode("utf-8", _KEEP_SURROGATES) if isinstance(part, str) else part  # a call would double the time
-        value = xxh3_64_intdigest(data, value + 1 & (1 << 64) - 1)
+        value = xxh3_64_intdigest(encoded(part) if isinstance(part, str) else part, value + 1 & (1 << 64) - 1)
     return value - (1 << 63)
 
 

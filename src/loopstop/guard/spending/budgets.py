@@ -45,9 +45,6 @@ _AMOUNTS: dict[Reason, Callable[[float], str]] = {
     Reason.DOLLARS: _dollars,
     Reason.TIME: _duration,
 }
-# Looking up an enum's member is slow in Python 3.11.
-_ROUNDS, _TOOL_CALLS, _TIME = Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TIME
-_TOKENS, _DOLLARS = Reason.TOKENS, Reason.DOLLARS
 
 
 class Account(Struct, frozen=True):
@@ -157,35 +154,33 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
         most_calls = limits.tool_calls if estimate.has_tools else None
         # The limit, what is spent and what others hold; then what it takes to start, to go on, and to reserve.
         for reason, limit, used, taken, start, go_on, wanted in (
-            (_ROUNDS, limits.rounds, spent.rounds, held.rounds, 1, more.rounds, 1),
-            (_TOOL_CALLS, most_calls, spent.tool_calls, 0, -inf, more.tool_calls, 0),
-            (_TOKENS, limits.tokens, spent.tokens, held.tokens, estimate.prompt or 1, more.tokens, share.tokens),
-            (_DOLLARS, limits.money, spent.money, held.money, prompt_money or 1, more.money, share.money),
-            (_TIME, limits.seconds, spent.seconds, 0, 1e-3, more.seconds, 0),
+            (Reason.ROUNDS, limits.rounds, spent.rounds, held.rounds, 1, more.rounds, 1),
+            (Reason.TOOL_CALLS, most_calls, spent.tool_calls, 0, -inf, more.tool_calls, 0),
+            (Reason.TOKENS, limits.tokens, spent.tokens, held.tokens, estimate.prompt or 1, more.tokens, share.tokens),
+            (Reason.DOLLARS, limits.money, spent.money, held.money, prompt_money or 1, more.money, share.money),
+            (Reason.TIME, limits.seconds, spent.seconds, 0, 1e-3, more.seconds, 0),
         ):  # fmt: skip
             if limit is None:
                 continue
             bound = Bound(scope, reason, limit, left := limit - used, account.resets)
             if left < start:
                 state = State.STOPPED
-            elif left < go_on and (estimate.has_work or reason is _TOOL_CALLS):
+            elif left < go_on and (estimate.has_work or reason is Reason.TOOL_CALLS):
                 state = State.FINISHING if estimate.has_work else State.STOPPED
             else:
-                state = State.ADVISED if tell and estimate.has_work and used >= NEARLY_SPENT * limit else asked
+                state = State.ADVISED if tell and estimate.has_work and used >= NEARLY_SPENT * limit else State.HEALTHY
             if state > asked:
                 asked, cause = state, bound
-            if wanted > NEGLIGIBLE * left:
-                negligible = False
-            if taken > 0 and wanted > left - taken and estimate.may_wait:
-                crowded = True
-            if reason is _TOKENS:
+            negligible &= wanted <= NEGLIGIBLE * left
+            crowded |= estimate.may_wait and taken > 0 and wanted > left - taken
+            if reason is Reason.TOKENS:
                 output = _lower(output, left - estimate.prompt, bound)
-            elif reason is _DOLLARS and estimate.output_price:
+            elif reason is Reason.DOLLARS and estimate.output_price:
                 needs_cache |= bool(estimate.cached) and left < uncached + CLOSING_OUTPUT * estimate.output_price
                 output = _lower(output, (left - prompt_money) // estimate.output_price, bound)
-            elif reason is _TOOL_CALLS:
+            elif reason is Reason.TOOL_CALLS:
                 tool_calls = _lower(tool_calls, left, bound)
-            elif reason is _TIME:
+            elif reason is Reason.TIME:
                 seconds = _lower(seconds, left, bound)
 
     verdict = cause.verdict(asked) if cause else None

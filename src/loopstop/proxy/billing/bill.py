@@ -59,8 +59,7 @@ class Bill:
 
     def spend(self, tool_calls: int = 0) -> Spend:
         """So far."""
-        metered, seconds = self.metered, self.gap + time.monotonic() - self._started
-        return Spend(metered.rounds, tool_calls, metered.tokens, metered.money, seconds)
+        return self.metered + Spend(tool_calls=tool_calls, seconds=self.gap + time.monotonic() - self._started)
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T | None:
         """The result of `work`, or None if the store is down and this key may go on from memory."""
@@ -78,7 +77,7 @@ class Bill:
         payer, unsettled, now = self.payer, self.spend(), time.time()
         # Where only the run's own budget applies, what was read with the run is enough.
         from_memory = tx is None or (alone and not payer.has_shared_budget)
-        found = await accounts.read(tx, payer, now) if tx and not from_memory else accounts.as_last_read(payer)
+        found = await accounts.read(None if from_memory else tx, payer, now)
         found = [replace(each, spent=each.spent + unsettled) for each in found]
         if self._command:
             found.insert(0, self._command.account(payer.turn, unsettled))

@@ -99,8 +99,7 @@ class Rate(Struct, frozen=True):
         is_as_asked = served.tier in ("", "auto") or (served.tier in _FAST_TIERS and asked.tier in _FAST_TIERS)
         caches_12h = asked.caches_12h if usage.cache_write_12h is None else usage.cache_write_12h > 0
         tier = asked.tier if is_as_asked else served.tier
-        service = Service(tier, served.speed or asked.speed, served.region or asked.region, caches_12h)
-        return self if service == asked == UNSPECIFIED else self.for_service(service)
+        return self.for_service(Service(tier, served.speed or asked.speed, served.region or asked.region, caches_12h))
 
     def price_at(self, prompt: int) -> Price:
         for start, price in self.tiers:
@@ -118,7 +117,7 @@ class Rate(Struct, frozen=True):
             + max(usage.output - usage.reasoning, 0) * price.output
             + (usage.reasoning and usage.reasoning * _or(price.reasoning, price.output))
         )
-        return -(-total // MILLION) + (self.fee if usage.input or usage.output else 0)
+        return -(-total // MILLION) + (self.fee if usage.tokens else 0)
 
     def _cost_of_writes(self, usage: Usage, price: Price) -> int:
         usual = _or(price.cache_write, price.input)

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litestar.types import HTTPScope, Receive, ReceiveMessage, Send
+    from litestar.types import HTTPScope, Receive, Send
 else:
-    HTTPScope = Receive = ReceiveMessage = Send = Any
+    HTTPScope = Receive = Send = Any
 
-__all__ = ["App", "HTTPScope", "Receive", "ReceiveMessage", "Send"]
+__all__ = ["App", "HTTPScope", "Receive", "Send"]
 
 App = Callable[[HTTPScope, Receive, Send], Awaitable[None]]

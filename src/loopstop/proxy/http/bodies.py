@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 
 from loopstop.dialects.zstd import ZstdError, ZstdFile
-from loopstop.proxy.http.asgi import Receive, ReceiveMessage
+from loopstop.proxy.http.asgi import Receive
 from loopstop.proxy.http.cancellation import CancelScope
 from loopstop.proxy.routing.keys import DeniedError
 
@@ -57,23 +57,30 @@ class RequestBody:
         self._cancel_scope = cancel_scope
         self._held = held
         self._size = 0
-        self._has_more = True
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        while self._has_more:
-            yield self._chunk_of(await self._receive())
+        while True:
+            event = await self._receive()
+            if event["type"] != "http.request":
+                raise ClientLeftError
+            yield event["body"]
+            if not event["more_body"]:
+                self._cancel_scope.listen(self._receive)
+                return
 
     async def read(self, headers: Mapping[str, str]) -> tuple[bytes, bytes]:
         """The body as it was sent, and decompressed. If its encoding is unknown or damaged, the two are the same."""
         # A length that is only declared can be refused, but takes no room from others.
-        if (declared := int(headers.get("content-length", 0))) > LARGE:
-            self._hold(declared)
-            self.close()
+        declared = int(headers.get("content-length", 0))
+        self._hold(declared)
+        self.close()
+        buffer = io.BytesIO()
         with self._cancel_scope:
-            sent = self._chunk_of(await self._receive())
-            self._hold(len(sent))
-            if self._has_more:
-                sent = await self._read_rest(sent)
+            async for chunk in self.chunks():
+                self._cancel_scope.moved()
+                self._hold(buffer.tell() + len(chunk))
+                buffer.write(chunk)
+        sent = buffer.getvalue()
         decode = _DECODERS.get(headers.get("content-encoding", "").strip().lower())
         if decode is None:
             return sent, sent
@@ -89,26 +96,8 @@ class RequestBody:
     def close(self) -> None:
         self._resize(0)
 
-    async def _read_rest(self, first: bytes) -> bytes:
-        buffer = io.BytesIO()
-        buffer.write(first)
-        self._cancel_scope.moved()
-        async for chunk in self.chunks():
-            self._cancel_scope.moved()
-            self._hold(buffer.tell() + len(chunk))
-            buffer.write(chunk)
-        return buffer.getvalue()
-
-    def _chunk_of(self, event: ReceiveMessage) -> bytes:
-        if event["type"] != "http.request":
-            raise ClientLeftError
-        if not event["more_body"]:
-            self._has_more = False
-            self._cancel_scope.listen(self._receive)
-        return event["body"]
-
     def _hold(self, sent: int, plain: int = 0) -> None:
-        if sent > MAX_BYTES or plain > MAX_BYTES:
+        if max(sent, plain) > MAX_BYTES:
             message = f"The request is over Loopstop's limit of {MAX_BYTES >> 20} MB."
             raise DeniedError(413, "request_too_large", message)
         self._resize(sent + plain)
@@ -119,6 +108,5 @@ class RequestBody:
 
     def _resize(self, size: int) -> None:
         self._held.total += size - self._size
-        if size > LARGE or self._size > LARGE:
-            self._held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
+        self._held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
         self._size = size

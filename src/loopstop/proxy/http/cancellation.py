@@ -71,7 +71,8 @@ class CancelScope:
     def __enter__(self) -> None:
         if self._cause:
             raise InterruptError(self._cause)
-        self._task, self._active_at = asyncio.current_task(), time.monotonic()
+        self._task = asyncio.current_task()
+        self.moved()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None

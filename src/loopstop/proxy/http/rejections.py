@@ -19,11 +19,8 @@ class Rejections:
     def __init__(self) -> None:
         self._until: Recent[tuple[Amendment, tuple[str, ...]], float] = Recent(MAX_REMEMBERED)
 
-    def __bool__(self) -> bool:
-        return bool(self._until)
-
     def has(self, amendment: Amendment, where: tuple[str, ...]) -> bool:
-        return self._until.get((amendment, where), 0.0) > time.monotonic()
+        return bool(self._until) and self._until.get((amendment, where), 0.0) > time.monotonic()
 
     def add(self, amendment: Amendment, where: tuple[str, ...]) -> None:
         self._until.put((amendment, where), time.monotonic() + REMEMBER_SECONDS)

@@ -81,8 +81,7 @@ class GuardedRequest:
 
     @property
     def placement(self) -> Placement:
-        if not (rejections := self.context.services.rejections):
-            return Placement.USUAL
+        rejections = self.context.services.rejections
         if rejections.has(Amendment.ANY_NOTICE, self.target_for_key):
             return Placement.NOWHERE
         return Placement.JOINED if rejections.has(Amendment.USUAL_NOTICE, self.target) else Placement.USUAL

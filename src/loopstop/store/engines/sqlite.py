@@ -40,22 +40,22 @@ class _FailedWrite(Struct):
 
 class _SqliteTransaction:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._execute = connection.execute
+        self._connection = connection
 
     async def fetch(self, sql: str, *arguments: object) -> Sequence[Row]:
-        try:
-            return self._execute(sql, arguments).fetchall()
-        except UnicodeEncodeError:
-            return self._execute(sql, storable(arguments)).fetchall()
+        return self._execute(sql, arguments).fetchall()
 
     async def change(self, sql: str, *arguments: object) -> bool:
-        try:
-            return self._execute(sql, arguments).rowcount > 0
-        except UnicodeEncodeError:
-            return self._execute(sql, storable(arguments)).rowcount > 0
+        return self._execute(sql, arguments).rowcount > 0
 
     async def lock(self, name: int) -> None:
         """The whole file is locked already."""
+
+    def _execute(self, sql: str, arguments: Sequence[object]) -> sqlite3.Cursor:
+        try:
+            return self._connection.execute(sql, arguments)
+        except UnicodeEncodeError:
+            return self._connection.execute(sql, storable(arguments))
 
 
 class SqliteStore(Engine):
@@ -84,8 +84,7 @@ class SqliteStore(Engine):
             raise StoreError(f"{self.name}: the store is closed")
         done: asyncio.Future[T] = self._loop.create_future()
         self._waiting.append((work, done))
-        if len(self._waiting) == 1:
-            self._has_writes.set()
+        self._has_writes.set()
         return await done
 
     async def read(self, sql: str, *arguments: object) -> Sequence[Row]:
