@@ -60,7 +60,9 @@ def test_a_keys_policy_lies_over_the_global_one_and_that_over_the_profile(config
     assert policy.day == Limits(tool_calls=7, money=50 * DOLLAR)
     assert (policy.tool("search").attempts, policy.tool("other").attempts) == (3, 2)
     assert config.policy_of("", "ci") is policy
-    assert config.policy_of("another") == replace(BALANCED, run=replace(BALANCED.run, tokens=2_000_000, seconds=1800))
+    assert config.policy_of("another") == replace(
+        BALANCED, run=replace(BALANCED.run, tokens=2_000_000, seconds=1800), written_limits={"tokens", "seconds"}
+    )
 
 
 def test_the_command_line_wins_over_the_file(configure):
@@ -69,6 +71,20 @@ def test_the_command_line_wins_over_the_file(configure):
     config = configure("port = 1\n" + SAMPLE, port=0, profile="observe", overrides=options.overrides)
     assert (config.port, config.policy.enforce) == (0, False)
     assert config.policy.run == replace(BALANCED.run, tokens=5000, money=DOLLAR // 10, seconds=1800)
+
+
+@pytest.mark.parametrize(
+    ("settings", "overrides", "written"),
+    [
+        ("policy.day.rounds = 9", {}, set()),
+        ('policy.run = { rounds = 500, time = "4h" }', {}, {"rounds", "seconds"}),
+        ('policy.profile = "strict"', {}, {"rounds", "tool_calls"}),
+        ('policy.run.tokens = "none"', {"policy": {"run": {"dollars": 50}}}, {"tokens", "money"}),
+    ],
+)
+def test_a_limit_that_was_written_down_is_no_default_whatever_its_value(configure, settings, overrides, written):
+    policy = configure(settings, overrides=overrides).policy
+    assert {limit for limit in Limits.__struct_fields__ if not policy.is_default(limit)} == written
 
 
 def test_only_a_dollar_budget_that_the_operator_set_needs_a_price(configure):
@@ -103,7 +119,7 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         tell_budget=True, contract="always", on_stop="error", terminal_tool="done", stop_word='"끝"', useless_streak=3,
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
         opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0),
-        tools=(("a.b", tool), ("*", ToolPolicy())), has_default_dollars=False,
+        tools=(("a.b", tool), ("*", ToolPolicy())), written_limits=frozenset(Limits.__struct_fields__),
         rescue=RescuePolicy((("gpt-*", "big"),), 3),
     )  # fmt: skip
     assert all(getattr(policy, field) != getattr(BALANCED, field) for field in Policy.__struct_fields__)

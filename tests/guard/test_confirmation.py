@@ -1,5 +1,6 @@
 import random
 from itertools import chain, repeat
+from math import inf
 
 import pytest
 from msgspec.structs import replace
@@ -49,11 +50,52 @@ def test_after_stuck_the_agent_gets_its_chance():
     assert (result.refusal, result.stop) == (3, None)
 
 
-@pytest.mark.parametrize("policy", [PROFILES["strict"], replace(BALANCED, tools=(("*", ToolPolicy(attempts=3)),))])
-def test_the_operators_count_needs_no_opinion(policy):
+@pytest.mark.parametrize("policy", [PROFILES["strict"], replace(BALANCED, tools=(("*", ToolPolicy(attempts=1)),))])
+def test_a_stricter_count_needs_no_opinion(policy):
     result = run([FAILING] * 30, Opinion.WORKING, policy)
     assert result.refusal <= 3
     assert result.stop < 8
+
+
+def for_all_tools(policy, **settings):
+    return replace(policy, tools=(("*", ToolPolicy(**settings)),))
+
+
+# For each count: how to set it, and the nth step of a run that meets it.
+COUNTS = {
+    "attempts": (lambda policy, count: for_all_tools(policy, attempts=count), lambda _: FAILING),
+    "attempts after outages": (
+        lambda policy, count: for_all_tools(policy, attempts=count),
+        lambda _: step("fetch", {"page": "index"}, "Error: 503"),
+    ),
+    "outages": (
+        lambda policy, count: for_all_tools(policy, breaker=BreakerPolicy(outages=count)),
+        lambda n: step("fetch", {"page": word(n)}, "Error: 503"),
+    ),
+    "useless_streak": (
+        lambda policy, count: replace(policy, useless_streak=count),
+        lambda n: step("search", {"query": word(n)}, prose(n, 2), "No results were found."),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize("opinion", [Opinion.STUCK, Opinion.WORKING, Opinion.NOT_ASKED])
+def test_raising_a_count_never_ends_a_run_sooner(name, opinion):
+    (with_count, nth_step), chance = COUNTS[name], random.Random(name + opinion)
+    # Replay counts a refused answer as a step, which would blur the moment at which `failures_running` ends a run.
+    strict = replace(PROFILES["strict"], failures_running=None)
+    for policy, other_work in ((BALANCED, 0), (BALANCED, 0.1), (strict, 0.1)):
+        steps = [step("read", {"n": n}, prose(n)) if chance.random() < other_work else nth_step(n) for n in range(170)]
+        counts = [1, 2, 3, 4, 5, 6, chance.randint(7, 15), chance.randint(53, 70)]
+        stops = [run(steps, opinion, with_count(policy, count)).stop or inf for count in counts]
+        assert stops == sorted(stops), counts
+        assert stops[0] < inf
+
+
+def test_a_breaker_with_another_cooldown_still_needs_confirmation():
+    steps = [step("fetch", {"page": word(n)}, "Error: 503") for n in range(20)]
+    assert run(steps, Opinion.WORKING, for_all_tools(BALANCED, breaker=BreakerPolicy(cooldown=5))).refusal is None
 
 
 def test_whatever_the_opinions_say_a_cycle_ends_within_the_long_leash():

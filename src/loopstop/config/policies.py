@@ -28,7 +28,9 @@ def layered(*layers: Table) -> Policy:
     settings.setdefault(
         "needs_price", any(settings.get(scope, {}).get("dollars") is not None for scope in POLICY_SCOPES)
     )
-    settings["has_default_dollars"] = "dollars" not in settings.get("run", {})
+    settings["written_limits"] = profile.written_limits | {
+        LIMIT_FIELDS.get(name, name) for name in settings.get("run", ())
+    }
     for scope in POLICY_SCOPES:
         limits = {LIMIT_FIELDS.get(name, name): limit for name, limit in settings.get(scope, {}).items()}
         settings[scope.value] = replace(profile.limits(scope), **limits)

@@ -19,7 +19,7 @@ _DURATIONS = ("seconds", "backoff", "timeout", "window", "cooldown")
 
 def policy_as_toml(policy: Policy, place: SettingPath = ("policy",)) -> str:
     fields = asdict(policy)
-    del fields["has_default_dollars"]  # no setting: writing `dollars` is what changes it
+    del fields["written_limits"]  # no setting: writing a limit is what changes it
     tools = dict(fields.pop("tools"))
     tools.setdefault("*", DEFAULT_TOOL)
     lines = [f"[{dotted(place)}]", *_assignments(fields)]

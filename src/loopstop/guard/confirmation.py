@@ -80,6 +80,14 @@ class Confirmation:
         return replace(verdict, state=State.FINISHING if self._strikes >= STRIKES else State.WARNED)
 
 
+def leash_for(count: int, default: int, leash: int, policy: Policy) -> int | None:
+    """The leash of a rule whose count is a setting, or None where the rule needs no confirmation.
+
+    A higher count moves the leash with it. Otherwise the leash could run out before an opinion was ever sought.
+    """
+    return None if policy.is_strict or count < default else leash + count - default
+
+
 def only_advising(verdict: Verdict) -> Verdict:
     """The verdict with no threat in it, and no refusal."""
     advice = _UNCONFIRMED_ADVICE if verdict.suspicion or verdict.futile or not verdict.advice else verdict.advice

@@ -268,7 +268,7 @@ class Guard:
         """Each model has a cache of its own, so the first request after a switch finds nothing there."""
         before = self.before if self.before.by_rescue == bool(stronger) else replace(self.before, cached=0)
         prices = (stronger.prices, stronger.cache_saving) if stronger else self._prices
-        return estimate_of(self._request, before, self.position, self._policy.run, *prices)
+        return estimate_of(self._request, before, self.position, self._policy, *prices)
 
 
 def _as_steps(items: Sequence[Task | Step]) -> list[Step]:

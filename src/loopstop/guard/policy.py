@@ -36,6 +36,7 @@ class Limits(Struct, frozen=True):
 
 
 UNLIMITED = Limits()
+LimitName = Literal["rounds", "tool_calls", "tokens", "money", "seconds"]
 
 
 class BreakerPolicy(Struct, frozen=True):
@@ -108,7 +109,7 @@ class Policy(Struct, frozen=True):
     day: Limits = UNLIMITED
     month: Limits = UNLIMITED
     needs_price: bool = False  # the operator set a dollar budget, so a model without a price is refused
-    has_default_dollars: bool = True  # nobody has set the run's limit in dollars
+    written_limits: frozenset[LimitName] = frozenset()  # those of `run` that a setting or the profile has set
     tell_budget: bool = False
     contract: Literal["when_needed", "always"] = "when_needed"
     on_stop: Literal["answer", "error"] = "answer"
@@ -132,6 +133,10 @@ class Policy(Struct, frozen=True):
     def only_steers(self) -> bool:
         """Whether a loop brings notices, and is never refused or ended."""
         return self.profile == "steer"
+
+    def is_default(self, limit: LimitName) -> bool:
+        """Whether nobody has set this limit of a run. One that was set is no default, even at the default's value."""
+        return limit not in self.written_limits
 
     def limits(self, scope: Scope) -> Limits:
         limits: Limits = getattr(self, scope)
@@ -168,6 +173,7 @@ PROFILES = {
     "strict": Policy(
         profile="strict",
         run=Limits(15, 40, BALANCED.run.tokens, BALANCED.run.money, BALANCED.run.seconds),
+        written_limits=frozenset({"rounds", "tool_calls"}),
         contract="always",
         identical_calls=2,
         failures_running=3,

@@ -4,7 +4,7 @@ from msgspec.structs import astuple
 
 from loopstop.guard.lineage.position import IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import TurnState
-from loopstop.guard.policy import BALANCED, Limits
+from loopstop.guard.policy import Policy
 from loopstop.guard.spending.budgets import CostEstimate, Prices
 from loopstop.guard.spending.spend import Spend, tokens_in
 
@@ -13,7 +13,7 @@ MIN_CACHED = 1024  # tokens; no provider caches a shorter prompt
 
 
 def estimate_of(
-    request: IncomingRequest, before: TurnState, position: RunPosition, limits: Limits, prices: Prices, saving: float
+    request: IncomingRequest, before: TurnState, position: RunPosition, policy: Policy, prices: Prices, saving: float
 ) -> CostEstimate:
     """The provider's count of the last prompt is better than any estimate, so only what is new is estimated."""
     has_grown = request.chained or (bool(before.prompt) and request.size >= before.size)
@@ -34,7 +34,7 @@ def estimate_of(
         cache_saving=saving,
         # A closing answer needs no tool, and one pause, as for a person's approval, foretells no other.
         step_seconds=before.seconds + min(position.gap, before.gap) / 2,
-        credit=_credit(before, position, limits),
+        credit=_credit(before, position, policy),
         has_tools=request.traits.has_tools and not position.side,
         has_work=position.has_work,
     )
@@ -47,13 +47,10 @@ def chat_so_far(before: TurnState, position: RunPosition) -> Spend:
     return before.chat + Spend(rounds=-1, seconds=-before.seconds - position.gap) if position.is_chat else before.chat
 
 
-def _credit(before: TurnState, position: RunPosition, limits: Limits) -> Spend | None:
+def _credit(before: TurnState, position: RunPosition, policy: Policy) -> Spend | None:
     """The default limits on rounds and time are for an agent that works alone. Other limits count chat too."""
     if position.between_tasks:  # the next task may need this summary, whatever the last one has spent
         return Spend(*(-amount for amount in astuple(position.run.spend)))
     if not (chat := chat_so_far(before, position)).rounds:
         return None
-    default = BALANCED.run
-    return Spend(
-        chat.rounds * (limits.rounds == default.rounds), seconds=chat.seconds * (limits.seconds == default.seconds)
-    )
+    return Spend(chat.rounds * policy.is_default("rounds"), seconds=chat.seconds * policy.is_default("seconds"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.confirmation import FAILURE_LEASH
+from loopstop.guard.confirmation import FAILURE_LEASH, leash_for
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Call
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
@@ -59,13 +59,13 @@ class Attempts(Signal):
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
         for key, failing in reversed(self._failing.items()):
             attempts = policy.tool(failing.call.policy_name).attempts
-            is_operators = policy.is_strict or attempts != DEFAULT_TOOL.attempts
+            leash = leash_for(attempts, DEFAULT_TOOL.attempts, FAILURE_LEASH, policy)
             is_spent = failing.times >= attempts + (0 if failing.cause else EXTRA_ATTEMPTS)
-            if is_spent or (failing.repetition >= FAILURE_LEASH and not is_operators):
+            if is_spent or (leash and failing.repetition >= leash):
                 count = max(failing.times, int(failing.repetition))
                 facts = {"tool": failing.call.tool, "times": "once" if count == 1 else f"{count} times"}
                 finding = Finding("The same call to {tool} has failed {times}.", facts)
-                suspicion = None if is_operators else Suspicion(failing.repetition, FAILURE_LEASH)
+                suspicion = Suspicion(failing.repetition, leash) if leash else None
                 yield Verdict(Reason.ATTEMPTS, State.ADVISED, finding, _ADVICE, frozenset({key}), suspicion=suspicion)
 
     def delay(self, calls: Sequence[Call], policy: Policy) -> float:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from importlib.resources import files
 from itertools import filterfalse
 
-from loopstop.guard.confirmation import LEASH
+from loopstop.guard.confirmation import LEASH, leash_for
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.policy import BALANCED, Policy
@@ -117,12 +117,9 @@ class Useless(Signal):
             if streak and streak >= limit - 1:
                 state = State.FINISHING if streak >= limit else State.WARNED
                 finding = Finding("{streak} results in a row were judged useless.", {"streak": streak})
-                is_own_word = (
-                    streak - self._absences >= min(streak, limit)
-                    or policy.is_strict
-                    or limit != BALANCED.useless_streak
-                )
-                suspicion = None if is_own_word else Suspicion(streak, LEASH, is_lasting=True)
+                is_own_word = streak - self._absences >= min(streak, limit)
+                leash = leash_for(limit, BALANCED.useless_streak, LEASH, policy)
+                suspicion = Suspicion(streak, leash, is_lasting=True) if leash and not is_own_word else None
                 yield Verdict(Reason.USELESS, state, finding, suspicion=suspicion)
 
 

@@ -10,7 +10,7 @@ from math import ceil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.confirmation import LEASH
+from loopstop.guard.confirmation import LEASH, leash_for
 from loopstop.guard.policy import DEFAULT_TOOL, Policy, ToolPolicy, split_pattern
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
@@ -42,8 +42,9 @@ class Breaker(Struct, frozen=True):
             return Verdict(Reason.BREAKER, State.HEALTHY, finding)
         wait = "until it has recovered" if self.probing else f"for the next {ceil(self.open_until - now)} seconds"
         advice = f"Calls to the failing service are refused {wait}. Use another way, or say that it is down."
-        is_default = policy and not policy.is_strict and policy.tool(self.tool).breaker == DEFAULT_TOOL.breaker
-        suspicion = Suspicion(self.outages, LEASH) if is_default else None
+        default = DEFAULT_TOOL.breaker.outages
+        leash = policy and leash_for(policy.tool(self.tool).breaker.outages or default, default, LEASH, policy)
+        suspicion = Suspicion(self.outages, leash) if leash else None
         return Verdict(Reason.BREAKER, State.ADVISED, finding, advice, frozenset({self.circuit}), suspicion=suspicion)
 
 

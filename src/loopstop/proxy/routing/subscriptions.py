@@ -40,7 +40,7 @@ def may_be_subscription(headers: Mapping[str, str], keys: Iterable[str], host: s
 
 def policy_for(policy: Policy) -> Policy:
     """Its dollars are notional, so only a limit that somebody has set ends its runs."""
-    return replace(policy, run=replace(policy.run, money=None)) if policy.has_default_dollars else policy
+    return replace(policy, run=replace(policy.run, money=None)) if policy.is_default("money") else policy
 
 
 def account_of(headers: Mapping[str, str]) -> str:
