@@ -129,10 +129,32 @@ def test_a_replica_with_only_the_stored_assessments_judges_alike():
         assert fold(items[-1:], evidence=replica)[1] == fold(items[-1:], evidence=original)[1]
 
 
+def test_evidence_that_is_restored_from_a_snapshot_judges_alike():
+    for script in (*LOOPS.values(), *HEALTHY.values()):
+        items = steps_of(script.messages, script.has_tools)[:12]
+        original, _ = fold(items[:-2])
+        restored = Evidence.restored(original.snapshot())
+        assert fold(items[-2:], evidence=restored)[1] == fold(items[-2:], evidence=original)[1]
+        assert restored.verdicts(BALANCED) == original.verdicts(BALANCED)
+
+
+def test_a_snapshot_stops_growing_and_a_wide_circle_is_still_a_loop():
+    def read(page):
+        return step("read", {"path": f"chapter-{page}"}, "\n".join(f"{word(page)} {line}" for line in range(300)))
+
+    evidence, _ = fold(items_of(map(read, range(150))))
+    size = len(evidence.snapshot())
+    fold(items_of(map(read, range(150, 300)))[1:], evidence=evidence)
+    assert len(evidence.snapshot()) < 1.1 * size
+    fold(items_of(map(read, range(20)))[1:], evidence=evidence)
+    assert evidence.verdicts(BALANCED)[0].state is State.ADVISED
+
+
 def test_assessments_and_verdicts_hold_no_text_of_the_conversation():
     marked = step("read", {"path": "zebrafinch"}, "Error: zebrafinch is missing", "That zebrafinch is irrelevant.")
     evidence, assessments = fold(items_of([marked] * 6, task="Find the zebrafinch."))
     assert b"zebra" not in encode_assessments(assessments)
+    assert b"zebra" not in evidence.snapshot()
     assert "zebra" not in repr(evidence.verdicts(BALANCED))
 
 

@@ -6,6 +6,7 @@ the run finishes at the second strike, unless something new comes first.
 
 from collections.abc import Iterable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard.history.steps import Judgment
@@ -27,14 +28,17 @@ _NEW_CALL_STRIKE = 0.34  # three make one
 _UNCONFIRMED_ADVICE = "If this repetition is meant, carry on. If not, try another way."
 
 
-class Confirmation:
-    def __init__(self, *, after_stop: bool = False) -> None:
-        self.is_confirmed = False
-        self._strikes = 0.0
-        self._confirmations = 0  # since the last new content; each earlier one counts as a strike
-        self._said_working = False  # an opinion did, and the repetition that it was about has not faded yet
-        self._ask_at = AFTER_STOP * float(after_stop)  # repetition
-        self._patience = 1 + after_stop
+class Confirmation(Struct):
+    is_confirmed: bool = False
+    _strikes: float = 0.0
+    _confirmations: int = 0  # since the last new content; each earlier one counts as a strike
+    _said_working: bool = False  # an opinion did, and the repetition that it was about has not faded yet
+    _ask_at: float = 0.0  # repetition
+    _patience: int = 1
+
+    @classmethod
+    def after_stop(cls) -> "Confirmation":
+        return cls(_ask_at=AFTER_STOP, _patience=2)
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.opinion in (Opinion.STUCK, Opinion.NOT_NEEDED):

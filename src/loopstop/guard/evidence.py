@@ -1,6 +1,7 @@
 """The evidence of one lineage: what it has seen, and the state of each signal.
 
-It is a fold over the assessments. A new `Evidence` to which the stored ones are added gives the same verdicts.
+It is a fold over the assessments. A new `Evidence` to which the stored ones are added gives the same verdicts, and so
+does one that is restored from a snapshot.
 """
 
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
 from typing import Any, TypeVar
 
+from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from loopstop.guard.commands import Embed
@@ -27,8 +29,18 @@ T = TypeVar("T")
 LATEST = 12  # steps that an opinion is shown
 TASK_KEPT = 1_500  # characters
 
-# What the fold holds in memory, measured with tracemalloc on recorded runs. Only the latest steps are held whole.
-EMPTY_BYTES, STEP_BYTES, CALL_BYTES, DIGEST_BYTES = 5_000, 1_300, 700, 95
+# What the fold holds in memory besides `Seen`, measured with tracemalloc. Only the latest steps are held whole.
+EMPTY_BYTES, STEP_BYTES = 5_000, 2_000
+
+
+class _Snapshot(Struct):
+    steps: int
+    judgments: str
+    has_moved: bool
+    confirmation: Confirmation
+    latest: list[StepAssessment]
+    seen: Seen
+    signals: dict[str, Raw]
 
 
 class Evidence:
@@ -50,8 +62,22 @@ class Evidence:
     @property
     def weight(self) -> int:
         """Roughly, the bytes held."""
-        seen = self._seen
-        return EMPTY_BYTES + STEP_BYTES * len(self.latest) + CALL_BYTES * len(seen.calls) + DIGEST_BYTES * seen.digests
+        return EMPTY_BYTES + STEP_BYTES * len(self.latest) + self._seen.weight
+
+    def snapshot(self) -> bytes:
+        """All of it that is no text. Only the same version of Loopstop can restore it."""
+        signals = {name: Raw(msgpack.encode(signal)) for name, signal in self._signals.items()}
+        parts = self.confirmation, [*self.latest], self._seen, signals
+        return msgpack.encode(_Snapshot(self.steps, self.judgments, self.has_moved, *parts))
+
+    @classmethod
+    def restored(cls, snapshot: bytes) -> "Evidence":
+        new, saved = cls(), msgpack.decode(snapshot, type=_Snapshot)
+        new.steps, new.judgments, new.has_moved = saved.steps, saved.judgments, saved.has_moved
+        new.confirmation, new._seen = saved.confirmation, saved.seen
+        new.latest += saved.latest
+        new._signals |= {name: msgpack.decode(data, type=SIGNALS[name]) for name, data in saved.signals.items()}
+        return new
 
     def take_in(
         self, item: Task | Step, policy: Policy, *, after_stop: bool = False
@@ -116,13 +142,12 @@ class Evidence:
 
     def _begin_run(self, task: StepAssessment) -> None:
         """What the lineage has seen stays. So does its suspicion, unless the last run was stopped for that."""
+        if task.after_stop:
+            self.confirmation = Confirmation.after_stop()
         if not self._seen.clock:
-            self.confirmation = Confirmation(after_stop=task.after_stop)
             return
         self.steps, self.judgments = 0, ""
         self._signals |= {name: kind() for name, kind in SIGNALS.items() if task.after_stop or not kind.spans_runs}
-        if task.after_stop:
-            self.confirmation = Confirmation(after_stop=True)
 
     def _fold(self, assessment: StepAssessment) -> None:
         is_task = assessment.progress is Progress.TASK

@@ -15,7 +15,7 @@ from loopstop.guard.lineage.stored import StoredRun, StoredSession, TurnState
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 from loopstop.guard.wording.notices import Notice
-from loopstop.store.base import Row, Store, Transaction
+from loopstop.store.base import Row, Transaction
 
 # `turns.continued` holds one of these, or the positive digest of the request that claimed the answer.
 UNCLAIMED = 0
@@ -39,14 +39,6 @@ class Link(Struct, frozen=True):
     turn_state: TurnState
     run: StoredRun
     session: StoredSession
-
-
-class Ancestor(Struct, frozen=True):
-    turn: int
-    parent: int | None
-    turn_state: TurnState
-    assessments: bytes
-    notices: tuple[str, ...]
 
 
 encode_turn_state = msgspec.msgpack.Encoder().encode
@@ -163,27 +155,3 @@ async def set_continued(tx: Transaction, turn: int, continued: int) -> None:
 async def session(tx: Transaction, session_id: str) -> StoredSession | None:
     rows = await tx.fetch(f"SELECT {_SESSION} FROM sessions s WHERE s.id = ?", session_id)
     return _session(rows[0]) if rows else None
-
-
-async def ancestry(store: Store, turn: int, known: int) -> Sequence[Ancestor]:
-    """The turns that led to this one, oldest first, back to the one after `known`."""
-    rows = await store.read(
-        """WITH RECURSIVE line (id, parent, trail, readings, notices, back) AS (
-            SELECT id, parent, trail, readings, notices, 0 FROM turns WHERE id = ?
-            UNION ALL
-            SELECT t.id, t.parent, t.trail, t.readings, t.notices, line.back + 1
-            FROM line JOIN turns t ON t.id = line.parent WHERE line.parent <> ?)
-        SELECT id, parent, trail, readings, notices FROM line ORDER BY back DESC""",
-        turn,
-        known,
-    )
-    return [
-        Ancestor(
-            turn_id,
-            parent,
-            decode_turn_state(turn_state),
-            assessments,
-            tuple(notice.text for notice in decode_notices(notices or "[]")),
-        )
-        for turn_id, parent, turn_state, assessments, notices in rows
-    ]

@@ -18,6 +18,7 @@ from loopstop.store.ids import first_id_at
 GROUP = 50  # sessions, or runs, dealt with together
 BATCH = 200  # rows in a transaction
 PROVIDER_RETENTION = 30 * 86_400  # seconds for which a provider keeps a response, and so its owner must be known
+SNAPSHOTS_KEPT = 86_400  # seconds; they are large, and can be made again
 PAUSE_FACTOR = 3  # after each transaction, the store is left alone for this many times as long
 
 # A session that an operator stopped stays stopped, and one with a request under way is in use.
@@ -36,6 +37,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await pruner.delete("reservations", "turn", "expires_at < ?", [now])
     for breakers in ("breakers", "tool_breakers"):
         await pruner.delete(breakers, "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
+    await pruner.delete("snapshots", "lineage", "turn < ?", [first_id_at(max(cutoff, now - SNAPSHOTS_KEPT))])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
     await pruner.delete("key_days", "key, day", "day < ?", [first_kept_day])
     await pruner.delete("tool_days", "day, server, tool, event, enforced", "day < ?", [day_of(cutoff)])

@@ -8,7 +8,7 @@ from collections import Counter
 import openai
 import pytest
 
-from loopstop.store import links, open_store
+from loopstop.store import open_store
 from tests.provider import Call, Reply, diligent, stubborn
 
 
@@ -99,30 +99,6 @@ async def test_a_fork_inherits_its_parents_evidence(provider, proxy, make_agent)
     assert (of_fork.step, of_fork.loop_count, of_fork.state) == (2, of_parent.loop_count, of_parent.state)
     assert of_fork.loop_count
     assert of_fork.run_spend.rounds >= 3
-
-
-@pytest.mark.parametrize("fork_goes_first", [False, True])
-async def test_forks_that_take_turns_read_their_ancestry_once(
-    provider, proxy, make_agent, monkeypatch, fork_goes_first
-):
-    reads, ancestry = [], links.ancestry
-
-    async def counted(*arguments):
-        reads.append(len(ancestors := await ancestry(*arguments)))
-        return ancestors
-
-    monkeypatch.setattr(links, "ancestry", counted)
-    provider.script = diligent(30)
-    parent, forks = make_agent(proxy), [make_agent(proxy), make_agent(proxy)]
-    await parent.run(limit=10)
-    for number, fork in enumerate(forks):
-        fork.history = copy.deepcopy(parent.history)
-        fork.history[-1]["content"] += f" Variant {number}."
-    for _ in range(5):
-        for agent in [*forks, parent] if fork_goes_first else [parent, *forks]:
-            await agent.step()
-    assert len({record.run for record in proxy.records}) == 3
-    assert reads == [10, 10]
 
 
 @pytest.mark.parametrize("rewrite", [slide, tick, compact])

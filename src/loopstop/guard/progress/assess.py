@@ -119,6 +119,8 @@ def _assess_call(
     # What comes beside the results, such as a screenshot or a person's remark, is part of what the step brought.
     text = f"{result.text}\n{step.reply}" if step.results and step.reply else result.text
     content = content_of(text, seen.pieces, settings.ignore_lines, is_message=step.sent_back)
+    if content.unseen and (earlier := seen.calls.get(plan.intent)) and content.digest in earlier.results:
+        content = replace(content, unseen={}, new_size=0)  # its pieces have only been forgotten
     if outcome is Outcome.FAILURE and plan.intent not in seen.calls and is_silent(result):
         outcome = Outcome.OK
     is_dialogue = not step.answer.calls and not is_feedback(step.reply)

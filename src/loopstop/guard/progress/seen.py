@@ -1,6 +1,8 @@
-"""What a lineage has seen and tried so far, as digests. It is built from assessments alone."""
+"""What a lineage has seen and tried so far, as digests. It is built from assessments alone.
 
-from collections import deque
+It forgets the oldest of everything, so that neither its size nor the time to restore it grows with the run.
+"""
+
 from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
 from itertools import chain, islice
@@ -19,11 +21,17 @@ RECENT_RESULTS = 4  # whose words are not new in any result
 OWN_RESULTS = 8  # of one shape of call, likewise
 LISTS = 64  # results in which a target may have been named
 MAX_NAME = 8  # words
+MAX_PIECES = 16_384  # about as many lines as a model's context holds
+MAX_CALLS = 512
+MAX_SHAPES = 64  # whose own results are kept
+
+# Bytes in memory, measured with tracemalloc.
+CALL_BYTES, DIGEST_BYTES = 300, 80
 
 _SHAPE, _STEMS, _PAIRS = attrgetter("shape"), attrgetter("stems"), attrgetter("pairs")
 
 
-class Earlier(Struct, frozen=True):
+class Earlier(Struct, frozen=True, array_like=True):
     """The last time that a call was made."""
 
     clock: int
@@ -32,32 +40,36 @@ class Earlier(Struct, frozen=True):
     results: tuple[int, ...]  # the digests of its latest ones
 
 
-class Seen:
-    def __init__(self) -> None:
-        self.pieces: set[int] = set()  # of results and messages, with the causes of failures
-        self.noise: set[int] = set()  # places; see `novelty`
-        self.calls: dict[int, Earlier] = {}  # by intent
-        self.task: frozenset[int] = frozenset()  # its word codes
-        self.clock = 0  # steps and tasks so far
-        self.run_began = 0  # this and the next three: by the clock
-        self.progressed = 0
-        self.tried_new_call = 0
-        self.tried_new_shape = 0
-        self.failed = False  # the last step did
-        self.circuits: set[int] = set()  # of the last step's calls
-        self._words: set[int] = set()  # of all calls
-        self._traces: deque[Trace] = deque(maxlen=RECENT_CALLS)
-        self._results: deque[bytes] = deque(maxlen=LISTS)  # the word codes of each step's new content
-        self._results_of: dict[int, list[bytes]] = {}  # the same by shape: the first, and the latest
+class Seen(Struct, dict=True):
+    noise: set[int] = set()  # places; see `novelty`
+    calls: dict[int, Earlier] = {}  # by intent, the latest last
+    task: frozenset[int] = frozenset()  # its word codes
+    clock: int = 0  # steps and tasks so far
+    run_began: int = 0  # this and the next three: by the clock
+    progressed: int = 0
+    tried_new_call: int = 0
+    tried_new_shape: int = 0
+    failed: bool = False  # the last step did
+    circuits: set[int] = set()  # of the last step's calls
+    _pieces: list[bytes] = []  # those that each step added to `pieces`, packed
+    _words: set[int] = set()  # of all calls
+    _traces: list[Trace] = []  # of the latest calls
+    _results: list[bytes] = []  # the word codes of each of the latest steps' new content
+    _results_of: dict[int, list[bytes]] = {}  # the same by shape: the first, and the latest
+
+    def __post_init__(self) -> None:
+        self.pieces = set(unpacked(b"".join(self._pieces), "I"))  # of results and messages, and causes of failures
 
     @property
-    def digests(self) -> int:
-        """How many it holds in sets."""
-        return len(self.pieces) + len(self.noise) + len(self.task) + len(self._words)
+    def weight(self) -> int:
+        """Roughly, the bytes held."""
+        digests = len(self.pieces) + len(self.noise) + len(self.task) + len(self._words)
+        return DIGEST_BYTES * digests + CALL_BYTES * len(self.calls) + 2 * sum(map(len, self._results))
 
     def add(self, assessment: StepAssessment) -> None:
         self.clock += 1
-        self.pieces.update(unpacked(assessment.pieces, "I"))
+        if assessment.pieces:
+            self._add_pieces(assessment.pieces)
         if assessment.progress is Progress.TASK:
             self.task, self.run_began = self.task.union(unpacked(assessment.names)), self.clock
         if assessment.progress in (Progress.PROGRESS, Progress.TASK) and assessment.kind <= StepKind.NEW_FAILURE:
@@ -65,8 +77,9 @@ class Seen:
         self.failed, self.circuits = assessment.failed, {call.circuit for call in assessment.calls}
         if assessment.names:
             self._results.append(assessment.names)
+            del self._results[:-LISTS]
         for trace in assessment.traces:
-            earlier = self.calls.get(trace.intent)
+            earlier = self.calls.pop(trace.intent, None)
             if not earlier:
                 self.tried_new_call = self.clock
                 if trace.is_novel and trace.shape not in map(_SHAPE, self._traces):
@@ -77,10 +90,25 @@ class Seen:
                 self.noise.update(unpacked(trace.noise))
             self._words.update(unpacked(trace.words))
             self._traces.append(trace)
+            del self._traces[:-RECENT_CALLS]
             if assessment.names:
-                own = self._results_of.setdefault(trace.shape or trace.intent, [])
+                shape = trace.shape or trace.intent
+                own = self._results_of[shape] = self._results_of.pop(shape, [])
                 own.append(assessment.names)
                 del own[1 : 1 - OWN_RESULTS]
+        while len(self.calls) > MAX_CALLS:
+            del self.calls[next(iter(self.calls))]
+        while len(self._results_of) > MAX_SHAPES:
+            del self._results_of[next(iter(self._results_of))]
+
+    def _add_pieces(self, pieces: bytes) -> None:
+        """A step that fails for a known cause has that among its pieces again, which must not add to what is held."""
+        known = len(self.pieces)
+        self.pieces.update(unpacked(pieces, "I"))
+        if len(self.pieces) > known:
+            self._pieces.append(pieces)
+        while len(self.pieces) > MAX_PIECES and len(self._pieces) > 1:
+            self.pieces.difference_update(unpacked(self._pieces.pop(0), "I"))
 
     def new_pairs(self, plan: Plan) -> int:
         """How many of the call's pairs of words no recent call had."""

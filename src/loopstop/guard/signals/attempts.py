@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from loopstop.guard.confirmation import FAILURE_LEASH, leash_for
@@ -29,8 +29,7 @@ class _Failing(Struct, frozen=True):
 
 
 class Attempts(Signal):
-    def __init__(self) -> None:
-        self._failing: dict[int, _Failing] = {}  # by fingerprint, since the last progress
+    _failing: dict[int, _Failing] = field(default_factory=dict)  # by fingerprint, since the last progress
 
     def add(self, assessment: StepAssessment) -> None:
         if not self._failing and all(call.outcome is Outcome.OK for call in assessment.calls):

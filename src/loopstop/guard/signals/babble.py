@@ -38,8 +38,7 @@ _STRUCTURE = re.compile(r"[\n\t,;|\[{<]")
 class Babble(Signal):
     spans_runs = True  # so that it is told of the task
 
-    def __init__(self) -> None:
-        self._task = b""  # its word codes
+    _task: bytes = b""  # its word codes
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.progress is Progress.TASK:

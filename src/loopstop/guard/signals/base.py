@@ -1,7 +1,9 @@
 """What a signal can do. Each overrides only what it needs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from msgspec import Struct
 
 from loopstop.guard.history.steps import Call, Step, Task
 from loopstop.guard.policy import Policy
@@ -24,9 +26,12 @@ def waiting_discount(assessment: StepAssessment) -> float:
     return max(MIN_DISCOUNT, PROMPT_SECONDS / max(assessment.seconds, PROMPT_SECONDS))
 
 
-class Signal:
-    spans_runs = False  # it keeps its state, and is told of the task, when a run follows another in one lineage
-    stale_steps = 0  # how many steps running it holds against the run, for the log and the metrics
+class Signal(Struct, dict=True):
+    """Its fields are its state. They go into snapshots of the evidence, so none may hold text."""
+
+    # It keeps its state, and is told of the task, when a run follows another in one lineage.
+    spans_runs: ClassVar[bool] = False
+    stale_steps: int = 0  # how many steps running it holds against the run, for the log and the metrics
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
         """The texts that it needs embedded before this assessment is added; usually none."""

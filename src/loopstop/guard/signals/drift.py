@@ -49,9 +49,10 @@ def is_off_task(subgoal: str, task: AbstractSet[int]) -> bool | None:
 
 
 class Drift(Signal):
-    def __init__(self) -> None:
-        self._off_task = 0
-        self._far = 0
+    _off_task: int = 0
+    _far: int = 0
+
+    def __post_init__(self) -> None:
         self._task = ""  # the one text that is kept, and only in memory: without it, drift is never confirmed
         self._task_vector: Vectors | None = None
 

@@ -6,6 +6,7 @@ Suspicion rises with each stale step, and progress clears it. Repetition, which 
 from collections.abc import Iterator
 from math import inf
 
+from msgspec import field
 from msgspec.structs import replace
 
 from loopstop.guard.confirmation import LEASH
@@ -47,17 +48,17 @@ _SAME_CALL = (StepKind.ALTERED, StepKind.REVISIT, StepKind.REPEAT)
 class Loop(Signal):
     spans_runs = True
 
-    def __init__(self) -> None:
-        self._suspicion = self._repetition = 0.0
-        self._beyond_batch = 0.0  # the part of the suspicion that a batch does not explain
-        self._plain = 0.0  # the part of that which waiting and changing results do not explain either
-        self._without_content = 0  # steps of this run
-        self._is_vouched_for = False  # an opinion said WORKING of the repetition that is left
-        self._is_batch = False  # the last stale step had a new name or figure in a call like the others
-        self._check_fails = False  # a known call has failed as before, and only changes have followed
-        # These two and `stale_steps` are about the steps since the last progress.
-        self._brought_little = False  # as opposed to nothing
-        self._repeated: dict[int, str] = {}  # the calls that were made in vain, with their tools
+    _suspicion: float = 0.0
+    _repetition: float = 0.0
+    _beyond_batch: float = 0.0  # the part of the suspicion that a batch does not explain
+    _plain: float = 0.0  # the part of that which waiting and changing results do not explain either
+    _without_content: int = 0  # steps of this run
+    _is_vouched_for: bool = False  # an opinion said WORKING of the repetition that is left
+    _is_batch: bool = False  # the last stale step had a new name or figure in a call like the others
+    _check_fails: bool = False  # a known call has failed as before, and only changes have followed
+    # These two and `stale_steps` are about the steps since the last progress.
+    _brought_little: bool = False  # as opposed to nothing
+    _repeated: dict[int, str] = field(default_factory=dict)  # the calls that were made in vain, with their tools
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.opinion:

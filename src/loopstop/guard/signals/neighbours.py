@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import field
 from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
@@ -25,9 +26,10 @@ _SUSPECT = (StepKind.FRUITLESS, StepKind.REWORDED)
 
 
 class Neighbours(Signal):
-    def __init__(self) -> None:
+    _searches: list[tuple[bytes, int, int]] = field(default_factory=list)  # signs, step and semantic hash
+
+    def __post_init__(self) -> None:
         self._index: Any = None  # made when first searched: most runs never need one
-        self._searches: list[tuple[bytes, int, int]] = []  # signs, step and semantic hash
 
     def add(self, assessment: StepAssessment) -> None:
         if not assessment.signs:

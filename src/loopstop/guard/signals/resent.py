@@ -11,8 +11,7 @@ MAX_RESENT = 32  # an evaluation that samples one request after another looks th
 
 
 class Resent(Signal):
-    def __init__(self) -> None:
-        self._times = 0
+    _times: int = 0
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.is_step:

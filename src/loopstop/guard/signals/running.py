@@ -12,10 +12,9 @@ _FINGERPRINT = attrgetter("fingerprint")
 
 
 class Running(Signal):
-    def __init__(self) -> None:
-        self._last: tuple[CallAssessment, ...] = ()
-        self._identical = 0
-        self._failures = 0
+    _last: tuple[CallAssessment, ...] = ()
+    _identical: int = 0
+    _failures: int = 0
 
     def add(self, assessment: StepAssessment) -> None:
         if not assessment.is_step:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec import field
+
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import CallAssessment, StepAssessment
 from loopstop.guard.signals.base import Signal
@@ -11,8 +13,7 @@ _ADVICE = "Treat that as an outage: ask it for less, or use another way."
 
 
 class Timeout(Signal):
-    def __init__(self) -> None:
-        self._late: list[CallAssessment] = []  # in the last step
+    _late: list[CallAssessment] = field(default_factory=list)  # in the last step
 
     def add(self, assessment: StepAssessment) -> None:
         self._late = [call for call, trace in zip(assessment.calls, assessment.traces, strict=False) if trace.late]

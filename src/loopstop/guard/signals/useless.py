@@ -10,6 +10,8 @@ from functools import lru_cache
 from importlib.resources import files
 from itertools import filterfalse
 
+from msgspec import field
+
 from loopstop.guard.confirmation import LEASH, leash_for
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.guard.history.steps import Answer, Judgment
@@ -71,12 +73,11 @@ def _said_in(thought: str) -> tuple[Judgment, bool] | None:
 
 
 class Useless(Signal):
-    def __init__(self) -> None:
-        self._streak: dict[str, int] = {}  # results judged useless, by tool
-        self._longest: dict[str, int] = {}  # the most that each tool has had in one streak
-        self._unjudged: str | None = None  # the tool whose result the next thought speaks of
-        self._quiet = 0
-        self._absences = 0  # in the streak
+    _streak: dict[str, int] = field(default_factory=dict)  # results judged useless, by tool
+    _longest: dict[str, int] = field(default_factory=dict)  # the most that each tool has had in one streak
+    _unjudged: str | None = None  # the tool whose result the next thought speaks of
+    _quiet: int = 0
+    _absences: int = 0  # in the streak
 
     def add(self, assessment: StepAssessment) -> None:
         if not assessment.is_step:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.steps import Answer, Step
 from loopstop.guard.progress.assessments import decode_assessments
-from loopstop.store.links import Ancestor, Link
+from loopstop.store.ancestry import Ancestor
+from loopstop.store.links import Link
 
 _BARE_WEIGHT = 4000  # bytes of a lineage that has seen nothing
 
@@ -34,12 +35,13 @@ class CachedLineage:
     def catch_up(self, ancestors: Sequence[Ancestor], folded: int) -> None:
         """Fold the turns that this process has not seen. Its evidence stands at the turn `folded`."""
         start = max((at for at, ancestor in enumerate(ancestors) if ancestor.turn_state.fresh), default=None)
-        if not self.evidence or start is not None or not ancestors or ancestors[0].parent != folded:
+        if not start and ancestors and ancestors[0].snapshot:
+            self.evidence, start = Evidence.restored(ancestors[0].snapshot), 1
+        elif not self.evidence or start is not None or not ancestors or ancestors[0].parent != folded:
             self.evidence = Evidence()
         for ancestor in ancestors[start:]:
             for assessment in decode_assessments(ancestor.assessments):
                 self.evidence.add(assessment)
-        self.notices |= {ancestor.turn: ancestor.notices for ancestor in ancestors if ancestor.notices}
 
 
 class LineageCache:

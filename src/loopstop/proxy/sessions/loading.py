@@ -37,10 +37,12 @@ from loopstop.proxy.sessions.bridging import BridgeFinder
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match, session_id
 from loopstop.proxy.sessions.rotation import Rotation
 from loopstop.proxy.sessions.switching import Switching
-from loopstop.store import links
+from loopstop.store import ancestry, links
 from loopstop.store.base import StoreError, Transaction
 from loopstop.store.links import UNCLAIMED
 from loopstop.store.tools import breakers
+
+SNAPSHOT_AFTER = 16  # turns folded in one go; folding so many takes about as long as restoring a snapshot
 
 _FINISH_SCHEMA = {"type": "object", "properties": {FINISH_ARGUMENT: {"type": "string"}}, "required": [FINISH_ARGUMENT]}
 FINISH = Tool(FINISH_TOOL, FINISH_DESCRIPTION, _FINISH_SCHEMA)
@@ -225,13 +227,20 @@ class GuardedRequest:
         self.notice_positions = self.matcher.notice_positions(match)
         # Until this turn has an answer, the evidence stands at no turn.
         cached.link, folded, cached.folded = link, cached.folded, 0
-        if folded == link.turn:
+        ledger, ancestors = self.context.services.ledger, list[ancestry.Ancestor]()
+        unknown = [at.turn for at in self.notice_positions if not at.by_rescue and at.turn not in cached.notices]
+        if folded == link.turn and not unknown:
             return True
-        ancestors: list[links.Ancestor] = []
         if not self.from_memory:
             with suppress(StoreError):
-                ancestors += await links.ancestry(self.context.services.ledger.store, link.turn, folded)
+                cached.notices |= await ancestry.notices(ledger.store, unknown)
+                ancestors += await ancestry.read(ledger.store, link.turn, folded) if folded != link.turn else ()
+        if folded == link.turn:
+            return True
         cached.catch_up(ancestors, folded)
+        if len(ancestors) > SNAPSHOT_AFTER and cached.evidence:
+            snapshot = cached.evidence.snapshot()
+            await ledger.attempt(lambda tx: ancestry.save_snapshot(tx, link.lineage, link.turn, snapshot))
         return bool(ancestors)
 
     def _amendments(self) -> Amendments:

@@ -106,11 +106,8 @@ class TurnWriter:
         if cached.link and cached.link.run.id == link.run.id:
             cached.link = replace(cached.link, run=link.run, session=link.session)
         if row.answered:
-            positions = guarded.notice_positions
-            has_notices = not positions or all(at.by_rescue or at.turn in cached.notices for at in positions)
-            complete = has_notices and not guard.faults
             cached.before = cached.link and replace(cached.link, continued=guarded.matcher.identity)
-            cached.link, cached.handles, cached.folded = link, row.handles, link.turn if complete else 0
+            cached.link, cached.handles, cached.folded = link, row.handles, 0 if guard.faults else link.turn
             cached.evidence, cached.recent = guard.turn.evidence, guard.recent
             cached.answer = delivery.answer if delivery.answer and is_sought else Answer()
             cached.detour = delivery.detour.whole if delivery.detour else b""

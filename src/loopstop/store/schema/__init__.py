@@ -4,6 +4,6 @@ The SQL is the same for both databases, but for `{id}` and `{blob}`. Times are s
 flags are 0 or 1, and money is in units of `spend.DOLLAR`. Ids of runs and turns rise with time.
 """
 
-from loopstop.store.schema import format_1, format_2, format_3
+from loopstop.store.schema import format_1, format_2, format_3, format_4
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (format_1.STATEMENTS, format_2.STATEMENTS, format_3.STATEMENTS)
+MIGRATIONS: tuple[tuple[str, ...], ...] = tuple(each.STATEMENTS for each in (format_1, format_2, format_3, format_4))

@@ -1,0 +1,10 @@
+"""What format 4 adds."""
+
+STATEMENTS = (
+    # Only a cache, of what the turns up to this one fold to; see ancestry.py.
+    """CREATE TABLE snapshots (
+    lineage {id},
+    turn BIGINT NOT NULL,
+    version TEXT NOT NULL,                   -- of Loopstop; another one does not read it
+    evidence {blob} NOT NULL)""",
+)
