@@ -59,7 +59,7 @@ def split(body, chance):
 def assessment(exchange, chunks):
     request = DIALECTS[exchange["protocol"]](json.dumps(request_of(exchange)).encode())
     reader = request.reader(Amendments(), is_stream(exchange))
-    passed = b"".join(map(reader.feed, chunks))
+    passed = b"".join(reader.take() for chunk in chunks if reader.feed(chunk))
     reader.close()
     return passed + reader.release(), reader.answers(), reader.usage, reader.broken, reader.handles
 

@@ -87,13 +87,13 @@ def check_answer(dialect, body, chance):
     streamed, place = not body.startswith(b"{"), chance.randrange(len(body) + 1)
     whole, halves, cut = (request.reader(Amendments(), streamed) for _ in range(3))
     for reader, chunks in ((whole, [body]), (halves, [body[:place], body[place:]])):
-        passed = b"".join(map(reader.feed, chunks))
+        passed = b"".join(reader.take() for chunk in chunks if reader.feed(chunk))
         reader.close()
         assert passed + reader.release() == body, "bytes were lost"
         assert reader.answers() and len(reader.tail(100)) <= 100
     assert (whole.answers(), whole.usage) == (halves.answers(), halves.usage), "the reading depends on the split"
     cut.feed(body[:place])
-    assert cut.cut(ENDING, Usage()).answer.calls[-1].tool == "final_answer"
+    assert not streamed or cut.cut(ENDING, Usage()).answer.calls[-1].tool == "final_answer"
 
 
 def check_request(dialect, body, chance):

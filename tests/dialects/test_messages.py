@@ -27,14 +27,14 @@ def test_only_the_clients_tools_count():
 
 def test_a_call_inside_message_start_is_held():
     reader = request_of("messages").reader(Amendments(), streamed=True)
-    assert reader.feed(frames({"type": "message_start", "message": {"content": [CALL]}})) == b""
+    assert not reader.feed(frames({"type": "message_start", "message": {"content": [CALL]}}))
     assert reader.answers()[0].calls == (Call("a", "f", '{"x":1}'),)
 
 
 def test_a_server_tool_is_no_call_and_is_not_held():
     start = {"type": "content_block_start", "index": 0, "content_block": CALL | {"type": "server_tool_use"}}
     reader = request_of("messages").reader(Amendments(), streamed=True)
-    assert reader.feed(frames(start)) == frames(start) and not reader.answers()[0].calls
+    assert reader.feed(frames(start)) and reader.take() == frames(start) and not reader.answers()[0].calls
 
 
 def test_later_usage_replaces_only_what_it_names():

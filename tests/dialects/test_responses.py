@@ -64,7 +64,7 @@ def test_every_kind_of_call_is_held_and_matched_with_its_result(call, output, to
     call, output = call | {"call_id": "a"}, output | {"type": call["type"] + "_output", "call_id": "a"}
     request = request_of("responses", [USER, call, output])
     reader = request.reader(Amendments(), streamed=True)
-    assert reader.feed(frames(done(0, call))) == b""
+    assert not reader.feed(frames(done(0, call)))
     (planned,), (result,) = reader.answers()[0].calls, request.message(2).results
     assert (planned,) == request.message(1).calls
     assert (planned.tool, result.call_id, result.flagged) == (tool, "a", failed)

@@ -12,7 +12,7 @@ from loopstop.dialects.streams.bursts import burst_after
 from loopstop.guard.history.steps import Answer, Call, Role
 from loopstop.guard.spending.spend import Usage
 from loopstop.guard.wording.partial import mark
-from tests.dialects.wire import CALLS, REPLY, STAND_INS, USER, answered, meaning, read, request_of
+from tests.dialects.wire import CALLS, REPLY, STAND_INS, USER, answered, frames, meaning, passing, read, request_of
 from tests.provider import Asked, Reply
 
 FRAMINGS = {
@@ -53,7 +53,7 @@ def test_reading_depends_neither_on_framing_nor_on_splits(dialect, framing):
 def test_an_unstreamed_answer_is_held_whole(dialect):
     body = answered(dialect, streamed=False)
     reader = request_of(dialect).reader(Amendments(), streamed=False)
-    assert reader.feed(body[:50]) + reader.feed(body[50:]) == b""
+    assert not reader.feed(body[:50]) and not reader.feed(body[50:])
     reader.close()
     assert reader.release() == body
     assert meaning(reader.answers()[0]) == meaning(read(request_of(dialect), answered(dialect, True))[0].answers()[0])
@@ -133,7 +133,7 @@ async def test_a_stream_cut_at_any_byte_ends_as_a_valid_answer(dialect, ending, 
     endings = {}
     for place in range(len(body) + 1):
         reader = request_of(dialect, stream=True).reader(Amendments(), streamed=True)
-        passed = reader.feed(body[:place])
+        passed = passing(reader, body[:place])
         assert b"call_1" not in passed
         rendered = reader.cut(ENDINGS[ending], Usage(100, 5))
         # Made-up ids differ each time, but their length does not.
@@ -152,9 +152,34 @@ async def test_a_synthesized_answer_is_valid(dialect, stream, ending, hear):
     assert reader.handles == rendered.handles
 
 
+@pytest.mark.parametrize(
+    ("written", "ending", "expected"),
+    [
+        ("Two things.", "Two things.", "Two things."),
+        (" Two things.", " Two things.", " Two things."),
+        ("Two things.", "Two things.\n\nDone.", "Two things.\n\nDone."),
+        ("[", "[loopstop] Stopped.", "[\n\n[loopstop] Stopped."),
+    ],
+)
+def test_an_ending_repeats_no_text_and_loses_none(dialect, written, ending, expected):
+    reader = request_of(dialect, stream=True).reader(Amendments(), streamed=True)
+    reader.feed(answered(dialect, True, Reply(written, CALLS, input_tokens=1, output_tokens=1)))
+    rendered = reader.cut(Answer(ending), Usage())
+    assert read(request_of(dialect), rendered.body)[0].answers()[0] == rendered.answer == Answer(expected)
+
+
+def test_text_that_was_held_with_a_call_is_not_lost():
+    call = {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}}
+    deltas = [{"role": "assistant", "content": "Hel"}, {"content": "lo", "tool_calls": [call]}, {"content": " there."}]
+    reader = request_of("chat", stream=True).reader(Amendments(), streamed=True)
+    passed = passing(reader, frames(*({"id": "c", "choices": [{"delta": delta}]} for delta in deltas)))
+    body = passed + reader.cut(Answer("Stopped."), Usage()).body
+    assert read(request_of("chat"), body)[0].answers() == [Answer("Hello there.\n\nStopped.")]
+
+
 async def test_an_error_event_makes_the_sdk_raise(dialect, hear):
     request = request_of(dialect, stream=True)
-    passed = request.reader(Amendments(), streamed=True).feed(answered(dialect, streamed=True))
+    passed = passing(request.reader(Amendments(), streamed=True), answered(dialect, streamed=True))
     with pytest.raises(Exception, match="It broke off"):
         await hear(passed + request.keep_alive + request.error_event(502, "broke_off", "It broke off."), streamed=True)
     assert json.loads(DIALECTS[dialect].error_body(402, "spent", "No more."))["error"]["message"] == "No more."

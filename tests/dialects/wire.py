@@ -36,10 +36,16 @@ def frames(*events):
     return b"".join(b"data: %b\n\n" % (each if type(each) is bytes else json.dumps(each).encode()) for each in events)
 
 
+def passing(reader, chunk):
+    """What the reader lets pass once it has read this chunk."""
+    reader.feed(chunk)
+    return reader.take()
+
+
 def read(request, *chunks, streamed=True, **amendments):
     """The reader after these chunks, and all that it gave the client."""
     reader = request.reader(Amendments(**amendments), streamed)
-    passed = b"".join(map(reader.feed, chunks))
+    passed = b"".join(passing(reader, chunk) for chunk in chunks)
     reader.close()
     return reader, passed + reader.release()
 

@@ -60,7 +60,7 @@ class Agent:
         self.sent = []  # the body of each request
         self.replies = []  # and its HTTP response
         hooks = {"response": [self._note]}
-        http = httpx2.AsyncClient(verify=_TLS, trust_env=False, event_hooks=hooks)
+        http = self.http = httpx2.AsyncClient(verify=_TLS, trust_env=False, event_hooks=hooks)
         settings = {"api_key": key, "default_headers": headers, "max_retries": 0, "timeout": 20, "http_client": http}
         if dialect == "messages":
             self.client = anthropic.AsyncAnthropic(base_url=origin, **settings)

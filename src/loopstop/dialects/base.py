@@ -92,7 +92,10 @@ class Rendered(Struct, frozen=True):
 class Reader(ABC):
     """Reads one 2xx answer as it arrives. An unstreamed answer is a stream of one event.
 
-    What `feed` returns, followed by `release`, is the upstream's body byte for byte, apart from
+    The reader alone knows how much of the answer the client has had, since every byte leaves through it: by `take`
+    while it arrives, and then by `release` or `cut`.
+
+    What `take` returns, followed by `release`, is the upstream's body byte for byte, apart from
     usage that the client did not ask for. No input makes a reader raise: what it cannot read passes.
     """
 
@@ -109,8 +112,12 @@ class Reader(ABC):
     stored_ids: frozenset[str] = frozenset()  # all that the provider may keep of it: handles, items, containers
 
     @abstractmethod
-    def feed(self, data: bytes) -> bytes:
-        """Take the next bytes, and return the whole events that may pass now.
+    def feed(self, data: bytes) -> bool:
+        """Read the next bytes. Returns whether there is anything to `take`."""
+
+    @abstractmethod
+    def take(self) -> bytes:
+        """The whole events that may pass and have not been taken yet. The caller must send them.
 
         Everything from the first fragment of a call that the client must answer is held, and so
         are the events that end the answer. An unstreamed answer is held whole.
@@ -130,11 +137,15 @@ class Reader(ABC):
 
     @abstractmethod
     def release(self) -> bytes:
-        """Everything that was held."""
+        """Everything that has not been taken."""
 
     @abstractmethod
     def cut(self, ending: Answer, usage: Usage) -> Rendered:
-        """Drop what is held, and end the stream properly after what `feed` has returned."""
+        """The rest of the stream after what was taken: all the model's text but none of its calls, then `ending`."""
+
+    def next_sequence(self) -> int:
+        """The number of the event that follows those that may pass, in a format that numbers them."""
+        return 0
 
 
 class Request(ABC):
@@ -209,8 +220,8 @@ class Request(ABC):
         """
 
     @abstractmethod
-    def error_event(self, status: int, code: str, message: str) -> bytes:
-        """An error for a stream that has already begun."""
+    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
+        """An error for a stream that has already begun. `sequence` is from `Reader.next_sequence`."""
 
     @staticmethod
     @abstractmethod

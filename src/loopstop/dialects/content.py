@@ -80,9 +80,12 @@ def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def following(shown: str, text: str) -> str:
-    """The text as it is streamed after what the client was already shown."""
-    return "\n\n" + text if shown and text else text
+def following(shown: str, written: str, ending: str) -> str:
+    """The text to stream after `shown`: the rest of what the model has `written`, then `ending` as a new paragraph."""
+    rest = written.removeprefix(shown) if written.startswith(shown) else ""
+    if not rest.strip():  # providers refuse a block of white space in the next request
+        rest = ""
+    return f"{rest}\n\n{ending}" if ending and (shown or rest) else rest + ending
 
 
 def retold(text: str, calls: Iterable[Call]) -> str:

@@ -6,6 +6,7 @@ from loopstop import frameworks
 from loopstop.dialects.base import Reader
 from loopstop.guard.commands import Synthesize
 from loopstop.guard.history.steps import Answer
+from loopstop.guard.records import Failure
 from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.guard.wording import partial
 from loopstop.proxy.context import ErrorResponse
@@ -32,9 +33,8 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
     size = len(answer.text) + sum(len(call.arguments) for call in answer.calls)
     usage = bill.last if bill.last.input else Usage(input=guarded.guard.estimate.prompt)
     usage = replace(usage, output=bill.last.output or tokens_in(size))
-    if response.passed and reader:
-        rest = answer.text.removeprefix(reader.answers()[0].text.strip()).lstrip()
-        rendered = reader.cut(replace(answer, text=rest), usage)
+    if response.stream:
+        rendered = response.stream.cut(answer, usage)
     else:
         rendered = request.synthesize(answer, usage, reader)
         response.status, response.headers = 200, with_type(response.headers, EVENT_STREAM if request.stream else JSON)
@@ -42,6 +42,14 @@ def substituted(guarded: GuardedRequest, reader: Reader | None, answer: Answer) 
     missed = not (request.stored and bill.metered.rounds)
     detour = request.detour(guarded.detour, rendered.answer) if missed else None
     return Delivery(body=rendered.body, answer=rendered.answer, handles=rendered.handles, own=True, detour=detour)
+
+
+def appended(guarded: GuardedRequest, reader: Reader) -> Delivery:
+    """The upstream's answer as the end of a refused one, some of which has reached the client."""
+    if reader.broken:
+        failure = Failure.UPSTREAM_BROKE_OFF
+        return failed(guarded, ErrorResponse(502, failure.value, "The provider's answer broke off.", failure))
+    return substituted(guarded, reader, reader.answers()[0])
 
 
 def turned_away(guarded: GuardedRequest, message: str, code: str) -> Delivery:
@@ -54,7 +62,9 @@ def turned_away(guarded: GuardedRequest, message: str, code: str) -> Delivery:
 def failed(guarded: GuardedRequest, error: ErrorResponse) -> Delivery:
     """The error as a response, or as an event if the stream has begun."""
     response, request = guarded.context.response, guarded.request
-    if response.begun:
+    if stream := response.stream:
+        body = stream.take() + request.error_event(error.status, error.code, error.message, stream.next_sequence())
+    elif response.begun:
         body = request.error_event(error.status, error.code, error.message)
     else:
         body = error.prepare(response, type(request))

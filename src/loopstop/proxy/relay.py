@@ -169,6 +169,8 @@ class Relay:
 
     def _as_it_came(self, reader: Reader) -> Delivery:
         answer = reader.answers()[0]
+        if self._context.response.stream not in (None, reader):
+            return endings.appended(self._guarded, reader)
         return Delivery(
             judgment=Judgment.NONE if self._guard.faults else judgment_of(answer),
             body=self._sender.round.rest(),

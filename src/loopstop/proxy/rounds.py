@@ -50,14 +50,14 @@ class Round:
         self.was_cut = False
         self._context = context
         self._prompt = prompt
-        self._held_whole = held_whole or aside is not None
+        # A client can follow only one stream, so the answer to a later round waits to become the end of that one.
+        self._held_whole = held_whole or aside is not None or context.response.stream is not None
         self._whole_calls, self._aside = whole_calls, aside
         self._destination = aside.destination if aside else context.destination
         self._is_other_model = model is not None
         if model:
             self._destination = for_model(self._destination, model)
         self._most = SMALL_READ if tight else None
-        self._held: list[bytes] = []
         self._size = 0  # bytes that have been read and have not passed
         self._whole = self._abandoned = False
 
@@ -78,7 +78,7 @@ class Round:
 
     def rest(self) -> bytes:
         """All that has not passed yet."""
-        return b"".join([*self._held, self.reader.release()]) if self.reader else self.error or b""
+        return self.reader.release() if self.reader else self.error or b""
 
     async def run(
         self,
@@ -157,16 +157,13 @@ class Round:
             if not (data := await (_last_bytes(reply) if reader.over else reply.read(self._most))):
                 return True
             self._count(data)
-            passing = reader.feed(data)
+            can_pass = reader.feed(data)
             # What comes with the very end of a stream might as well leave with it.
-            if passing and not self._held_whole and not (reader.over and reply.is_drained):
+            if can_pass and not self._held_whole and not (reader.over and reply.is_drained):
                 await context.services.ownership.give(context.caller, reader.stored_ids)
-                await response.write(passing)
-                self._size -= len(passing)
-            else:
-                self._held.append(passing)
-                if not reader.over and not self._aside:
-                    response.keep_alive()
+                self._size -= await response.pass_on(reader)
+            elif not reader.over and not self._aside:
+                response.keep_alive()
             if is_cut and not reader.ended and is_cut(_output_so_far(reader), reader.written, reader.tail):
                 self.was_cut = True
                 return True

@@ -94,10 +94,9 @@ class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
     def answers(self) -> Sequence[Answer]:
         return self._answers or [self._drafts[index].answer() for index in sorted(self._drafts)] or [Answer()]
 
-    def cut(self, ending: Answer, usage: Usage) -> Rendered:
-        if self._splitter is None:
-            return self._writer.whole(ending, usage)
-        return self._writer.rest(self._id, self._hold(), ending, usage)
+    def _rest(self, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage) -> Rendered:
+        written = {index: "".join(draft.text) for index, draft in self._drafts.items()}
+        return self._writer.rest(self._id, shown, written, ending, usage)
 
     def _snapshot(self) -> dict[int, ChatSnapshot]:
         return {index: ChatSnapshot("".join(draft.text), draft.has_role) for index, draft in self._drafts.items()}

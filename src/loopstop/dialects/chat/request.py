@@ -91,7 +91,7 @@ class ChatRequest(JsonRequest):
             reasoning = NO_REASONING
         return self._writer().whole(answer, usage, reasoning)
 
-    def error_event(self, status: int, code: str, message: str) -> bytes:
+    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         return frame(openai_error(status, code, message))
 
     @staticmethod

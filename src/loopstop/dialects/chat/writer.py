@@ -35,7 +35,7 @@ class ChatWriter(Struct, frozen=True):
         """`reasoning` becomes the answer's `reasoning_content`."""
         thought = {"reasoning_content": encodable(reasoning)} if reasoning else {}
         if self.stream:
-            return self.rest("", {}, answer, usage, thought)
+            return self.rest("", {}, {}, answer, usage, thought)
         answer = self._sendable(answer)
         message: Json = {"role": "assistant", "content": answer.text or (None if answer.calls else ""), "refusal": None}
         message |= thought | self._calls(answer)
@@ -44,9 +44,15 @@ class ChatWriter(Struct, frozen=True):
         return Rendered(encode(self._head("", "chat.completion") | {"choices": choices} | _usage(usage)), answer)
 
     def rest(
-        self, id_: str, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage, thought: Json | None = None
+        self,
+        id_: str,
+        shown: dict[int, ChatSnapshot],
+        written: dict[int, str],
+        ending: Answer,
+        usage: Usage,
+        thought: Json | None = None,
     ) -> Rendered:
-        """The chunks that follow what was shown, for every choice."""
+        """The chunks that follow what was shown, for every choice. `written` has the model's whole text for each."""
         ending = self._sendable(ending)
         head = self._head(id_, "chat.completion.chunk")
         chunks = []
@@ -56,8 +62,8 @@ class ChatWriter(Struct, frozen=True):
             deltas: list[Json] = [] if seen.has_role else [{"role": "assistant", "content": ""}]
             if thought:
                 deltas.append(thought)
-            if ending.text:
-                deltas.append({"content": following(seen.text, ending.text)})
+            if text := following(seen.text, written.get(index, ""), ending.text):
+                deltas.append({"content": text})
             if ending.calls:
                 deltas.append(self._calls(ending))
             choices = [{"index": index, "delta": delta, "finish_reason": None} for delta in deltas]
@@ -67,7 +73,7 @@ class ChatWriter(Struct, frozen=True):
             chunks.append(head | {"choices": []})
         chunks[-1] |= _usage(usage)
         before = shown.get(0, ChatSnapshot()).text
-        held = answer_of(before + following(before, ending.text), ending.calls, "")
+        held = answer_of(before + following(before, written.get(0, ""), ending.text), ending.calls, "")
         return Rendered(b"".join(map(frame, chunks)) + b"data: [DONE]\n\n", held)
 
     def _sendable(self, answer: Answer) -> Answer:

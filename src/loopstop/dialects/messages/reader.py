@@ -63,10 +63,8 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
     def answers(self) -> Sequence[Answer]:
         return [answer_of([block.assembled() for block in self._blocks.values()])]
 
-    def cut(self, ending: Answer, usage: Usage) -> Rendered:
-        if self._splitter is None:
-            return self._writer.whole(ending, usage)
-        return self._writer.rest(self._hold(), ending, usage)
+    def _rest(self, shown: MessagesSnapshot, ending: Answer, usage: Usage) -> Rendered:
+        return self._writer.rest(shown, self.answers()[0].text, ending, usage)
 
     def _snapshot(self) -> MessagesSnapshot:
         if not self._blocks:

@@ -88,7 +88,7 @@ class MessagesRequest(JsonRequest):
             return None
         return detour_of(route.previous, [*route.missed, *map(scrubbed, self._history)], answer)
 
-    def error_event(self, status: int, code: str, message: str) -> bytes:
+    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         return named_frame(anthropic_error(status, code, message))
 
     @staticmethod

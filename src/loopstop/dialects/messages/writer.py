@@ -33,16 +33,16 @@ class MessagesWriter(Struct, frozen=True):
 
     def whole(self, answer: Answer, usage: Usage, id_: str = "") -> Rendered:
         if self.stream:
-            return self.rest(MessagesSnapshot(id=id_), answer, usage)
+            return self.rest(MessagesSnapshot(id=id_), "", answer, usage)
         answer, message = _sendable(answer), self._message(id_, usage)
         content = [text_part(answer.text)] if answer.text else []
         content += [_call_block(call, value_of(call.arguments.encode())) for call in answer.calls]
         return Rendered(encode(message | {"content": content} | _stop(answer)), answer, self.handles(message["id"]))
 
-    def rest(self, shown: MessagesSnapshot, ending: Answer, usage: Usage) -> Rendered:
-        """The events that follow what was shown."""
+    def rest(self, shown: MessagesSnapshot, written: str, ending: Answer, usage: Usage) -> Rendered:
+        """The events that follow what was shown. `written` is the model's whole text."""
         ending, message = _sendable(ending), self._message(shown.id, usage)
-        text = following(shown.text, ending.text)
+        text = following(shown.text, written, ending.text)
         events = [] if shown.started else [{"type": "message_start", "message": message}]
         events += _blocks(shown, text, ending.calls)
         totals = {"output_tokens": never_zero(usage)[1]}

@@ -80,7 +80,7 @@ class _UsageReader(HoldingReader[bool]):
     def answers(self) -> Sequence[Answer]:
         return [Answer()]
 
-    def cut(self, ending: Answer, usage: Usage) -> Rendered:
+    def _rest(self, shown: bool, ending: Answer, usage: Usage) -> Rendered:
         """These formats have no place for an ending."""
         return Rendered(b"", Answer())
 
@@ -111,11 +111,13 @@ class _PassingReader(_UsageReader):
 
     _size = 0
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> bool:
         self._size += len(data)
+        ready = [*self._ready, data]
         if self._splitter or self._size <= MAX_READ:
             super().feed(data)
-        return data
+        self._ready = ready
+        return True
 
     def release(self) -> bytes:
-        return b""
+        return self.take()

@@ -84,10 +84,11 @@ class ResponsesReader(HoldingReader[ResponsesSnapshot]):
             return [answer_of(self._output)]
         return [answer_of(self._items[index].assembled() for index in sorted(self._items))]
 
-    def cut(self, ending: Answer, usage: Usage) -> Rendered:
-        if self._splitter is None:
-            return self._writer.whole(ending, usage)
-        return self._writer.rest(self._hold(), ending, usage)
+    def next_sequence(self) -> int:
+        return self._hold().sequence + 1
+
+    def _rest(self, shown: ResponsesSnapshot, ending: Answer, usage: Usage) -> Rendered:
+        return self._writer.rest(shown, self.answers()[0].text, ending, usage)
 
     def _snapshot(self) -> ResponsesSnapshot:
         items = {index: (item.assembled(), item.stage) for index, item in sorted(self._items.items())}

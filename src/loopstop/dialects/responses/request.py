@@ -112,10 +112,10 @@ class ResponsesRequest(JsonRequest):
     def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
         return self._writer().whole(answer, usage)
 
-    def error_event(self, status: int, code: str, message: str) -> bytes:
+    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         # The API's event has its fields at the top, but the SDKs raise only on a nested `error`.
         nested = openai_error(status, code, message)
-        return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": 0})
+        return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": sequence})
 
     @staticmethod
     def error_body(status: int, code: str, message: str) -> bytes:

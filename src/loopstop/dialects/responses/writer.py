@@ -43,18 +43,18 @@ class ResponsesWriter(Struct, frozen=True):
 
     def whole(self, answer: Answer, usage: Usage) -> Rendered:
         if self.stream:
-            return self.rest(ResponsesSnapshot(), answer, usage)
+            return self.rest(ResponsesSnapshot(), "", answer, usage)
         response, output = self._response(), _items(with_ids(answer, "call"))
         return self._rendered(encode(_completed(response, output, usage)), response, output)
 
-    def rest(self, shown: ResponsesSnapshot, ending: Answer, usage: Usage) -> Rendered:
-        """The events that follow what was shown. SDKs insist that the response keeps its id."""
+    def rest(self, shown: ResponsesSnapshot, written: str, ending: Answer, usage: Usage) -> Rendered:
+        """The events that follow what was shown. `written` is the model's whole text."""
         events: list[Json] = []
         if shown.response is None:
             response = self._response()
             events += [{"type": f"response.{kind}", "response": response} for kind in ("created", "in_progress")]
         else:
-            response = object_of(shown.response)
+            response = object_of(shown.response)  # SDKs insist that it keeps its id
         output = []
         for index, (item, stage) in shown.items.items():
             if stage is not Stage.DONE:
@@ -62,7 +62,7 @@ class ResponsesWriter(Struct, frozen=True):
                 events += _closing(index, item, stage)
             output.append(item)
         ending = with_ids(ending, "call")
-        ours = _items(Answer(following(answer_of(output).text, ending.text), ending.calls))
+        ours = _items(Answer(following(answer_of(output).text, written, ending.text), ending.calls))
         for index, item in enumerate(ours, max(shown.items, default=-1) + 1):
             events += _opening(index, item)
             events += _closing(index, item, Stage.WRITING)

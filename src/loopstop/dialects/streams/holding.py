@@ -5,10 +5,13 @@ from enum import Enum, auto
 from io import StringIO
 from typing import Generic, TypeVar
 
-from loopstop.dialects.base import Reader
+from msgspec.structs import replace
+
+from loopstop.dialects.base import Reader, Rendered
 from loopstop.dialects.streams.bursts import MAX_BURST, MIN_BURST, burst_after
 from loopstop.dialects.streams.sse import Splitter, data_of
 from loopstop.guard.history.steps import Answer
+from loopstop.guard.spending.spend import Usage
 
 Snapshot = TypeVar("Snapshot")
 
@@ -27,8 +30,9 @@ class HoldingReader(Reader, Generic[Snapshot]):
 
     def __init__(self, streamed: bool) -> None:
         self._splitter = Splitter() if streamed else None
+        self._ready: list[bytes] = []  # events that may pass, until they are taken
         self._held: list[bytes] = []
-        self._shown: Snapshot | None = None  # set when holding begins
+        self._shown: Snapshot | None = None  # as of the last event that may pass; set when holding begins
         self._writing: list[str] = []
         # For `tail`, by the id of a list of pieces: the list, how many of them have been joined, and their text.
         self._joined: dict[int, tuple[list[str], int, StringIO]] = {}
@@ -36,11 +40,10 @@ class HoldingReader(Reader, Generic[Snapshot]):
         self._reach = MAX_BURST  # bytes that the next search looks at; few after a short burst, since each costs time
         self._closed = False
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> bool:
         if (splitter := self._splitter) is None:
             self._held.append(data)
-            return b""
-        passing: list[bytes] = []
+            return False
         data, start = splitter.resume(data), 0
         while found := splitter.end.search(data, start):
             end, written = found.end(), self.written
@@ -50,11 +53,15 @@ class HoldingReader(Reader, Generic[Snapshot]):
             if len(data) - end >= MIN_BURST * (end - start) and kind is Event.TOKEN and self.written > written:
                 end += self._read_burst(data, start, end)
             if kind is not Event.HIDDEN:
-                (passing if self._shown is None else self._held).append(data[start:end])
+                (self._ready if self._shown is None else self._held).append(data[start:end])
             start = end
         if start < len(data):
             splitter.keep(data[start:])
-        return b"".join(passing)
+        return bool(self._ready)
+
+    def take(self) -> bytes:
+        ready, self._ready = self._ready, []
+        return b"".join(ready)
 
     def close(self) -> None:
         if self._closed:
@@ -71,7 +78,15 @@ class HoldingReader(Reader, Generic[Snapshot]):
 
     def release(self) -> bytes:
         held, self._held = self._held, []
-        return b"".join(held)
+        return b"".join([self.take(), *held])
+
+    def cut(self, ending: Answer, usage: Usage) -> Rendered:
+        # An ending may begin with the model's own text, which the client must get only once.
+        own = ending.text.strip().removeprefix(self.answers()[0].text.strip())
+        if not own or own.startswith("\n"):
+            ending = replace(ending, text=own.lstrip())
+        rest = self._rest(self._hold(), ending, usage)
+        return replace(rest, body=self.take() + rest.body)
 
     def tail(self, size: int) -> str:
         pieces = self._writing
@@ -92,6 +107,10 @@ class HoldingReader(Reader, Generic[Snapshot]):
     @abstractmethod
     def _snapshot(self) -> Snapshot:
         """The state after the events read so far."""
+
+    @abstractmethod
+    def _rest(self, shown: Snapshot, ending: Answer, usage: Usage) -> Rendered:
+        """The events that follow `shown`: any text that is held, and then `ending`."""
 
     def _read_burst(self, data: bytes, start: int, end: int) -> int:
         """Read the events after `end` that are like the one before it. Returns their size."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
+from loopstop.dialects.base import Reader
 from loopstop.proxy.http.asgi import Send
 from loopstop.proxy.http.replies import Headers
 
@@ -24,7 +25,7 @@ class ClientResponse:
         self.headers: Headers = ()
         self.own_headers: Callable[[], Sequence[tuple[bytes, bytes]]] = tuple  # called when the response begins
         self.begun = False
-        self.passed = False  # part of the answer has been sent, not counting keep-alives
+        self.stream: Reader | None = None  # the one whose events the client is getting; any ending must go through it
         self._send = send
         self._keep_alive = keep_alive
         self._unsent = b""  # what an interrupted write left
@@ -32,12 +33,18 @@ class ClientResponse:
         self._pinging: asyncio.Task[None] | None = None
 
     async def write(self, data: bytes) -> None:
-        """Send part of a stream."""
-        self._unsent, self.passed = data, True
+        """Send part of a stream. If this is interrupted, `end` sends it."""
+        self._unsent = data
         if self._timer:
             self.stop_keeping_alive()
         await self._write(data)
         self._unsent = b""
+
+    async def pass_on(self, reader: Reader) -> int:
+        """Send the events that the reader lets pass. Returns their size."""
+        self.stream, events = reader, reader.take()
+        await self.write(events)
+        return len(events)
 
     async def end(self, data: bytes = b"") -> None:
         self.stop_keeping_alive()
@@ -77,7 +84,7 @@ class ClientResponse:
 
     def _ping(self) -> None:
         self.stop_keeping_alive()
-        self._pinging = asyncio.create_task(self._write(self._keep_alive(self.passed)))
+        self._pinging = asyncio.create_task(self._write(self._keep_alive(self.stream is not None)))
         self.keep_alive()
 
     async def _write(self, data: bytes) -> None:
