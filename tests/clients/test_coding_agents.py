@@ -197,3 +197,13 @@ async def test_a_rescued_agent_finishes_on_its_own_model(agent, provider, start_
     assert proxy.records[-1].run_spend.money == cost * DOLLAR // 10**6
     assert len(provider.rejections) <= 2 * (rule is own_reasoning_only), provider.rejections
     provider.rejections.clear()
+
+
+async def test_claude_code_in_auto_mode_runs_a_checked_call_from_our_answer(provider, start_proxy, tmp_path):
+    status = {"type": "available", "tool_uses": {"toolu_1": {"type": "evaluated", "outcome": "not_flagged"}}}
+    checked = {"safeguard_results": [{"type": "dangerous_tool_use", "status": status}]}
+    calls = [Call("Bash", {"command": "python3 -c 'print(6 * 7)'"}, "toolu_1"), Call("finish", {"answer": "Done."})]
+    provider.script = lambda asked: DONE if asked.step else Reply(calls=calls, fields=checked)
+    proxy = await start_proxy(policy={"contract": "always"})
+    await replace(CLAUDE, command=("claude", "-p", TASK, "--permission-mode", "auto")).run(proxy.url, tmp_path)
+    assert [said.text[:2] for said in provider.asked[-1].history if said.role == "tool"] == ["42"]

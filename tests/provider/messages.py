@@ -72,6 +72,7 @@ class Messages:
         }
 
     def events(self, asked, answer):
+        checks = {"safeguard_results": answer.pop("safeguard_results")} if "safeguard_results" in answer else {}
         start = answer | {"content": [], "stop_reason": None, "usage": answer["usage"] | {"output_tokens": 1}}
         yield event({"type": "message_start", "message": start})
         for index, block in enumerate(answer["content"]):
@@ -81,7 +82,7 @@ class Messages:
             yield event({"type": "content_block_stop", "index": index})
         stop = {"stop_reason": answer["stop_reason"], "stop_sequence": None}
         usage = {"output_tokens": answer["usage"]["output_tokens"]}
-        yield event({"type": "message_delta", "delta": stop, "usage": usage})
+        yield event({"type": "message_delta", "delta": stop | checks, "usage": usage})
         yield event({"type": "message_stop"})
 
     def keep(self, asked, answer):

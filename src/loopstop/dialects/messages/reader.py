@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, mapping, mappings, object_of, read, string
@@ -25,6 +26,7 @@ class _BlockDelta(Struct, gc=False):
     partial_json: str | None = None
     content: Any = None
     container: Any = None
+    safeguard_results: Any = None
 
 
 class _MessagesEvent(Struct, gc=False):
@@ -59,12 +61,18 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         self._id, self._started = "", False
         self._blocks: dict[int, _Block] = {}
         self._reported: Json = {}
+        self._safeguard_results: Any = None
 
     def answers(self) -> Sequence[Answer]:
         return [answer_of([block.assembled() for block in self._blocks.values()])]
 
+    def writer(self) -> MessagesWriter:
+        """The writer of an answer in place of this one."""
+        safeguards = replace(self._writer.safeguards, results=self._safeguard_results, checked=self.answers()[0].calls)
+        return replace(self._writer, safeguards=safeguards)
+
     def _rest(self, shown: MessagesSnapshot, ending: Answer, usage: Usage) -> Rendered:
-        return self._writer.rest(shown, self.answers()[0].text, ending, usage)
+        return self.writer().rest(shown, self.answers()[0].text, ending, usage)
 
     def _snapshot(self) -> MessagesSnapshot:
         if not self._blocks:
@@ -77,6 +85,7 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
         message = object_of(body)
         self.ended = type(message.get("content")) is list
         self._read_message(message)
+        self._safeguard_results = message.get("safeguard_results")
         self._add_summary_handle()
 
     def _read_event(self, data: bytes) -> Event:
@@ -102,7 +111,9 @@ class MessagesReader(HoldingReader[MessagesSnapshot]):
             self.ended, self.over = True, kind == "message_stop"
             self._read_usage(event.usage)
             self._add_summary_handle()
-            self.stored_ids |= {id_of(event.delta and event.delta.container)}
+            if delta := event.delta:
+                self.stored_ids |= {id_of(delta.container)}
+                self._safeguard_results = delta.safeguard_results or self._safeguard_results
         elif kind == "error" or event.error:
             self._hold()
             self.broken = True

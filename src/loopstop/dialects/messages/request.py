@@ -15,6 +15,7 @@ from loopstop.dialects.errors import anthropic_error
 from loopstop.dialects.messages.detour import detour_of
 from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.messages.reader import MessagesReader
+from loopstop.dialects.messages.safeguards import Safeguards
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.stored import route_of
 from loopstop.dialects.streams.sse import named_frame
@@ -36,6 +37,7 @@ class _MessagesEnvelope(Envelope):
     thread: Any = None
     compaction: Any = None
     metadata: Raw = ABSENT
+    safeguards: Raw = ABSENT
 
 
 _ENVELOPE = Decoder(_MessagesEnvelope)
@@ -66,15 +68,17 @@ class MessagesRequest(JsonRequest):
         if amendments.aside:
             config = {name: value for name, value in self._output_config().items() if name != "format"}
             changes |= {"stream": None, "stop_sequences": None, "output_format": None, "output_config": config or None}
+            changes["safeguards"] = None
         return self._rewritten(changes)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
-        return MessagesReader(MessagesWriter(self.model, self.stream, self.stored), streamed)
+        return MessagesReader(self._writer(), streamed)
 
     def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
         # A thread can be continued only from the answer that the provider holds.
         held = replaced.handles[0] if replaced and replaced.handles and self.stored else ""
-        return MessagesWriter(self.model, self.stream, self.stored).whole(answer, usage, held)
+        writer = replaced.writer() if isinstance(replaced, MessagesReader) else self._writer()
+        return writer.whole(answer, usage, held)
 
     def account(self) -> str:
         """Claude Code's `user_id` is a JSON object."""
@@ -94,6 +98,9 @@ class MessagesRequest(JsonRequest):
     @staticmethod
     def error_body(status: int, code: str, message: str) -> bytes:
         return encode(anthropic_error(status, code, message))
+
+    def _writer(self) -> MessagesWriter:
+        return MessagesWriter(self.model, self.stream, self.stored, Safeguards(self._envelope.safeguards))
 
     def _decode(self, index: int) -> Message:
         return message_of(self._history[index])

@@ -8,6 +8,7 @@ from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, encode, object_of, value_of
 from loopstop.dialects.content import following, text_part
 from loopstop.dialects.ids import make_id, with_ids
+from loopstop.dialects.messages.safeguards import Safeguards
 from loopstop.dialects.streams.sse import named_frame
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer, Call
@@ -30,6 +31,7 @@ class MessagesWriter(Struct, frozen=True):
     model: str
     stream: bool
     threaded: bool = False  # the next request names this answer by its id
+    safeguards: Safeguards = Safeguards()
 
     def whole(self, answer: Answer, usage: Usage, id_: str = "") -> Rendered:
         if self.stream:
@@ -37,7 +39,8 @@ class MessagesWriter(Struct, frozen=True):
         answer, message = _sendable(answer), self._message(id_, usage)
         content = [text_part(answer.text)] if answer.text else []
         content += [_call_block(call, value_of(call.arguments.encode())) for call in answer.calls]
-        return Rendered(encode(message | {"content": content} | _stop(answer)), answer, self.handles(message["id"]))
+        message |= {"content": content} | self._stop(answer)
+        return Rendered(encode(message), answer, self.handles(message["id"]))
 
     def rest(self, shown: MessagesSnapshot, written: str, ending: Answer, usage: Usage) -> Rendered:
         """The events that follow what was shown. `written` is the model's whole text."""
@@ -46,12 +49,16 @@ class MessagesWriter(Struct, frozen=True):
         events = [] if shown.started else [{"type": "message_start", "message": message}]
         events += _blocks(shown, text, ending.calls)
         totals = {"output_tokens": never_zero(usage)[1]}
-        events += [{"type": "message_delta", "delta": _stop(ending), "usage": totals}, {"type": "message_stop"}]
+        events += [{"type": "message_delta", "delta": self._stop(ending), "usage": totals}, {"type": "message_stop"}]
         held = Answer(shown.text + text, ending.calls)
         return Rendered(b"".join(map(named_frame, events)), held, self.handles(message["id"]))
 
     def handles(self, id_: str) -> tuple[str, ...]:
         return (id_,) if self.threaded and id_ else ()
+
+    def _stop(self, answer: Answer) -> Json:
+        stop = {"stop_reason": "tool_use" if answer.calls else "end_turn", "stop_sequence": None}
+        return stop | self.safeguards.fields_for(answer.calls)
 
     def _message(self, id_: str, usage: Usage) -> Json:
         input_, output = never_zero(usage)
@@ -72,10 +79,6 @@ def _sendable(answer: Answer) -> Answer:
     answer = with_ids(answer, "toolu")
     calls = (Call(call.id, call.tool, encode(object_of(call.arguments.encode())).decode()) for call in answer.calls)
     return Answer(answer.text, tuple(calls))
-
-
-def _stop(answer: Answer) -> Json:
-    return {"stop_reason": "tool_use" if answer.calls else "end_turn", "stop_sequence": None}
 
 
 def _call_block(call: Call, input_: Json) -> Json:
