@@ -1,11 +1,9 @@
 """A question of the proxy's own, put in the place of a request's conversation.
 
-Providers and gateways have privacy and routing fields that we have never heard of, so every field stays, except those
-that are known to carry the conversation or to shape its answer.
+It keeps only the request's fields that are listed here. Any other could carry the conversation or shape the answer.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from loopstop.dialects.base import Reader, Request
@@ -17,34 +15,41 @@ from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.quirks import quirks_of
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
+from loopstop.dialects.thinking import little_thinking
 from loopstop.dialects.usage import service_in
 
 MAX_OUTPUT = 2048  # tokens: one word, and room for a model that reasons first
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 
-_CONVERSATION = """messages input instructions system prompt previous_response_id conversation thread container
-    documents data_sources context_management truncation include prediction cache_control prompt_cache_key
-    prompt_cache_options cached_content"""
-_TOOLS = """tools functions tool_choice function_call parallel_tool_calls max_tool_calls mcp_servers plugins
-    web_search_options search_parameters"""
-_ANSWER = """stream stream_options background n best_of stop stop_sequences max_tokens max_completion_tokens
-    max_output_tokens min_tokens response_format text output_format output_config guided_json guided_regex guided_choice
-    guided_grammar structured_outputs grammar json_schema modalities audio logprobs top_logprobs logit_bias temperature
-    top_p top_k frequency_penalty presence_penalty verbosity speed tool_stream thinking_budget
-    continue_final_message add_generation_prompt"""
-_THINKING = ("thinking", "reasoning", "reasoning_effort", "enable_thinking")
-_DROPPED = frozenset({*f"{_CONVERSATION} {_TOOLS} {_ANSWER}".split(), *_THINKING})
+_KEPT = (
+    # Who is asking, for the provider's abuse checks and a gateway's accounts.
+    "user user_id safety_identifier user_security_context metadata litellm_metadata client_metadata tags",
+    # Where the text may go, and how long it may be kept: OpenAI, Anthropic, vLLM, Perplexity and Venice.
+    "store prompt_cache_retention inference_geo cache_salt disable_search venice_parameters",
+    # The same, and the choice of a provider, at OpenRouter, Vercel and Requesty. `usage` asks for the cost.
+    "provider models route preset session_id usage providerOptions requesty",
+    # The same at LiteLLM, whose clients may bring the provider's address and key.
+    "no-log turn_off_message_logging cache guardrails disable_fallbacks api_base base_url api_key api_version",
+    "custom_llm_provider user_config extra_headers",
+    # Bedrock and Vertex take these in the body.
+    "anthropic_version anthropic_beta",
+    # A project may be confined to one tier.
+    "service_tier",
+)
+_KEPT_FIELDS = frozenset(" ".join(_KEPT).split())
+_SLOW_TIERS = ("flex",)  # an answer may take minutes
 _LIMIT_FIELDS = {"max_tokens", "max_completion_tokens"}
-_LOW_EFFORTS = ("none", "minimal", "low")
 
 
 class Question:
     def __init__(self, text: str, model: str, dialect: str, original: Request | None) -> None:
-        """`original` is the request whose other fields it keeps."""
+        """`original` is the request whose listed fields it keeps."""
         self.dialect = dialect
         self._text, self._model = encodable(text), model
         self._given = fields_of(original.body) if original else {}
-        self._kept: Json = {name: value for name, value in self._given.items() if name not in _DROPPED}
+        self._kept: Json = {name: value for name, value in self._given.items() if name in _KEPT_FIELDS}
+        if self._value("service_tier") in _SLOW_TIERS:
+            del self._kept["service_tier"]
         self.service = service_in(lambda name: value_of(self._kept.get(name, ABSENT)))
 
     def body(self, host: str, rejection: bytes | None = None) -> bytes:
@@ -56,8 +61,10 @@ class Question:
         named = set(re.findall(r"\w+", complaint))
         fields |= dict.fromkeys(self._limit_fields(host, named), MAX_OUTPUT)
         if rejection is None:
-            fields |= dict(self._little_thinking())
-        if self.dialect == "chat" and value_of(self._given.get("store", ABSENT)):
+            fields |= little_thinking(self._value, self.dialect, host, self._model)
+        for name, value in self._demanded().items():
+            fields[name] = mapping(fields.get(name)) | value if isinstance(value, dict) else value
+        if self.dialect == "chat" and self._value("store"):
             fields.pop("metadata", None)  # OpenAI takes it only for what it stores
         # Responses are stored unless they say otherwise. A server that does not know the field stores nothing.
         if "store" in fields or (self.dialect == "responses" and "store" not in named):
@@ -79,20 +86,15 @@ class Question:
         usual = quirks_of(host, self._model).limit_field if self.dialect == "chat" else "max_output_tokens"
         return [usual] if usual not in named else list(named & _LIMIT_FIELDS - {usual})[:1]
 
-    def _little_thinking(self) -> Iterator[tuple[str, Any]]:
-        """For each thinking field that the client has set, the lowest value that the model is known to accept."""
-        given = {name: value_of(self._given[name]) for name in _THINKING if name in self._given}
-        if "reasoning_effort" in given:
-            yield "reasoning_effort", _lowered(given["reasoning_effort"])
-        if (reasoning := mapping(given.get("reasoning"))).get("enabled") is False:
-            yield "reasoning", {"enabled": False}
-        elif reasoning.get("effort"):
-            yield "reasoning", {"effort": _lowered(reasoning["effort"])}
-        if mapping(given.get("thinking")).get("type") == "disabled":
-            yield "thinking", given["thinking"]
-        if "enable_thinking" in given:  # Qwen thinks only in a stream
-            yield "enable_thinking", False
+    def _demanded(self) -> Json:
+        """Under Codex's "responses-lite" header, which the question keeps, OpenAI rejects a request without these."""
+        fields: Json = {}
+        if self.dialect == "responses":
+            if context := mapping(self._value("reasoning")).get("context"):
+                fields["reasoning"] = {"context": context}
+            if self._value("parallel_tool_calls") is False:
+                fields["parallel_tool_calls"] = False
+        return fields
 
-
-def _lowered(effort: object) -> object:
-    return effort if effort is None or effort in _LOW_EFFORTS else "low"
+    def _value(self, name: str) -> Any:
+        return value_of(self._given.get(name, ABSENT))

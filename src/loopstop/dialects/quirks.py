@@ -47,12 +47,12 @@ _RULES = (
     _Rule(_MAX_TOKENS_ONLY, model=r":(latest|\d[\d.x]*[bm])"),
 )
 _USUAL = Quirks()
-_MAX_NAME = 200  # the cache must not keep whatever a client sends as a model's name
+MAX_NAME = 200  # the cache must not keep whatever a client sends as a model's name
 
 
 def quirks_of(host: str, model: str) -> Quirks:
     """`host` ends in the port, if the upstream's URL has one."""
-    return _look_up(host, model[:_MAX_NAME])
+    return _look_up(host, model[:MAX_NAME])
 
 
 @lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 from loopstop.config import Upstream
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.http.response import JSON
-from loopstop.proxy.rounds import Aside
+from loopstop.proxy.rounds import MODEL_HEADERS, Aside
 from loopstop.proxy.routing.credentials import provider_key
 from loopstop.proxy.routing.keys import keys_in
 from loopstop.proxy.routing.routes import Destination, for_model, url_at
@@ -24,7 +24,8 @@ def beside_the_request(context: RequestContext, kind: str, model: str | None) ->
     if may_be_subscription(headers, keys, destination.host):
         return None
     destination = for_model(destination, model) if model else destination
-    kept = [header for header in context.raw_headers if header[0] not in _REPLACED]
+    left_out = _REPLACED.union(MODEL_HEADERS) if model else _REPLACED
+    kept = [header for header in context.raw_headers if header[0] not in left_out]
     return Aside(destination, [*kept, *JSON, _ACCEPT, (HEADER, kind.encode())])
 
 
