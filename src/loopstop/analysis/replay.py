@@ -293,7 +293,7 @@ class _Request:
                     break
                 case commands.Reserve(estimate):
                     reply = self._allow(estimate)
-                case commands.Pause() | commands.TakeProbes():
+                case commands.BeginWait() | commands.Pause() | commands.TakeProbes():
                     reply = ()
                 case _:
                     break

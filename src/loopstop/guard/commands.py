@@ -36,6 +36,13 @@ class GetOpinion(Struct, frozen=True):
     policy: OpinionPolicy
 
 
+class BeginWait(Struct, frozen=True):
+    """The client is about to wait for more than its own model's one answer.
+
+    Send back whether it has given up on an earlier try of this request, after such a wait.
+    """
+
+
 class Pause(Struct, frozen=True):
     """A long history is being read, so let other requests have their turn."""
 
@@ -137,5 +144,5 @@ class Fail(Struct, frozen=True):
 
 
 Ending = Release | Synthesize | Substitute | Fail  # the last command of every request
-Command = Embed | Judge | GetOpinion | Pause | CountOutages | TakeProbes | Reserve | Ask | Ending
+Command = Embed | Judge | GetOpinion | BeginWait | Pause | CountOutages | TakeProbes | Reserve | Ask | Ending
 Commands = Generator[Command, Any, None]

@@ -26,7 +26,7 @@ from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion, Outcome, StepAssessment
 from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import ENDINGS, Action
-from loopstop.guard.rescue import Rescue, RescueModel, RescueState
+from loopstop.guard.rescue import Rescue, RescueEnd, RescueModel, RescueState
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, Prices
 from loopstop.guard.spending.spend import Spend, Usage
 from loopstop.guard.tools.breaker import Breaker
@@ -36,6 +36,7 @@ from loopstop.guard.wording.partial import error, next_steps
 from loopstop.guard.wording.question import question
 
 RECENT_STEPS = 30  # kept for a partial answer and an opinion, where the history does not have them
+MIN_SHOWN = 3  # steps, without which a question cannot show what repeats
 STEPS_AT_ONCE = 16  # of a long history, between two pauses
 
 
@@ -67,6 +68,7 @@ class Guard:
         self._is_rebuilt = previous is not None and previous.bridge is Bridge.REBUILT
         self._lacks_steps = request.chained or self._is_rebuilt
         self._enforced, self._has_asked = policy.enforce, False
+        self._has_given_up: bool | None = None  # see `commands.BeginWait`
         self.estimate = self._estimate()
 
     def run(
@@ -168,17 +170,28 @@ class Guard:
             yield Release()
 
     def _decisions(self, allowance: Allowance) -> Commands:
-        if judging := self._wants_judge(allowance) and self._policy.judge:
+        judging = self._policy.judge if self._wants_judge(allowance) and (yield from self._may_wait()) else None
+        if judging:
             self.position.items[-1] = replace(self.position.items[-1], judged=(yield commands.Judge(judging)))
         yield from self._take_in_steps()
         if judging or allowance.crowded:
             allowance = yield Reserve(self.estimate)
         while isinstance(ending := (yield from self._round(allowance)), Again):
             rescue = self.turn.rescue
+            if rescue.is_active and not self.position.side and not (yield from self._may_wait()):
+                rescue.give_up(RescueEnd.PROVIDER)
             rescue.is_reserved = rescue.is_active and not self.position.side
             self.estimate = self._estimate(rescue.model if rescue.is_reserved else None)
             allowance = yield Reserve(self.estimate)
+        if isinstance(ending, Release) and ending.delay and not (yield from self._may_wait()):
+            ending = Release()
         yield self._with_next_steps(ending)
+
+    def _may_wait(self) -> Generator[Command, Any, bool]:
+        """A client that has timed out on a wait of ours would do so on every retry, and never get past this step."""
+        if self._has_given_up is None:
+            self._has_given_up = bool((yield commands.BeginWait()))
+        return not self._has_given_up
 
     def _with_next_steps(self, ending: Ending) -> Ending:
         if isinstance(ending, commands.Synthesize) and ending.mark and self.position.side:
@@ -234,8 +247,11 @@ class Guard:
             return turn.stop()
         if not reply.broken and turn.wants_opinion(reply.answers[0], last_word=reply.last_word):
             turn.opined((yield from self._opinion(reply.answers[0])))
+        if turn.objects_to(reply.answers):
+            turn.can_ask_again = yield from self._may_wait()
         ending = turn.answered(reply.answers, output=reply.output, last_word=reply.last_word)
         if self._breakers and isinstance(ending, Release) and (shut := (yield from self._take_probes(reply))):
+            turn.can_ask_again = yield from self._may_wait()
             return turn.answered(reply.answers, output=reply.output, last_word=reply.last_word, others=shut)
         return ending
 
@@ -253,10 +269,15 @@ class Guard:
             return Opinion.NOT_ASKED
         evidence, history = self.turn.evidence, self._request.history()
         items = steps_of(history, self.position.uses_tools)
-        opening = evidence.task if self._request.chained else opening_of(history)
+        opening, steps = evidence.task if self._request.chained else opening_of(history), self._steps_in(items)
+        # The provider holds a chained history, so its text is known only to the process that relayed it.
+        if self._request.chained and not (opening and len(steps) >= min(MIN_SHOWN, len(evidence.latest))):
+            return Opinion.NOT_ASKED
+        if not (yield from self._may_wait()):
+            return Opinion.FAILED
         latest = [item.text for item in items if isinstance(item, Task)][-1:]
         tasks = list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"]
-        text = question(tasks, self._steps_in(items), evidence.latest, planned, self.turn.repetition)
+        text = question(tasks, steps, evidence.latest, planned, self.turn.repetition)
         opinion: Opinion = yield commands.GetOpinion(text, self._policy.opinion)
         return opinion
 

@@ -21,7 +21,7 @@ class RescueEnd(StrEnum):
     BUDGET = "budget"
     NO_PRICE = "no_price"  # under a dollar budget
     STORED = "stored"  # the provider would keep the answer, in a conversation, a thread or the background
-    PROVIDER = "provider"  # it rejected the request, failed, or gave an empty answer
+    PROVIDER = "provider"  # it rejected the request, failed, gave an empty answer, or was too slow for the client
 
 
 class RescueModel(Struct, frozen=True):

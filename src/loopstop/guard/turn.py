@@ -73,6 +73,7 @@ class Turn:
         self.scope: Scope | None = None  # of the budget that ended the run, if one did
         self.fallbacks = Fallbacks(traits.placement, may_trim=traits.can_trim)
         self.rescue = rescue or Rescue(RescueState(), 0, lambda: None)
+        self.can_ask_again = True  # the client has time for another answer
         self._policy = policy
         self._traits = traits
         self._allowance = Allowance()
@@ -166,6 +167,9 @@ class Turn:
         self.added.append(self.evidence.add_opinion(opinion, self.repetition))
         self._weigh()
 
+    def objects_to(self, answers: Sequence[Answer]) -> bool:
+        return bool(self._verdicts and self._objections(answers, ()))
+
     def answered(
         self, answers: Sequence[Answer], *, output: int = 0, last_word: bool = False, others: Sequence[Verdict] = ()
     ) -> Release | Substitute | Synthesize | Again:
@@ -186,7 +190,7 @@ class Turn:
             return Release()
         if len(answer.calls) > self._allowance.tool_calls.amount:
             return self.stop(_exceeded(self._allowance.tool_calls))
-        if (self._verdicts or others) and (objections := self._objections(answers, others)):
+        if self.can_ask_again and (self._verdicts or others) and (objections := self._objections(answers, others)):
             self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
             self.notices.append(notices.refusal([call.tool for call in answer.calls], objections))
             self.rescue.begin()

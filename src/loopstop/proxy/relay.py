@@ -26,6 +26,7 @@ from loopstop.proxy.routing.keys import DeniedError
 from loopstop.proxy.sending import Sender
 from loopstop.proxy.sessions.loading import GuardedRequest
 from loopstop.proxy.sessions.saving import Delivery, TurnWriter
+from loopstop.proxy.waiting import Wait
 from loopstop.store.tools import breakers
 
 log = structlog.get_logger()
@@ -40,6 +41,7 @@ class Relay:
         self._bill = self._guarded.bill
         self._writer = TurnWriter(self._guarded)
         self._sender = Sender(self._guarded, sent)
+        self._wait = Wait(self._guarded)
         self._error: ErrorResponse | None = None  # why the latest round has no answer, if the upstream has not said
         self._last_word = False
 
@@ -71,6 +73,8 @@ class Relay:
                     "part of the guard failed on a request, which goes on without it", exc_info=self._guard.faults[0]
                 )
             await self._writer.save(delivery)
+            if delivery.failure is not Failure.CLIENT_LEFT:
+                await self._wait.end()
         finally:
             self._bill.close()
         await self._context.end(delivery.body)
@@ -92,6 +96,8 @@ class Relay:
                 case commands.GetOpinion():
                     with self._context.cancel_scope:
                         reply = await get_opinion(self._guarded, command)
+                case commands.BeginWait():
+                    reply = await self._wait.begin()
                 case commands.CountOutages():
                     reply = await self._count_outages(command)
                 case commands.TakeProbes(circuits):

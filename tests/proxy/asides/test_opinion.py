@@ -191,12 +191,43 @@ async def test_replicas_share_what_an_opinion_said(provider, start_proxy, make_a
         ({"store": True, "metadata": {"topic": "a"}}, {"store": False}),
         ({"enable_thinking": True, "thinking_budget": 9000}, {"enable_thinking": False}),
         ({"thinking": {"type": "disabled"}}, {"thinking": {"type": "disabled"}}),
+        ({"service_tier": "flex", "a_new_way_to_attach_files": ["notes"]}, {}),
+        ({"service_tier": "default", "no-log": True}, {"service_tier": "default", "no-log": True}),
     ],
 )
 async def test_settings_for_storing_and_thinking(provider, proxy, make_agent, own, expected):
     provider.script = stubborn()
     await make_agent(proxy, extra_body=own).run()
     assert {name: value for name, value in provider.opinions[0].json.items() if name in own} == expected
+
+
+async def test_both_tries_keep_the_fields_that_codexs_lite_header_demands(provider, proxy, make_agent):
+    provider.script = stubborn()
+    provider.opinion = lambda asked: Reply("STUCK", status=400 if "effort" in asked.json["reasoning"] else 200)
+    own = {"parallel_tool_calls": False, "reasoning": {"effort": "high", "context": "all_turns", "summary": "auto"}}
+    assert (await make_agent(proxy, "responses", extra_body=own).run()).action == "finish"
+    assert [(asked.json["parallel_tool_calls"], asked.json["reasoning"]) for asked in provider.opinions] == [
+        (False, {"effort": "low", "context": "all_turns"}),
+        (False, {"context": "all_turns"}),
+    ]
+
+
+@pytest.mark.parametrize("replica_for", [lambda step: step % 2, lambda step: min(step, 1)], ids=["in turn", "moved"])
+async def test_a_process_that_lacks_the_task_or_the_steps_asks_nothing_and_the_loop_ends(
+    provider, start_proxy, http, replica_for
+):
+    provider.script, replicas = stubborn(), [await start_proxy() for _ in range(2)]
+    fixed = {"model": "gpt-4o", "tools": [{"type": "function", "name": "search", "parameters": {"type": "object"}}]}
+    new = {"input": "Find the zebrafinch."}
+    for step in range(80):
+        url = f"{replicas[replica_for(step)].url}/v1/responses"
+        response = await http.post(url, json=fixed | new, headers={"authorization": "Bearer sk-test"})
+        if (item := response.json()["output"][-1])["type"] != "function_call":
+            break
+        result = {"type": "function_call_output", "call_id": item["call_id"], "output": "42"}
+        new = {"previous_response_id": response.json()["id"], "input": [result]}
+    assert (response.headers["x-loopstop-reason"], response.headers["x-loopstop-action"]) == ("loop", "finish")
+    assert provider.opinions == []
 
 
 async def test_an_error_that_quotes_the_request_lifts_neither_the_limit_nor_the_ban_on_storing(

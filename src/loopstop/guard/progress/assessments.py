@@ -39,7 +39,7 @@ class Opinion(StrEnum):
     STUCK = "stuck"
     WORKING = "working"
     FAILED = "failed"  # an error, a timeout or another word
-    NOT_ASKED = "not_asked"  # opinions are off, the key is a subscription's, or the budget has no room
+    NOT_ASKED = "not_asked"  # opinions are off, or there is no key, budget or text to ask with
     NOT_NEEDED = "not_needed"  # the leash or the strict profile confirmed it
 
 
