@@ -75,7 +75,9 @@ async def test_the_run_budget_holds_across_compactions(agent, play, provider):
     def script(asked):
         if is_for_summary(asked):
             summaries.append(asked)
-            return Reply(f"<summary>The notes on the ferry are being read, part {len(summaries)} so far.</summary>")
+            part = len(summaries)
+            notes = (f"Part {part} of the notes on the ferry has been read as far as line {line}." for line in range(5))
+            return Reply(f"<summary>{' '.join(notes)}</summary>")
         step = next(steps)
         reply = replace(agent.manner.run(f"head -c 300 /dev/urandom | base64 # {step}"), thinking="")
         return replace(reply, input_tokens=FULL_CONTEXT) if step % 4 == 0 else reply

@@ -164,6 +164,7 @@ class Request(ABC):
     choice: Choice
     max_output: int | None  # the client's own limit, for each choice
     service: Service
+    user: str = ""  # whom the body names as its end user
     choices: int = 1
     lacks_usage: bool = False  # the answer will carry no usage unless it is asked for
     previous: str = ""  # the handle of the answer or conversation that it continues, held by the provider

@@ -33,6 +33,9 @@ class Envelope(Struct, kw_only=True):
     speed: Any = None
     inference_geo: Any = None
     prompt_cache_options: Any = None
+    safety_identifier: Any = None
+    user: Any = None
+    metadata: Raw = ABSENT
 
 
 E = TypeVar("E", bound=Envelope)
@@ -59,6 +62,7 @@ class JsonRequest(Request):
         self.model = string(envelope.model)
         self.stream = envelope.stream is True
         self.service = service_in(partial(getattr, envelope))
+        self.user = string(envelope.safety_identifier) or string(envelope.user) or _user_in(envelope.metadata)
         self._tools = envelope.tools
         self.has_tools = is_filled(envelope.tools)
         self.choice = choice_of(envelope.tool_choice)
@@ -177,6 +181,10 @@ class JsonRequest(Request):
         fields = codec.fields_of(self._readable) | changes
         body = codec.encode({name: value for name, value in fields.items() if value is not None})
         return body if self._readable is self.body else codec.restore_surrogates(body)
+
+
+def _user_in(metadata: Raw) -> str:
+    return "" if metadata is ABSENT else string(object_of(metadata).get("user_id"))
 
 
 def is_filled(array: Raw) -> bool:

@@ -9,6 +9,7 @@ leaves out. Nothing here knows a wire format.
 from loopstop.frameworks.endings import acts_again, closing_text, ending, is_last_word
 from loopstop.frameworks.histories import as_it_happened
 from loopstop.frameworks.identity import (
+    end_user,
     error_status,
     final_message,
     header_for,
@@ -23,6 +24,7 @@ __all__ = [
     "acts_again",
     "as_it_happened",
     "closing_text",
+    "end_user",
     "ending",
     "error_status",
     "final_message",

@@ -1,4 +1,4 @@
-"""What a client says about itself: its session, its sub-agents, its side requests, and what it would retry."""
+"""What a client says about itself: its session, end user, sub-agents and side requests, and what it would retry."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ SESSION_HEADERS = (
     "x-session-id",  # opencode, and several gateways
 )
 
+USER_HEADER = "x-loopstop-user"
+
 # (a header that only a sub-agent sends, the header with its name)
 SUBAGENT_HEADERS = (
     ("x-claude-code-agent-id", "x-claude-code-agent-id"),
@@ -36,6 +38,8 @@ SIDE_PROMPTS = (
 # How the user agents of mini-swe-agent's HTTP libraries start. Other harnesses borrow its prompt.
 MINI_LIBRARIES = ("openai/python", "azureopenai/python", "litellm/", "python-requests/")
 
+# Claude Code's `metadata.user_id` names a device and a session: as a JSON object, or in older versions as one word.
+_DEVICE_AND_SESSION = re.compile(r'\{.*"device_id"|user_[0-9a-f]+_account_[0-9a-f-]*_session_')
 _BEFORE_STATUS_END = re.compile(r"(?<=42)(?=9)|(?<=5[02])(?=\d)")
 
 
@@ -54,6 +58,11 @@ def session_name(headers: Mapping[str, str]) -> str | None:
 def header_for(name: str) -> str:
     """A session's name as the value of a header."""
     return name if name.isascii() and name.isalnum() else quote(name, safe=" !#$&'()*+,/:;=?@[]")
+
+
+def end_user(request: Request, headers: Mapping[str, str]) -> str:
+    """The end user that the request names, if any."""
+    return headers.get(USER_HEADER) or ("" if _DEVICE_AND_SESSION.match(request.user) else request.user)
 
 
 def subagent_name(headers: Mapping[str, str]) -> str:

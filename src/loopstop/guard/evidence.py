@@ -111,6 +111,11 @@ class Evidence:
             self._begin_run(assessment)
         self._fold(assessment)
 
+    def forget_text(self, task: str) -> None:
+        """Drop all the text that is kept in memory, and take this for the task."""
+        self.task = task[:TASK_KEPT]
+        self._ask_each(lambda signal: signal.forget_text())
+
     def new_words_in(self, task: Task) -> int:
         return new_words_in(task, self._seen)
 

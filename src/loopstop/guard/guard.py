@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from loopstop.guard import commands
 from loopstop.guard.commands import Answered, Ask, Command, Commands, Ending, Release, Reserve
 from loopstop.guard.evidence import Evidence
-from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of
+from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of, user_text
 from loopstop.guard.history.excerpts import shortened
 from loopstop.guard.history.fingerprints import circuit
+from loopstop.guard.history.sentences import limited_to, sentences_in
 from loopstop.guard.history.steps import Answer, Step, Task
 from loopstop.guard.lineage.estimates import chat_so_far, estimate_of
 from loopstop.guard.lineage.position import IncomingRequest, locate
@@ -66,6 +67,7 @@ class Guard:
         # A result counts towards the breakers once: not on a retry, nor in a fork or a side request.
         self._counts_outages = not previous or (previous.continuation is Continuation.FIRST and self.position.claims)
         self._is_rebuilt = previous is not None and previous.bridge is Bridge.REBUILT
+        self._is_guess = previous is not None and previous.is_guess
         self._lacks_steps = request.chained or self._is_rebuilt
         self._enforced, self._has_asked = policy.enforce, False
         self._has_given_up: bool | None = None  # see `commands.BeginWait`
@@ -86,10 +88,10 @@ class Guard:
             items = since_last_task(steps_of(self._request.history(), self.position.uses_tools))
             self.position = replace(self.position, items=items, fresh=True)
         position, self._breakers, self.recent = self.position, breakers, () if self.position.fresh else recent
-        if self.before.rebuilt and self._request.chained:  # see `steps`
-            self.recent = ()
         evidence = evidence if evidence and not position.fresh else Evidence()
         evidence.faults = self.faults
+        if self._is_guess and not position.fresh:
+            self._keep_own_text(evidence)
         traits = replace(self._request.traits, has_work=position.has_work, side=position.side)
         rescues = self.before.rescue if position.run.spend.rounds else RescueState()
         rescue = Rescue(rescues, self._policy.rescue.steps, self._request.rescue_model)
@@ -103,10 +105,7 @@ class Guard:
         return (self.turn.action, self.turn.run_state.reason) if self._enforced else (Action.PASS, Reason.NONE)
 
     def steps(self) -> list[Step]:
-        """The run's steps, as far as their text is at hand.
-
-        A rebuilt history is known only by its likeness to another request, which may be another user's. So it has none.
-        """
+        """The run's steps, as far as their text is at hand. A rebuilt history has only fragments, and so none."""
         if self._is_rebuilt or not self.position.steps:
             return []
         return self._steps_in(steps_of(self._request.history(), self.position.uses_tools))[-self.position.steps :]
@@ -138,6 +137,13 @@ class Guard:
             is_branch=self.position.is_branch,
             rescue=self.turn.rescue.state,
         )
+
+    def _keep_own_text(self, evidence: Evidence) -> None:
+        """The earlier turns may be a stranger's, so of their text only what this request itself has may stay."""
+        history = self._request.history()
+        evidence.forget_text(opening_of(history))
+        own = set(sentences_in(user_text(history))) if self._is_rebuilt else None
+        self.recent = tuple(limited_to(own, step) for step in self.recent) if own else ()
 
     def _has_failed(self, finished: bool) -> bool:
         latest = self.turn.evidence.latest
@@ -214,7 +220,7 @@ class Guard:
 
     def _take_in_steps(self) -> Commands:
         for count, item in enumerate(self.position.items, 1):
-            taking_in = self.turn.evidence.take_in(item, self._policy, after_stop=self.position.after_stop)
+            taking_in = self.turn.evidence.take_in(self._whole(item), self._policy, after_stop=self.position.after_stop)
             self.assessments.append((yield from taking_in))
             if self._lacks_steps:
                 self.recent = (*self.recent, *map(shortened, _as_steps([item])))[-RECENT_STEPS:]
@@ -224,6 +230,13 @@ class Guard:
         if any(call.outcome is Outcome.OUTAGE or call.circuit in self._breakers for call in calls):
             counted = yield commands.CountOutages(calls)
             self._breakers = self._breakers if counted is None else counted
+
+    def _whole(self, item: Task | Step) -> Task | Step:
+        """A rebuilt history quotes only a part of the answer. All of it is assessed, which keeps none of its text."""
+        if not self._is_rebuilt or isinstance(item, Task):
+            return item
+        answer = self._request.messages[0]
+        return replace(item, answer=Answer(answer.text, answer.calls))
 
     def _round(self, allowance: Allowance) -> Generator[Command, Any, Ending | Again]:
         """Ask upstream once, unless the run is stopped, and decide about what comes back."""

@@ -48,12 +48,15 @@ async def test_go_on_is_no_loop_while_each_run_gets_somewhere(provider, start_pr
 
 
 @pytest.mark.parametrize("same_pages", [True, False])
-async def test_evidence_follows_a_summary(provider, proxy, make_agent, dialect, same_pages):
+@pytest.mark.parametrize("headers", [NAMED, None])
+async def test_evidence_follows_a_summary(provider, proxy, make_agent, dialect, headers, same_pages):
     def script(asked):
         page = asked.step if same_pages else len(provider.asked)
-        return Reply(calls=[Call("read", {"page": page})]) if "read" in asked.tools else Reply(f"{SUMMARY} {page}")
+        # Without a session's name, only a long summary in new words shows where a request belongs.
+        summary = SUMMARY if headers else f"{read(len(provider.asked))}. {read(-len(provider.asked))}."
+        return Reply(calls=[Call("read", {"page": page})]) if "read" in asked.tools else Reply(summary)
 
-    provider.script, agent = script, make_agent(proxy, dialect)
+    provider.script, agent = script, make_agent(proxy, dialect, headers=headers)
     tools, ended = agent.tools, False
     agent.say("Find the report.")
     for _ in range(6):

@@ -107,7 +107,9 @@ async def test_a_rewritten_history_resets_no_budget(provider, start_proxy, make_
     pages = itertools.count()
     provider.script = ids(lambda _: Reply(calls=[Call("read", {"page": next(pages)})]))
     proxy = await start_proxy(policy={"run": {"rounds": 8}})
-    last = await run_rewriting(make_agent(proxy), rewrite)
+    # A short call with a common id is all that this compaction leaves, and that could be anybody's.
+    headers = {"x-loopstop-session": "job"} if (rewrite, ids) == (compact, same_ids) else None
+    last = await run_rewriting(make_agent(proxy, headers=headers), rewrite)
     assert last.headers["x-loopstop-reason"] == "rounds"
     assert len(provider.asked) == 8
     assert len({record.run for record in proxy.records}) == 1

@@ -36,7 +36,6 @@ class _MessagesEnvelope(Envelope):
     output_config: Raw = ABSENT
     thread: Any = None
     compaction: Any = None
-    metadata: Raw = ABSENT
     safeguards: Raw = ABSENT
 
 

@@ -1,12 +1,17 @@
-"""Keeps a lineage together where a request no longer has our answer in its history.
+"""Links a request to an earlier answer that is not in its history, as after a summary.
 
-A turn leaves keys in the store, and such a request looks for them: sentences of the answer that it may quote and, in a
-named session, keys for the latest turn and for the task. When in doubt, a request starts a new lineage.
+A turn leaves keys in the store, and such a request looks them up: sentences of the answer that it may quote and, in a
+named session, keys for the latest turn and for the task. A key only finds a candidate, and `bridge_to` decides.
+
+One API key may serve thousands of strangers whose prompts share sentences. A missed link costs a late stop and a wrong
+one a stranger's run, so a request starts a new lineage when in doubt.
 """
 
-import re
-from binascii import crc_hqx
+from binascii import crc32, crc_hqx
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 from operator import eq
 
 from msgspec import Struct
@@ -14,147 +19,224 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text
-from loopstop.guard.history.fingerprints import arguments_of, encoded, without_text
-from loopstop.guard.history.steps import Answer, Call, Role
+from loopstop.guard.history.fingerprints import encoded, without_text
+from loopstop.guard.history.sentences import REACH, ends_of, sentences_in, texts_in
+from loopstop.guard.history.steps import ATTACHMENT, Answer, Role
 from loopstop.guard.lineage.position import PAUSE, IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, TurnState
 from loopstop.guard.progress.words import packed, unpacked
 from loopstop.guard.verdicts import State
 
-REACH = 60_000  # characters of a request's user messages that are read
-MAX_SENTENCES = 512
-MIN_QUOTE, MIN_SUMMARY = 20, 32  # bytes of a sentence that counts as quoted
-MIN_FIELD = 3  # the same for a field of an answer in JSON; one below `MIN_QUOTE` counts only for the same task
-MAX_FIELDS = 8
-QUOTES = 3  # sentences of an answer, the longest, by which it can be found
+LONG_TEXT = 200  # bytes; a text this long is no stock phrase
+MAX_SENTENCES = 512  # of a request that are looked up
+MAX_REMEMBERED = 32  # sentences of an answer, the longest, that a request is compared with
+MAX_QUOTES = 3  # sentences of an answer, the longest, that become keys
+MAX_FIELDS = 8  # of an answer in JSON, each of which adds a key
+MIN_QUOTE, MIN_SUMMARY_QUOTE = 20, 32  # bytes of a sentence that becomes a key
+MIN_FIELD = 3  # the same for a field; one below `MIN_QUOTE` is found only by a request that begins the same way
 MIN_GROWTH = 16  # bytes that a step adds to a rebuilt history
-ESTABLISHED = 8  # rebuilt turns running, after which the history may stop growing, as a window does
-RESEND_SECONDS = 60.0  # the same request after a longer wait is on a schedule
+ESTABLISHED = 8  # rebuilt requests in a row, after which the history may stop growing, as a sliding window does
+RESEND_SECONDS = 60.0  # the same request after a longer wait is a scheduled job
 
-_SENTENCE_END = re.compile(r"""[.!?:](?:\s|$)|\\n|[\n<>"{}\u3002\uff01\uff1f\uff1a]""")
 _DIGITS = b"0123456789"
 
 
 class Key(Struct, frozen=True):
-    """The driver makes a digest of it, with the client's key and the session's name."""
+    """The driver stores a digest of it, together with the API key, the session's name and the end user."""
 
     kind: str
     quote: str = ""
 
 
-LATEST, TASK = Key("latest"), Key("task")  # the driver also puts the task's text into a task's key
+LATEST, TASK = Key("latest"), Key("task")  # the driver adds the task's text to the digest of `TASK`
 
 
 class Bridges:
-    """For one request."""
+    """The keys that one request looks up, and those that its turn leaves."""
 
     def __init__(self, request: IncomingRequest, *, is_matched: bool) -> None:
-        """`is_matched` says that its history has an answer of ours, or that the provider holds one."""
+        """`is_matched` says that its history has an answer of ours."""
         self._request = request
         self._is_matched = is_matched or request.chained
         self._has_history = self._is_matched or any(message.role is Role.ASSISTANT for message in request.messages)
 
-    def sought(self) -> list[Key]:
-        """In the order in which they are to be tried."""
-        named = [TASK, *([] if self._has_history else [LATEST])] if self._request.is_named else []
-        if self._is_matched:
-            return named
-        least = MIN_FIELD if self._request.answers_in_json and not self._has_history else MIN_QUOTE
-        quotes = [self._key_for(each) for each in reversed(self._sentences) if len(encoded(each)) >= least]
-        return [*sorted(quotes, key=lambda key: key.kind != "quote"), *named]
+    def keys_to_find(self) -> list[Key]:
+        keys = []
+        if not self._is_matched:
+            shortest = MIN_FIELD if self._request.answers_in_json and not self._has_history else MIN_QUOTE
+            quotes = [each for each in islice(self._counts, MAX_SENTENCES) if _size(each) >= shortest]
+            keys += [self._key_for(each, repeated=False) for each in quotes]
+            keys += [self._key_for(each, repeated=True) for each in quotes if self._counts[each] > 1]
+        if self._request.is_named:
+            keys += [TASK] if self._has_history else [TASK, LATEST]
+        return keys
 
     def bridge_to(self, key: Key, previous: PreviousTurn, now: float) -> Bridge | None:
-        """The bridge to a turn that left this key, if there is one."""
+        """How the request continues the turn that left this key, if it does."""
         state, request, waited = previous.state, self._request, now - previous.run.last_at
+        if waited < 0:  # the request began before that answer was given
+            return None
         if key == TASK:
             is_resent = state.request == request.identity and waited < RESEND_SECONDS
             if is_resent and (state.planned or state.run_state.state is State.STOPPED):
                 return Bridge.RESENT
             return Bridge.RESTARTED if state.failed and not self._has_history and waited < PAUSE else None
         if state.is_summary:
-            return Bridge.SUMMARY if key.quote and request.traits.has_tools else None
-        if self._has_history or not state.sentences or state.request == request.identity or waited >= PAUSE:
-            return None
-        if not self._is_same_agent(state):  # a sub-agent's task quotes its parent's answer too
-            return None
-        earlier = set(unpacked(state.sentences))
-        kept, has_grown = len(earlier & self._codes) / len(earlier), request.size >= state.size + MIN_GROWTH
-        # The page that an agent looks at may change, so with a quote half is enough. Without one, it may be a batch
-        # of items under one template: that replaces a sentence each time, and a history keeps them all.
-        is_kept = kept >= 0.5 if key.quote else kept == 1
-        return (
-            Bridge.REBUILT if is_kept and (key.kind == "quote" or has_grown or state.rebuilt >= ESTABLISHED) else None
-        )
+            has_summary = request.is_named or self._adds_long_text(state)
+            return Bridge.SUMMARY if key.quote and request.traits.has_tools and has_summary else None
+        return Bridge.REBUILT if waited < PAUSE and self._is_rebuilt(state, is_quoted=bool(key.quote)) else None
 
     def left_by_turn(
         self, state: TurnState, answer: Answer, position: RunPosition, previous: PreviousTurn | None, *, finished: bool
     ) -> tuple[TurnState, list[Key]]:
-        """What this request's turn leaves: its state with what a bridge needs, and its keys."""
+        """The turn's state with all that a later link needs, and the keys by which the turn can be found."""
         request, keys = self._request, []
-        is_repeated = previous and (previous.continuation is not Continuation.FIRST or previous.bridge)
-        may_be_resent = not finished and (not self._has_history or is_repeated)
-        if request.is_named and not position.side and (may_be_resent or state.failed):
+        state = replace(
+            state,
+            user=request.user,
+            first_call=without_text(answer.calls[:1]),
+            text_ends=ends_of(answer.text),
+            was_summarised=bool(previous and (previous.bridge is Bridge.SUMMARY or previous.state.was_summarised)),
+        )
+        if request.is_named and not position.side and (state.failed or self._may_be_resent(previous, finished)):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
         is_asked = position.side or position.said or position.starts_task
         is_mid_task = position.steps and not position.between_tasks
         if is_mid_task and position.uses_tools and not answer.calls and is_asked:
-            quotes = [] if state.failed else _longest(_sentences_in(answer.text), MIN_SUMMARY)
-            return replace(state, is_summary=bool(quotes)), keys + quotes
+            state, quotes = self._as_summary(state, answer)
+            return state, keys + quotes
+        if not (request.is_named or position.uses_tools) and _size(answer.text) >= LONG_TEXT:
+            own = self._own_sentences(answer)
+            state = replace(state, is_original=len(own) > 1 and 2 * _size(*own) > _size(*_longest([answer.text])))
         if self._has_history:
             return state, keys
-        rebuilt = previous.state.rebuilt + 1 if previous and previous.bridge is Bridge.REBUILT else 0
-        said = _sentences_in("\n".join([answer.text, *(call.arguments for call in answer.calls)]))
-        # A sentence that the model took from the prompt will be in the next prompt too, history or not.
-        keys += _longest(said if rebuilt else [each for each in said if each not in self._text], MIN_QUOTE)
-        if request.answers_in_json:  # its longest sentences are often in a field of thoughts, which is not quoted
-            fields = [each for each in _longest_in_fields(answer.text) if rebuilt or not self._has(each)]
-            keys += [key for key in map(self._key_for, fields) if key not in keys]
-        is_whole = len(self._sentences) < MAX_SENTENCES and len(self._text) < REACH
-        keys += [LATEST] if request.is_named and is_whole else []
-        action = without_text(planned_in(answer)[0])
+        state, quotes = self._as_step_to_rebuild(state, answer, previous)
+        return state, keys + quotes
+
+    def _may_be_resent(self, previous: PreviousTurn | None, finished: bool) -> bool:
+        is_repeated = previous and (previous.continuation is not Continuation.FIRST or previous.bridge)
+        return not finished and bool(is_repeated or not self._has_history)
+
+    def _as_summary(self, state: TurnState, answer: Answer) -> tuple[TurnState, list[Key]]:
+        """For an answer in the middle of a task, which the client may put in place of its history."""
+        if state.failed:
+            return state, []
+        # A second summary may well repeat the first, which is in its prompt.
+        may_repeat = self._request.is_named and state.was_summarised
+        own = _longest([answer.text]) if may_repeat else self._own_sentences(answer)
+        keys = [Key("quote", each) for each in own[:MAX_QUOTES] if _size(each) >= MIN_SUMMARY_QUOTE]
+        written = tuple((_code(each), 0) for each in own)
+        return replace(state, is_summary=bool(keys), written=written, written_size=_size(*own)), keys
+
+    def _as_step_to_rebuild(
+        self, state: TurnState, answer: Answer, previous: PreviousTurn | None
+    ) -> tuple[TurnState, list[Key]]:
+        """For an answer to a request without history. The client may add it to that request's one message."""
+        request, texts = self._request, texts_in(answer)
+        times = {sentence: self._times_in_prompt(sentence) for sentence in _longest(texts)}
+        quotes = [each for each in islice(times, MAX_QUOTES) if _size(each) >= MIN_QUOTE]
+        if request.answers_in_json:
+            quotes += [each for text in texts[:MAX_FIELDS] for each in _longest([text])[:1] if each not in quotes]
+        keys = [self._key_for(each, repeated=bool(times.get(each))) for each in quotes]
+        if request.is_named and len(self._counts) < MAX_SENTENCES and len(self._text) < REACH:
+            keys.append(LATEST)
+        # The longest of several texts is often the model's thoughts, which clients leave out.
+        thoughts = set(sentences_in(max(texts, key=len))) if len(texts) > 1 else set()
         return replace(
-            state, action=action, sentences=packed(self._codes), rebuilt=rebuilt, setup=request.setup()
+            state,
+            action=without_text(planned_in(answer)[0]),
+            sentences=packed(self._codes),
+            rebuilt=previous.state.rebuilt + 1 if previous and previous.bridge is Bridge.REBUILT else 0,
+            setup=request.setup(),
+            written=tuple((_code(sentence), count) for sentence, count in times.items()),
+            written_size=_size(*(sentence for sentence in times if sentence not in thoughts)),
         ), keys
 
-    def _has(self, sentence: str) -> bool:
-        """A short one may well be part of a longer word or sentence."""
-        return sentence in (self._text if len(encoded(sentence)) >= MIN_QUOTE else self._sentences)
-
-    def _key_for(self, sentence: str) -> Key:
-        if len(encoded(sentence)) >= MIN_QUOTE:
-            return Key("quote", sentence)
-        return Key("short quote", "\n".join([*self._sentences[:2], sentence]))
+    def _is_rebuilt(self, state: TurnState, *, is_quoted: bool) -> bool:
+        """Whether the request is the earlier one with its answer added."""
+        request = self._request
+        if self._has_history or not state.sentences or state.request == request.identity:
+            return False
+        if not self._is_same_agent(state):  # a sub-agent's task quotes its parent's answer too
+            return False
+        earlier = set(unpacked(state.sentences))
+        kept = len(earlier & self._codes) / len(earlier)
+        # A batch under one template replaces a sentence each time, and a history keeps them all. But the page that
+        # an agent looks at may change, so with better evidence half is enough.
+        if kept < 0.5:
+            return False
+        added, is_established = self._added(state), state.rebuilt >= ESTABLISHED
+        if request.is_named:
+            has_grown = request.size >= state.size + MIN_GROWTH
+            return bool(added) or (is_established and is_quoted) or (kept == 1 and (has_grown or is_established))
+        has_answer = is_established or 2 * _size(*added) > state.written_size
+        return (kept == 1 and has_answer) or self._adds_long_text(state)
 
     def _is_same_agent(self, state: TurnState) -> bool:
         """An agent may change its tools or its system prompt from step to step, but hardly both."""
         is_alike = not state.setup or any(map(eq, state.setup, self._request.setup()))
         return is_alike and state.agent == self._request.agent
 
+    def _added(self, state: TurnState) -> list[str]:
+        """The sentences of the earlier answer that this request has more often than that answer's prompt had."""
+        times = dict(state.written)
+        return [sentence for sentence, count in self._counts.items() if count > times.get(_code(sentence), count)]
+
+    def _adds_long_text(self, state: TurnState) -> bool:
+        """Whether the request has most of a long answer, counting only sentences that were not in its prompt."""
+        own = {code for code, times in state.written if not times}
+        added = [sentence for sentence in self._counts if _code(sentence) in own]
+        return len(added) > 1 and _size(*added) >= max(LONG_TEXT, state.written_size // 2 + 1)
+
+    def _own_sentences(self, answer: Answer) -> list[str]:
+        """The longest of those that the model did not copy from its prompt."""
+        if self._request.chained and not self._request.is_named:  # the provider holds most of the prompt
+            return []
+        return [sentence for sentence in _longest([answer.text]) if sentence not in self._prompt]
+
+    def _times_in_prompt(self, sentence: str) -> int:
+        """A short sentence counts only where it stands alone, since it may be part of a longer word."""
+        return self._counts[sentence] or int(_size(sentence) >= MIN_QUOTE and sentence in self._prompt)
+
+    def _key_for(self, sentence: str, *, repeated: bool) -> Key:
+        """A sentence that the prompt had already is found only by a request that repeats it."""
+        start = () if _size(sentence) >= MIN_QUOTE else islice(self._counts, 2)
+        return Key("repeated quote" if repeated else "quote", "\n".join([*start, sentence]))
+
+    @cached_property
+    def _prompt(self) -> str:
+        """All that the model read, as far as the request has it."""
+        texts = [self._request.instructions()]
+        for message in self._request.history():
+            texts += [message.text, *(result.text for result in message.results)]
+        return "\n".join(texts)
+
     @cached_property
     def _text(self) -> str:
         return user_text(self._request.history())[:REACH]
 
     @cached_property
-    def _sentences(self) -> list[str]:
-        return _sentences_in(self._text)
+    def _counts(self) -> Counter[str]:
+        """The sentences of the user's messages."""
+        return Counter(sentences_in(self._text))
 
     @cached_property
     def _codes(self) -> set[int]:
-        return {crc_hqx(encoded(sentence).translate(None, _DIGITS), 0) for sentence in self._sentences}
+        """Those sentences without what changes at every step: counters, clocks and screenshots."""
+        sentences = map(encoded, islice(self._counts, MAX_SENTENCES))
+        return {crc_hqx(ATTACHMENT.sub(b"", sentence).translate(None, _DIGITS), 0) for sentence in sentences}
 
 
-def _sentences_in(text: str) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(str.strip, _SENTENCE_END.split(text[:REACH])))))[:MAX_SENTENCES]
+def _longest(texts: Iterable[str]) -> Sequence[str]:
+    """The longest sentences of these texts, the longest first."""
+    sentences = dict.fromkeys(each for text in texts for each in sentences_in(text) if _size(each) >= MIN_FIELD)
+    return sorted(sentences, key=len, reverse=True)[:MAX_REMEMBERED]
 
 
-def _longest_in_fields(text: str) -> list[str]:
-    """The longest sentence of each text in a JSON object."""
-    texts = [value for value in arguments_of(Call("", "", text)).values() if isinstance(value, str)][:MAX_FIELDS]
-    longest = (max(_sentences_in(value), key=len, default="") for value in texts)
-    return [sentence for sentence in longest if len(encoded(sentence)) >= MIN_FIELD]
+def _size(*texts: str) -> int:
+    return len(encoded("".join(texts)))
 
 
-def _longest(sentences: list[str], least: int) -> list[Key]:
-    longest = sorted(sentences, key=len)[-QUOTES:]
-    return [Key("quote", sentence) for sentence in longest if len(encoded(sentence)) >= least]
+def _code(sentence: str) -> int:
+    return crc32(encoded(sentence))

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import has_action
 from loopstop.guard.history.conversation import opening_of, persons_words, since_last_task, steps_of, user_text
+from loopstop.guard.history.fingerprints import without_text
+from loopstop.guard.history.sentences import limited_to, sentences_in
 from loopstop.guard.history.steps import Answer, Message, Step, Task
 from loopstop.guard.ladder import RunState
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, StoredRun, StoredSession, TurnState
@@ -31,6 +33,8 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     is_side: bool = False  # it says so itself: it forbids tools, or asks for a summary
     agent: int = 0  # a digest of the name that the client gives this sub-agent; 0 for its main agent
     setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools and output fields, and of its system prompt
+    instructions: Callable[[], str] = str  # its system prompt
+    user: int = 0  # a digest of the end user that it names, or 0
     answers_in_json: bool = False  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # for the judge
@@ -185,7 +189,10 @@ def _is_branch(request: IncomingRequest, previous: PreviousTurn | None, said: st
 
 
 def _items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool) -> list[Task | Step]:
-    """Over a bridge, the first message is the answer that the history lacks."""
+    """Over a bridge, the first message is the answer that the history lacks.
+
+    That answer may be a stranger's, so the items get only those of its sentences that the request itself has.
+    """
     if bridge is None and messages and messages[0].is_summary and not user_text(messages):
         return []
     if bridge is None:
@@ -195,9 +202,9 @@ def _items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool)
         case Bridge.SUMMARY:
             return []
         case Bridge.REBUILT:
-            return [Step(answer, reply=text)]
+            return [replace(limited_to(set(sentences_in(text)), Step(answer)), reply=text)]
         case Bridge.RESENT:
-            return [Step(answer, dropped=True)]
+            return [Step(Answer(calls=without_text(answer.calls)), dropped=True)]
         case Bridge.RESTARTED:
             return [Task(text, Answer())]
 

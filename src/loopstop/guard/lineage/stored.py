@@ -100,6 +100,15 @@ class TurnState(Struct, frozen=True, array_like=True):
     by_rescue: bool = False  # the stronger model wrote its answer
     switch: Switch = Switch()
 
+    # For linking a request whose history differs from the one that this turn answered.
+    user: int = 0  # see `IncomingRequest.user`
+    first_call: tuple[Call, ...] = ()  # of its answer, without arguments
+    text_ends: tuple[int, ...] = ()  # of its answer: see `ends_of`
+    is_original: bool = False  # its answer is a long text, most of which was not in the prompt
+    written: tuple[tuple[int, int], ...] = ()  # digests of its answer's sentences, each with its count in the prompt
+    written_size: int = 0  # in bytes, of those that a client would quote
+    was_summarised: bool = False  # a summary has replaced the history, at this turn or before
+
 
 class Continuation(Enum):
     """How a request goes on from an answer."""
@@ -126,3 +135,4 @@ class PreviousTurn(Struct, frozen=True):
     run: StoredRun  # as it is now
     continuation: Continuation = Continuation.FIRST
     bridge: Bridge | None = None
+    is_guess: bool = False  # the link rests on a likeness, so that turn may be a stranger's

@@ -43,6 +43,9 @@ class Signal(Struct, dict=True):
     def add(self, assessment: StepAssessment) -> None:
         """Take in a step, a refusal or an opinion."""
 
+    def forget_text(self) -> None:
+        """Drop any text that it keeps in memory, since the next step may be another user's."""
+
     def verdicts(self, policy: Policy) -> Iterable[Verdict]:
         return ()
 

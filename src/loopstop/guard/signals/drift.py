@@ -78,6 +78,9 @@ class Drift(Signal):
             self._off_task = self._off_task + 1 if assessment.off_task else 0
             self._far = self._far + 1 if assessment.far else 0
 
+    def forget_text(self) -> None:
+        self._task, self._task_vector = "", None
+
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
         if self._far >= CONFIRMED:
             finding = Finding(

@@ -17,7 +17,7 @@ MAX_HEADER = 2**16  # bytes
 # A probe after each minute of silence, as in Anthropic's SDK. macOS calls the first option TCP_KEEPALIVE.
 TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
-_NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session"}
+_NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session", b"x-loopstop-user"}
 _NOT_SENT_ON_TO_READ = _NOT_SENT_ON | {b"content-length", b"accept-encoding"}
 _CREDENTIALS = frozenset(name.encode() for name in CREDENTIAL_HEADERS)
 

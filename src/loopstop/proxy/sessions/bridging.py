@@ -8,13 +8,13 @@ from loopstop.guard.history.conversation import user_text
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Role
 from loopstop.guard.lineage.bridges import TASK, Bridges, Key
-from loopstop.guard.lineage.stored import PreviousTurn
+from loopstop.guard.lineage.stored import Bridge, PreviousTurn
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match
 from loopstop.store import links, turns
 from loopstop.store.base import Transaction
 from loopstop.store.links import UNCLAIMED
 
-MAX_TRIED = 6  # turns that one request is compared with
+MAX_TRIED = 6  # quoted turns that one request is compared with
 
 
 class BridgeFinder:
@@ -23,15 +23,19 @@ class BridgeFinder:
         self._task_turn: dict[Key, int | None] = {}  # who had the task's key when the request came, if it looked
 
     async def find(self, tx: Transaction, bridges: Bridges, now: float) -> Match | None:
-        keys = {self._handle(key): key for key in bridges.sought()}
+        keys = {self._handle(key): key for key in bridges.keys_to_find()}
         known = await links.turns_of(tx, list(keys)) if keys else {}
         self._task_turn = {key: known.get(handle) for handle, key in keys.items() if key == TASK}
-        for handle in [handle for handle in keys if handle in known][:MAX_TRIED]:
+        # A history quotes many answers, and continues the latest.
+        quoted = {turn: handle for handle, turn in known.items() if keys[handle].quote}
+        latest = [quoted[turn] for turn in sorted(quoted, reverse=True)[:MAX_TRIED]]
+        for handle in [*latest, *(handle for handle, key in keys.items() if handle in known and not key.quote)]:
             link = await links.by_handle(tx, handle)
             if not link or link.continued > UNCLAIMED:
                 continue
             if bridge := bridges.bridge_to(keys[handle], PreviousTurn(link.turn_state, link.step, link.run), now):
-                return Match(link, None, bridge)
+                is_same_request = bridge is Bridge.RESENT and link.prefix == self._matcher.prefix
+                return Match(link, None, bridge, is_guess=not is_same_request)
         return None
 
     async def leave(self, tx: Transaction, keys: Sequence[Key], turn: int) -> None:
@@ -44,7 +48,7 @@ class BridgeFinder:
 
     def _handle(self, key: Key) -> int:
         matcher = self._matcher
-        return digest(matcher.key, matcher.session, key.kind, self._task if key == TASK else key.quote)
+        return digest(matcher.key, matcher.session + matcher.user, key.kind, self._task if key == TASK else key.quote)
 
     @cached_property
     def _task(self) -> str:

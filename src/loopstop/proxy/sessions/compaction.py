@@ -6,6 +6,7 @@ from loopstop.dialects.base import TooDeepError, UnreadableError
 from loopstop.dialects.codec import mappings, object_of
 from loopstop.dialects.responses.items import compaction_in
 from loopstop.dialects.responses.request import ResponsesRequest
+from loopstop.frameworks import end_user
 from loopstop.guard.records import Alert
 from loopstop.proxy.context import RequestContext
 from loopstop.proxy.sessions.matching import AnswerMatcher, handle_of
@@ -17,7 +18,8 @@ from loopstop.store.base import Transaction
 async def link_compaction(context: RequestContext, request: bytes, answer: bytes, tx: Transaction) -> Sequence[Alert]:
     """Make the compaction item in `answer` a handle of the turn that `request` continues."""
     try:
-        matcher = AnswerMatcher(ResponsesRequest(request), context.caller.key, context.session_name)
+        read = ResponsesRequest(request)
+        matcher = AnswerMatcher(read, context.caller.key, context.session_name, end_user(read, context.headers))
     except (UnreadableError, TooDeepError):
         return ()
     compaction = compaction_in(list(mappings(object_of(answer).get("output"))))
@@ -25,6 +27,6 @@ async def link_compaction(context: RequestContext, request: bytes, answer: bytes
         matcher, match = await Rotation(context, matcher).find(tx)
     else:
         match = await matcher.find(tx)
-    if compaction and match:
+    if compaction and match and not match.is_guess:  # a handle counts as knowledge
         await turns.give_handle(tx, handle_of(matcher.key, compaction), match.link.turn)
     return ()

@@ -62,7 +62,8 @@ class GuardedRequest:
         self.context = context
         self.request = request
         self.bill = Bill(context, request.model, request.service)
-        self.matcher = AnswerMatcher(request, context.caller.key, context.session_name)
+        user = frameworks.end_user(request, context.headers)
+        self.matcher = AnswerMatcher(request, context.caller.key, context.session_name, user)
         self.bridge_finder = BridgeFinder(self.matcher)
         self.agent = frameworks.subagent_name(context.headers)
         self.rotation = Rotation(context, self.matcher) if context.caller.is_subscription else None
@@ -132,6 +133,10 @@ class GuardedRequest:
                 incoming = self._incoming()
             is_named = matcher.session and not (match and match.link.session.id == matcher.session)
             self._make_guard(incoming, await links.session(tx, matcher.session) if is_named else None)
+            if match and match.is_guess and not (self.guard.position.claims or matcher.session):
+                # A side request claims no answer, so any number of strangers could make this guess.
+                match = self.match = None
+                self._make_guard(self._incoming(), None)
             position = self.guard.position
             self.claimed = bool(match and match.link.continued <= UNCLAIMED and position.claims)
             if not (match and self.claimed) or await links.claim(tx, match.link, matcher.identity):
@@ -161,7 +166,7 @@ class GuardedRequest:
             if link.continued != UNCLAIMED:
                 is_retry = link.continued in (links.GIVEN_BACK, self.matcher.identity)
                 continuation = Continuation.RETRY if is_retry else Continuation.FORK
-            previous = PreviousTurn(link.turn_state, link.step, link.run, continuation, match.bridge)
+            previous = PreviousTurn(link.turn_state, link.step, link.run, continuation, match.bridge, match.is_guess)
         self.previous = previous
         self.guard = Guard(
             bill.payer.policy,
@@ -209,6 +214,8 @@ class GuardedRequest:
             is_side=frameworks.is_side_request(request, self.context.headers),
             agent=digest(self.agent) if self.agent else 0,
             setup=partial(_setup_of, request),
+            instructions=request.instructions,
+            user=self.matcher.user_digest,
             answers_in_json=not (match and match.index) and request.response_schema() is not None,
             chained=bool(request.previous),
             may_be_copied=not request.stored,

@@ -1,25 +1,31 @@
-"""Recognising the answer that a request continues: the last one in its history that we relayed."""
+"""Recognising the answer that a request continues: the last one in its history that we relayed.
 
+Our answer after the history that it answered, or a provider's id, is knowledge. Any other likeness is a guess. A guess
+never links different end users. In an unnamed session it must also be the only candidate, and not yet continued.
+"""
+
+import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from operator import attrgetter
+from operator import attrgetter, eq
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Request
+from loopstop.guard.history.actions import has_action
 from loopstop.guard.history.conversation import opening_of
 from loopstop.guard.history.fingerprints import digest, fingerprint
+from loopstop.guard.history.sentences import ends_of
 from loopstop.guard.history.steps import Answer, Message, Role
+from loopstop.guard.lineage.bridges import LONG_TEXT
 from loopstop.guard.lineage.stored import UNKNOWN_INDEX, Bridge, NoticePosition
 from loopstop.store import links
 from loopstop.store.base import Transaction
 from loopstop.store.links import UNCLAIMED, Link
 
 MAX_ANSWERS = 6  # how far back a history is searched; the later ones may be the client's own
-# A call id this long is random, and a text this long is no stock phrase: either belongs to one conversation.
-UNIQUE_ID = 16
-UNIQUE_TEXT = 200
+RANDOM_ID = 16  # characters; local servers give shorter call ids, such as "call_0", again and again
 
 _ID, _TEXT = attrgetter("id"), attrgetter("text")
 
@@ -32,7 +38,13 @@ def digest_of_answer(key: str, answer: Answer | Message) -> int:
 
 
 def is_unique(answer: Answer | Message) -> bool:
-    return any(len(call.id) >= UNIQUE_ID for call in answer.calls) or len(answer.text) >= UNIQUE_TEXT
+    """Whether nobody could guess the answer."""
+    return _has_random_id(answer) or len(answer.text) >= LONG_TEXT
+
+
+def _has_random_id(answer: Answer | Message) -> bool:
+    """Some providers build an id from the tool's name and a counter, as in "functions.read:0"."""
+    return any(len(call.id) >= RANDOM_ID and f"{call.tool}:" not in call.id for call in answer.calls)
 
 
 def handle_of(key: str, provider_id: str) -> int:
@@ -47,16 +59,21 @@ class Match(Struct, frozen=True):
     link: Link
     index: int | None  # where its answer stands in this history; None if the provider holds it, or over a bridge
     bridge: Bridge | None = None
+    is_guess: bool = False
 
 
 class AnswerMatcher:
-    def __init__(self, request: Request, key: str, name: str | None, *, session: str = "") -> None:
+    def __init__(self, request: Request, key: str, name: str | None, user: str, *, session: str = "") -> None:
         """It searches one `session` only, if that is given or named."""
         self.request = request
         self.key = key
         self.name = name
         self.session = session_id(key, name) if name else session
-        self._salt = digest(key)
+        self.user = user
+        self.user_digest = digest(user) if user else 0
+        self._began = time.time()
+        # The messages of a request that continues a stored response are only the end of its history.
+        self._salt = digest(key, request.previous) if request.previous else digest(key)
         self.length = len(request)
         self.prefix = self._prefix(self.length)
         self.message = request.message
@@ -81,8 +98,8 @@ class AnswerMatcher:
             link = await links.by_handle(tx, handle_of(self.key, self.request.previous))
             return Match(link, None) if link else None
         for start, index in self._answers():
-            if link := await self._find_answer(tx, start, index):
-                return Match(link, start if link.position == start else index)
+            if match := await self._find_answer(tx, start, index):
+                return _placed(match, start)
         return None
 
     def find_among(self, candidates: Sequence[tuple[Link, Sequence[int]]]) -> Match | None:
@@ -93,18 +110,19 @@ class AnswerMatcher:
         for start, index in self._answers():
             answer_digest, prefix = digest_of_answer(self.key, self.message(index)), self._prefix(start)
             own = [link for link, _ in candidates if self.session in ("", link.session.id)]
+            same_answer = [link for link in own if link.answer_digest == answer_digest]
             same_history = (link for link in own if link.prefix == prefix and any(self._freedom(link)))
-            link = self._likeliest([link for link in own if link.answer_digest == answer_digest], index) or next(
-                same_history, None
-            )
-            if link:
-                return Match(link, start if link.position == start else index)
+            match = self._by_answer(same_answer, prefix, index) or self._by_history(next(same_history, None), index)
+            if match:
+                return _placed(match, start)
         return None
 
     def notice_positions(self, match: Match) -> tuple[NoticePosition, ...]:
         """Where the conversation's notices stand in this history. Those whose place is gone are dropped."""
         link, at = match.link, match.index
         positions = link.turn_state.notice_positions
+        if match.is_guess and not self.name:  # a notice names the calls that it is about
+            positions = tuple(placement for placement in positions if placement.by_rescue)
         if not positions or (at is None and match.bridge is Bridge.RESENT):
             return positions
         if self.request.previous:
@@ -167,45 +185,84 @@ class AnswerMatcher:
                 if found == MAX_ANSWERS:
                     return
 
-    async def _find_answer(self, tx: Transaction, start: int, index: int) -> Link | None:
+    async def _find_answer(self, tx: Transaction, start: int, index: int) -> Match | None:
         answer = self.message(index)
         if answer.reference and (link := await links.by_handle(tx, handle_of(self.key, answer.reference))):
-            return link
+            return Match(link, index)
         answer_digest, prefix = digest_of_answer(self.key, answer), self._prefix(start)
-        return (
-            await links.exact(tx, prefix, answer_digest, self.session, self.identity)
-            or self._likeliest(await links.alike(tx, answer_digest, self.session), index)
-            # Some frameworks write the answer into their history in words of their own.
-            or await links.after_history(tx, prefix, self.session, self.identity)
+        link = await links.exact(tx, prefix, answer_digest, self.session, self.identity)
+        if link and link.turn_state.user == self.user_digest:
+            return Match(link, index)
+        same_answer = await links.alike(tx, answer_digest, self.session)
+        return self._by_answer([*same_answer, *filter(None, [link])], prefix, index) or self._by_history(
+            await links.after_history(tx, prefix, self.session, self.identity), index
         )
 
     def _freedom(self, link: Link) -> tuple[bool, bool]:
         return link.continued <= UNCLAIMED, link.continued == self.identity
 
-    def _likeliest(self, candidates: Sequence[Link], index: int) -> Link | None:
-        """Of the turns that gave this answer to another history, the one that this conversation grew from."""
-        if not candidates:
+    def _may_guess(self, link: Link) -> bool:
+        if self.name:
+            return link.turn_state.user in (0, self.user_digest)
+        is_free = link.continued <= UNCLAIMED and link.run.last_at <= self._began
+        return is_free and link.turn_state.user == self.user_digest
+
+    def _by_answer(self, candidates: Sequence[Link], prefix: int, index: int) -> Match | None:
+        """Of the turns that gave the answer at this index, the one that this conversation grew from."""
+        answer = self.message(index)
+
+        def likeness(link: Link) -> tuple[object, ...]:
+            same_place = link.opening == self.opening, link.preceding == self.preceding(index)
+            return link.turn_state.user == self.user_digest, same_place, self._freedom(link), link.position == index
+
+        # Two end users may well get one short answer to one prompt. A longer one shows a conversation that they share.
+        may_be_shared = self.name or is_unique(answer)
+        known = [
+            link
+            for link in candidates
+            if link.prefix == prefix and (may_be_shared or link.turn_state.user in (0, self.user_digest))
+        ]
+        is_only = len({link.turn for link in candidates}) == 1
+        if known or (is_only and _has_random_id(answer)):
+            return Match(max(known or candidates, key=likeness), index)
+        guesses = [
+            link for link in candidates if self._may_guess(link) and self._may_follow(link, index, is_only=is_only)
+        ]
+        if len(guesses) == 1 or (guesses and self.name):
+            return Match(max(guesses, key=likeness), index, is_guess=True)
+        return None
+
+    def _may_follow(self, link: Link, index: int, *, is_only: bool) -> bool:
+        """Whether this history may be the turn's own, edited. `is_only` says that no other turn gave its answer."""
+        answer, same_preceding = self.message(index), link.preceding == self.preceding(index)
+        if not answer.calls and index not in (0, link.position) and not same_preceding:
+            return False  # an example in a prompt may well say what the model has just said
+        if self.name:
+            return is_unique(answer) or same_preceding or any(self._freedom(link))
+        if is_only and link.turn_state.is_original:
+            return True
+        if index == link.position:  # only the system prompt or an older message has changed
+            return same_preceding and link.opening == self.opening
+        # An agent's sliding window has dropped the oldest messages.
+        return same_preceding and index < link.position and bool(answer.calls or has_action(answer.text))
+
+    def _by_history(self, link: Link | None, index: int) -> Match | None:
+        """The turn that answered this very history, if the message at `index` is its answer as the client wrote it."""
+        if not link:
             return None
-        answer, opening, preceding = self.message(index), self.opening, self.preceding(index)
-        unique = is_unique(answer)
+        answer, state = self.message(index), link.turn_state
+        if not state.text_ends:  # an older version stored the turn, and nothing of its answer
+            return Match(link, index, is_guess=True)
+        same_ends, first = list(map(eq, state.text_ends, ends_of(answer.text))), state.first_call
+        if first and not answer.calls and all(same_ends) and state.user == self.user_digest:
+            return Match(link, index)  # our answer without its calls
+        if answer.calls and first:
+            is_rewritten = any(call.tool == first[0].tool for call in answer.calls)
+        else:
+            is_rewritten = any(same_ends) or any(call.tool in answer.text for call in first)
+        return Match(link, index, is_guess=True) if (is_rewritten or self.name) and self._may_guess(link) else None
 
-        def may_be(link: Link) -> bool:
-            if not answer.calls and index not in (0, link.position) and link.preceding != preceding:
-                return False  # an example in a prompt may well say what the model has just said
-            if unique:
-                return True
-            free = any(self._freedom(link))
-            # A history that has lost its opening is shorter than it was, and nobody else has gone on from it.
-            windowed = free and index < link.position
-            return (free or link.preceding == preceding) and (link.opening == opening or windowed or bool(self.session))
 
-        return max(
-            filter(may_be, candidates),
-            key=lambda link: (
-                link.opening == opening,
-                link.preceding == preceding,
-                self._freedom(link),
-                link.position == index,
-            ),
-            default=None,
-        )
+def _placed(match: Match, start: int) -> Match:
+    """A client may split one answer into several messages, which begin at `start`."""
+    return replace(match, index=start) if match.link.position == start else match

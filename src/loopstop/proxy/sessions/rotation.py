@@ -35,8 +35,10 @@ class Rotation:
         if not owner:
             return self._own, None
         key, session = owner
-        matcher = AnswerMatcher(self._request, key, self._own.name, session=session)
-        return matcher, await matcher.find(tx)
+        matcher = AnswerMatcher(self._request, key, self._own.name, self._own.user, session=session)
+        match = await matcher.find(tx)
+        # Without a name, only a link to one of its turns leads into the session.
+        return (matcher, match) if match or matcher.name else (self._own, None)
 
     def left_by(self, matcher: AnswerMatcher, answer: Answer, handles: Sequence[str], *, accepted: bool) -> list[int]:
         """The handles for this turn. `accepted` says that the provider has answered to the token."""
