@@ -26,7 +26,7 @@ async def relay_to(provider, tmp_path):
     """`await relay_to(url, timeout="1s")`: keywords are settings for all tools, and `tables` those of the file."""
     async with contextlib.AsyncExitStack() as proxies:
 
-        async def start(url, *, profile=None, db=None, tables=None, **settings):
+        async def start(url, *, profile=None, db=None, tables=None, upstream=provider.url, **settings):
             overrides = {
                 "embedder": {"backend": "off"},
                 "mcp": {"library": {"url": url}},
@@ -34,9 +34,7 @@ async def relay_to(provider, tmp_path):
                 "drain": 0,
             }
             db = db or str(tmp_path / "loopstop.db")
-            options = Options(
-                upstream=provider.url, port=0, db=db, profile=profile, overrides=overrides | (tables or {})
-            )
+            options = Options(upstream=upstream, port=0, db=db, profile=profile, overrides=overrides | (tables or {}))
             own = await proxies.enter_async_context(contextlib.AsyncExitStack())
             serving = await own.enter_async_context(running(options, mcp=Endpoint))
             return Relayed(serving.url, db, own.aclose)

@@ -415,3 +415,58 @@ async def test_workers_serve_it_too(server, serve, http):
     served = await serve(f'[mcp.library]\nurl = "{server.url}"', "--workers", "2")
     assert (await http.post(f"{served.url}/mcp/library", json=call(1))).json() == result(1)
     await counted(http, served.url, "call", 1)
+
+
+@pytest.mark.parametrize(
+    "announced", [b"event: endpoint\ndata: /v1/files\n\n", b"data:/v1/files\r\nevent:endpoint\r\n"]
+)
+async def test_a_server_on_the_older_transport_cannot_send_its_client_to_another_path(
+    server, relay_to, http, announced
+):
+    relayed = await relay_to(server.url)
+    server.replies = [(b": hello\n\n", announced)]
+
+    reply = await http.get(relayed.url)
+
+    assert "/v1/files" not in reply.text
+    assert "event: error\ndata: The MCP server uses the older HTTP+SSE transport" in reply.text
+
+
+async def test_an_mcp_client_that_strays_from_its_path_does_not_reach_the_model(server, relay_to, http):
+    model = server.url.partition("/tools")[0]
+    relayed = await relay_to("http://127.0.0.1:1/mcp", upstream=f"{model}/v1")
+    hello = {"json": request(1, "initialize")}
+    strays = [
+        ("GET", "/.well-known/oauth-protected-resource/mcp/library", {}),
+        ("GET", "/.well-known/oauth-authorization-server", {}),
+        ("GET", "/mcp/library/.well-known/openid-configuration", {}),
+        ("GET", "/authorize?client_id=a", {}),
+        ("POST", "/register", {"json": {"client_name": "agent"}}),
+        ("POST", "/token", {"data": {"refresh_token": "secret"}}),
+        ("GET", "/sse", {}),
+        ("GET", "/mcp", {}),
+        ("GET", "/v1/mcp/library", {}),
+        ("GET", "/s/mine/mcp/library", {}),
+        ("DELETE", "/elsewhere", {"headers": SESSION}),
+        ("POST", "/messages/?session_id=a", hello),
+        ("POST", "/v1", hello),
+        ("POST", "/message?sessionId=a", {"json": [call(1)]}),
+    ]
+
+    for method, path, options in strays:
+        assert (await http.request(method, relayed.origin + path, **options)).status_code == 404, path
+    assert not server.seen
+
+    await http.post(f"{relayed.origin}/a2a/agent", json=request(1, "message/send"))
+    assert len(server.seen) == 1
+
+
+async def test_a_servers_cookie_goes_back_only_to_that_server(server, relay_to, http):
+    relayed = await relay_to(server.url, upstream=server.url.partition("/tools")[0])
+    server.replies = [web.json_response(response(1), headers={"set-cookie": "login=secret; path=/; HttpOnly"})]
+
+    await http.post(relayed.url, json=request(1, "initialize"))
+    await http.post(relayed.url, json=call(2))
+    await http.get(f"{relayed.origin}/v1/models")
+
+    assert [seen.headers.get("cookie") for seen in server.seen] == [None, "login=secret", None]

@@ -9,6 +9,10 @@ MAY_HAVE_RUN = "The action may still have taken effect, so check before you repe
 OVER_LIMIT = f"over Loopstop's limit of {MAX_MESSAGE >> 20} MB"
 REQUEST_TOO_LARGE = f"The message is {OVER_LIMIT}, and was not passed on."
 ANSWER_TOO_LARGE = f"The answer is {OVER_LIMIT}, and was dropped."
+OLD_TRANSPORT = (
+    "The MCP server uses the older HTTP+SSE transport, which Loopstop does not relay. "
+    "Put its Streamable HTTP URL under [mcp.NAME]."
+)
 
 
 def timed_out(tool: str, seconds: float, *, silent: bool) -> str:

@@ -24,6 +24,7 @@ from loopstop.proxy.passthrough import relay_free
 from loopstop.proxy.relay import Relay
 from loopstop.proxy.routing import keys
 from loopstop.proxy.routing.keys import DeniedError
+from loopstop.proxy.routing.mcp_clients import refuse_mcp_message, refuse_mcp_request
 from loopstop.proxy.routing.router import Router
 
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
@@ -59,6 +60,8 @@ class Gateway:
         self._scopes.add(cancel_scope)
         try:
             self._check(headers, raw_headers)
+            if not kind:
+                refuse_mcp_request(meant, headers, config.mcp)
             caller, destination = await self._router.route(config, method, path, query, headers)
             name = name and name[:MAX_NAME_LENGTH]
             context = RequestContext(
@@ -123,7 +126,9 @@ async def _dispatch(context: RequestContext, kind: type[Request] | None, body: b
     await context.services.ownership.check(context.caller, method, path, plain)
     if kind and (relay := await _relay_for(context, kind, sent, plain)):
         await relay.run()
-    elif is_free:
+        return
+    refuse_mcp_message(plain)
+    if is_free:
         await relay_free(context, sent)
     elif fetched := fetched_response(method, path):
         await relay_fetch(context, sent, fetched)

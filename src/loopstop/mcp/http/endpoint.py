@@ -88,7 +88,7 @@ class Endpoint:
         name, url = _server_at(config, scope)
         client = access.client_of(name, url, raw_headers)
         session = self._sessions.find(name, client, headers.get("mcp-session-id", ""))
-        upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers))
+        upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers), name)
         return Exchange(policy, session, upstream, self._in_background)
 
     async def _respond(self, exchange: Exchange, response: ClientResponse, cancel_scope: CancelScope) -> bytes:

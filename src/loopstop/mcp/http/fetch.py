@@ -119,10 +119,19 @@ class Fetch:
             if not self._can_resume():
                 raise
         if not self._exchange.has_had_calls:
-            self._exchange.add_event(splitter.rest())
+            self._refuse_endpoint(fields_of(rest := splitter.rest()))
+            self._exchange.add_event(rest)
+
+    def _refuse_endpoint(self, fields: dict[bytes, bytes]) -> None:
+        """A client would post to the path in such an event, which here leads to the model's upstream."""
+        if fields.get(b"event", b"").strip() == b"endpoint":
+            log.warning("an MCP server cannot be relayed", problem=wording.OLD_TRANSPORT)
+            self._exchange.add_event(with_data(b"event: error", wording.OLD_TRANSPORT.encode()))
+            raise _UnusableError(wording.OLD_TRANSPORT)
 
     def _take_event(self, event: bytes) -> None:
         fields = fields_of(event)
+        self._refuse_endpoint(fields)
         if event_id := fields.get(b"id", b""):
             self._last_event_id = event_id
         if (retry := fields.get(b"retry", b"")).isdigit() and len(retry) < 10:

@@ -1,8 +1,10 @@
 """The configured server, as one client reaches it."""
 
 import asyncio
+import re
 from contextlib import suppress
 from functools import lru_cache
+from urllib.parse import quote
 
 from msgspec import Struct
 from yarl import URL
@@ -14,6 +16,8 @@ from loopstop.proxy.routing.routes import Destination
 
 NOTIFY_SECONDS = 5.0
 
+_COOKIE_PATH = re.compile(rb";\s*path\s*=[^;]*", re.IGNORECASE)
+
 
 class McpUpstream(Struct, frozen=True):
     """Each method but `notify` raises `UpstreamError`."""
@@ -21,6 +25,7 @@ class McpUpstream(Struct, frozen=True):
     client: UpstreamClient
     url: str
     headers: Headers  # of the client's request
+    name: str
 
     async def pass_on(self, method: str, body: bytes) -> Reply:
         return await self._send(method, self.headers, body)
@@ -47,7 +52,13 @@ class McpUpstream(Struct, frozen=True):
         return [(name, value) for name, value in self.headers if not name.startswith(prefixes)]
 
     async def _send(self, method: str, headers: Headers, body: bytes) -> Reply:
-        return await self.client.send(method, _destination(self.url), headers, body, readable=True)
+        reply = await self.client.send(method, _destination(self.url), headers, body, readable=True)
+        reply.headers = [(name, self._scoped(text) if name == b"set-cookie" else text) for name, text in reply.headers]
+        return reply
+
+    def _scoped(self, cookie: bytes) -> bytes:
+        """The model and all servers share our origin, so a cookie for a wider path would be sent to the others."""
+        return _COOKIE_PATH.sub(b"", cookie) + f"; Path=/mcp/{quote(self.name, safe='')}".encode()
 
 
 @lru_cache(maxsize=256)
