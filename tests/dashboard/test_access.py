@@ -1,8 +1,11 @@
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from loopstop.config import Options, load
+from loopstop.dashboard import access
 from tests.admin import ask, token, visitor
 from tests.past import add_run
 
@@ -93,3 +96,38 @@ async def test_pages_load_nothing_from_elsewhere_and_cannot_be_framed(operator, 
         assert response.headers["cache-control"] == "no-store"
         for address in re.findall(r'(?:src|href)="([^"]*)"', response.text):
             assert address.startswith(("/loopstop", "#"))
+
+
+async def cookie_for(client):
+    return (await sign_in(client)).headers["set-cookie"].partition(";")[0]
+
+
+async def status_with(proxy, cookie):
+    async with visitor(proxy, headers={"cookie": cookie}) as client:
+        return (await client.get("/api/runs")).status_code
+
+
+async def test_signing_out_ends_every_cookie_of_that_browser_on_every_replica(proxy, stranger, operator, start_proxy):
+    earlier, latest, elsewhere = [await cookie_for(client) for client in (stranger, stranger, operator)]
+
+    await stranger.post("/sign-out", headers={"origin": proxy.url})
+    anew = await cookie_for(stranger)
+
+    for each in (proxy, await start_proxy(db=proxy.db)):
+        statuses = [await status_with(each, cookie) for cookie in (earlier, latest, elsewhere, anew)]
+        assert statuses == [401, 401, 200, 200]
+
+
+@pytest.mark.parametrize(("days", "status"), [(6.9, 200), (7.1, 401)])
+async def test_a_cookie_lasts_a_week_whatever_the_browser_does(proxy, stranger, monkeypatch, days, status):
+    cookie = await cookie_for(stranger)
+    monkeypatch.setattr(access, "time", SimpleNamespace(time=lambda: time.time() + days * 86_400))
+
+    assert await status_with(proxy, cookie) == status
+
+
+async def test_a_cookie_cannot_be_altered(proxy, stranger):
+    start, expires, signature = (await cookie_for(stranger)).split(".")
+    altered = [f"{start}.9{expires}.{signature}", f"{start}0.{expires}.{signature}", start, f"{start}.x.y"]
+
+    assert {await status_with(proxy, cookie) for cookie in altered} == {401}

@@ -2,6 +2,8 @@
 
 import hmac
 import re
+import secrets
+import time
 from typing import Any
 
 from litestar import get, post
@@ -17,6 +19,7 @@ from msgspec import Struct
 from loopstop.config import ConfigSource
 from loopstop.dashboard.render import AnyRequest
 from loopstop.dashboard.token import admin_token
+from loopstop.store import Store, sign_outs
 from loopstop.telemetry.sites import site_problem
 from loopstop.telemetry.urls import ROOT, public_origin
 
@@ -36,8 +39,13 @@ HEADERS = {
 
 
 class Access:
-    def __init__(self, source: ConfigSource) -> None:
+    def __init__(self, source: ConfigSource, store: Store) -> None:
         self._source = source
+        self._store = store
+
+    def __deepcopy__(self, _: object) -> "Access":
+        """Litestar copies its routers with their guards, and a store cannot be copied."""
+        return self
 
     async def require_own_site(self, connection: Connection, _: BaseRouteHandler) -> None:
         """Another site can point a name of its own at this address, or make the operator's browser send a form."""
@@ -49,8 +57,7 @@ class Access:
         scheme, _space, token = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and self._is_token(token):
             return
-        cookie = self._cookie(connection)
-        if not _same(connection.cookies.get(cookie.key, ""), cookie.value or ""):
+        if not await self._signed_in_browser(connection):
             raise NotAuthorizedException(
                 "The admin token is needed, as 'Authorization: Bearer TOKEN'.", headers={"www-authenticate": "Bearer"}
             )
@@ -58,33 +65,48 @@ class Access:
         if connection.scope.get("method") != "GET" and "origin" not in connection.headers:
             raise PermissionDeniedException("A change needs an Origin header, or the token itself.")
 
-    def sign_in(self, connection: Connection, token: str, page: str) -> Redirect:
+    async def sign_in(self, connection: Connection, token: str, page: str) -> Redirect:
         """Trades the admin token for a cookie. It comes from the link on the terminal, or is typed into a form."""
         if not self._is_token(token):
             raise NotAuthorizedException("That is not the admin token.", extra={"rejected": bool(token), "back": page})
+        # A browser keeps its id, so that signing out also ends the cookies that it had before.
+        browser = await self._signed_in_browser(connection) or secrets.token_hex(16)
         response = return_to(page)
-        response.set_cookie(self._cookie(connection))
+        response.set_cookie(self._cookie(connection, browser))
         return response
 
-    def sign_out(self, connection: Connection) -> Redirect:
+    async def sign_out(self, connection: Connection) -> Redirect:
+        if browser := await self._signed_in_browser(connection):
+            await sign_outs.add(self._store, browser)
         response = return_to(ROOT)
-        response.delete_cookie(self._cookie(connection).key, path=ROOT)
+        response.delete_cookie(self._cookie_name(), path=ROOT)
         return response
 
     def _is_token(self, text: str) -> bool:
         return _same(text.strip(), admin_token(self._source.current))
 
-    def _cookie(self, connection: Connection) -> Cookie:
-        """The value derives from the token, so every replica accepts it.
+    async def _signed_in_browser(self, connection: Connection) -> str | None:
+        """The id in the request's cookie, unless that is forged, has expired or was signed out."""
+        claim, _, signature = connection.cookies.get(self._cookie_name(), "").rpartition(".")
+        if not _same(signature, self._signature(f"cookie {claim}")):
+            return None
+        browser, _, expires = claim.partition(".")
+        return None if time.time() >= int(expires) or await sign_outs.has(self._store, browser) else browser
 
-        The name does too: browsers share cookies among ports, so two proxies on one host need different names.
-        """
-        config = self._source.current
-        proof = hmac.new(admin_token(config).encode(), b"loopstop dashboard", "sha256").hexdigest()
+    def _signature(self, text: str) -> str:
+        """It derives from the token, so every replica accepts it."""
+        return hmac.new(admin_token(self._source.current).encode(), text.encode(errors="replace"), "sha256").hexdigest()
+
+    def _cookie_name(self) -> str:
+        """Browsers share cookies among ports, so two proxies on one host need different names."""
+        return f"loopstop-{self._signature('loopstop dashboard')[:8]}"
+
+    def _cookie(self, connection: Connection, browser: str) -> Cookie:
+        config, claim = self._source.current, f"{browser}.{int(time.time()) + SIGNED_IN_FOR}"
         behind_tls = public_origin(config).lower() == f"https://{connection.headers.get('host', '').lower()}"
         return Cookie(
-            f"loopstop-{proof[:8]}",
-            value=proof[8:],
+            self._cookie_name(),
+            value=f"{claim}.{self._signature(f'cookie {claim}')}",
             path=ROOT,  # so it never goes upstream
             max_age=SIGNED_IN_FOR,
             httponly=True,
@@ -99,19 +121,19 @@ class Credentials(Struct):
 
 @get("/sign-in")
 async def follow_link(request: AnyRequest, access: NamedDependency[Access], token: FromQuery[str] = "") -> Redirect:
-    return access.sign_in(request, token, ROOT)
+    return await access.sign_in(request, token, ROOT)
 
 
 @post("/sign-in")
 async def send_form(
     request: AnyRequest, access: NamedDependency[Access], data: URLEncodedBody[Credentials], back: FromQuery[str] = ROOT
 ) -> Redirect:
-    return access.sign_in(request, data.token, back)
+    return await access.sign_in(request, data.token, back)
 
 
 @post("/sign-out")
 async def sign_out(request: AnyRequest, access: NamedDependency[Access]) -> Redirect:
-    return access.sign_out(request)
+    return await access.sign_out(request)
 
 
 def return_to(page: str) -> Redirect:

@@ -25,7 +25,7 @@ _MAX_BODY = 4096  # bytes: a token or a review mark
 
 
 def create_app(source: ConfigSource, store: Store, health: Callable[[], Health]) -> Litestar:
-    access, backend = Access(source), Backend(source, store, health)
+    access, backend = Access(source, store), Backend(source, store, health)
 
     @get("/", sync_to_thread=False)
     def home() -> Redirect:

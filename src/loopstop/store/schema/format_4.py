@@ -7,4 +7,6 @@ STATEMENTS = (
     turn BIGINT NOT NULL,
     version TEXT NOT NULL,                   -- of Loopstop; another one does not read it
     evidence {blob} NOT NULL)""",
+    # The dashboard refuses the cookies of these browsers.
+    "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
 )
