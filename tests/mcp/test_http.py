@@ -470,3 +470,22 @@ async def test_a_servers_cookie_goes_back_only_to_that_server(server, relay_to, 
     await http.get(f"{relayed.origin}/v1/models")
 
     assert [seen.headers.get("cookie") for seen in server.seen] == [None, "login=secret", None]
+
+
+@pytest.mark.parametrize("is_stream", [True, False])
+async def test_an_answer_whose_id_became_a_string_is_the_only_answer(server, relay_to, http, is_stream):
+    relayed = await relay_to(server.url, breaker={"outages": 1})
+    server.replies = [(result("1"),) if is_stream else web.json_response(result("1"))]
+
+    answers = [messages_in(await http.post(relayed.url, json=call(id))) for id in (1, 2)]
+
+    assert answers == [[result("1")], [result(2)]]
+
+
+async def test_an_answer_under_a_wrong_id_is_no_outage(server, relay_to, http):
+    relayed = await relay_to(server.url, breaker={"outages": 1})
+    server.replies = [(result("other"),)]
+
+    first, second = [messages_in(await http.post(relayed.url, json=call(id)))[-1] for id in (1, 2)]
+
+    assert ("not under the id" in error_text(first), second) == (True, result(2))

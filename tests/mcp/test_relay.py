@@ -182,6 +182,7 @@ async def test_a_ping_neither_stops_the_clock_nor_answers_a_call_with_its_id(wai
     relay = ends(timeout=10)
     relay.client(call(1))
     relay.server(request(1, "ping"))
+    relay.client(request("1", "ping"))
     relay.server(result("1"))
     await wait(11)
     assert cancelled(relay.to_server) == [1]
@@ -411,3 +412,61 @@ async def test_whatever_happens_a_call_gets_one_answer_and_an_unsafe_one_is_sent
     tries = Counter((params["name"], params["arguments"]["step"]) for params in sent)
     assert all(times <= (3 if tool == "search" else 1) for (tool, _), times in tries.items())
     assert not relay.calls
+
+
+@pytest.mark.parametrize(("asked", "answered"), [(1, "1"), ("1", 1), (1, 1.0)])
+async def test_an_id_that_comes_back_in_another_type_still_answers_its_call(wait, asked, answered):
+    relay = ends()
+    relay.client(call(asked, meta={"progressToken": asked}))
+    for done in range(3):
+        await wait(200)
+        relay.server(progress(answered, done))
+    relay.server(result(answered))
+    await wait(1000)
+    assert (relay.to_client[3:], relay.events) == ([result(answered)], {"call": 1})
+
+
+async def test_a_late_answer_is_dropped_whatever_the_type_of_its_id(wait):
+    relay = ends(timeout=1)
+    relay.client(call(1))
+    await wait(2)
+    relay.server(result("1"))
+    assert len(relay.to_client) == 1
+
+
+def opens_breaker(error, targets):
+    relay = ends(attempts=1)
+    for id, target in enumerate(targets):
+        relay.client(call(id, "click", target=target))
+        relay.server(result(id, error.format(target), is_error=True))
+    return "breaker_opened" in relay.events
+
+
+SELECTORS = ["#buy", "#connect", "text=Request a quote", ".server", "a", "#next", "#last"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "TimeoutError: locator.click: Timeout 5000ms exceeded.\nCall log:\n  - waiting for locator('{}')",
+        "Error: Timeout 5000ms exceeded.",
+        "Timed out waiting for {}",
+    ],
+)
+async def test_a_tool_that_gives_up_waiting_is_down_only_for_the_same_call(error):
+    assert not opens_breaker(error, SELECTORS)
+    assert opens_breaker(error, ["#buy"] * 5)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Request timed out after 30s",
+        "HTTPSConnectionPool(host='search.example'): Read timed out. (read timeout=10)",
+        "Could not look up {}: connection refused",
+        "Timeout 5000ms exceeded.\n503 Service Unavailable",
+        "TimeoutError",
+    ],
+)
+async def test_a_dead_service_behind_a_tool_opens_its_breaker_whatever_the_arguments(error):
+    assert opens_breaker(error, SELECTORS[:5])

@@ -24,6 +24,7 @@ class Breakers:
 
     def __init__(self) -> None:
         self.current: Recent[Key, Breaker] = Recent(MAX_BREAKERS)
+        self.last_waits: Recent[Key, int] = Recent(MAX_BREAKERS)  # the latest call in which the tool gave up waiting
 
     def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
         if self._apply(key, change):

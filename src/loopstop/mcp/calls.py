@@ -53,6 +53,7 @@ class PendingCall:
         rule = channel.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
         self.settings = channel.policy.tool(rule or self.tool)
         self.tries = 0
+        self.gave_up_waiting = False  # the tool answered the latest try, to say that a wait of its own ran out
         self.sent = request  # the latest try, which may have another id
         self.clock: Clock | None = None  # while a try is out
         self.progress: float = -inf  # the highest that the client has been told

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import CANCELLED, Id, RpcMessage, id_of
+from loopstop.mcp.messages import CANCELLED, Id, RpcMessage, as_known, id_of
 
 # A user may have to approve a sampling request, and its time is the client's in any case.
 _ASKING = ("elicitation/create", "sampling/createMessage")
@@ -43,6 +43,7 @@ class InputWaits:
                 self._end(id)
 
     def from_client(self, id: Id, response: RpcMessage) -> None:
+        id = as_known(id, self._waits)
         if (wait := self._waits.get(id)) and wait.elicitation is not None and response.result.action == "accept":
             wait.is_at_page = True
         else:

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from itertools import count
 from math import isfinite
@@ -77,6 +77,7 @@ _ELEMENTS = Decoder(list[Raw])
 _FIELDS = Decoder(dict[str, Raw])
 _ANY: Decoder[Any] = Decoder()
 _BATCH = re.compile(rb"\s*\[")
+_INTEGER = re.compile(r"-?[0-9]{1,40}")
 
 
 class RpcMessage:
@@ -139,6 +140,14 @@ def id_of(value: Any) -> Id | None:
     return value if type(value) in (int, str, float) else None
 
 
+def as_known(id: Id, known: Container[Id | None]) -> Id:
+    """Some peers give the id 1 back as "1", or the reverse, and the official SDKs accept that."""
+    if id in known:
+        return id
+    other = int(id) if type(id) is str and _INTEGER.fullmatch(id) else str(id)
+    return other if other in known else id
+
+
 def mapping(value: Any) -> dict[str, Any]:
     """As in `dialects.codec`, whose import would slow the start of `loopstop mcp`."""
     return value if type(value) is dict else {}
@@ -155,15 +164,17 @@ def arguments_of(call: RpcMessage) -> dict[str, object]:
 
 def outcome_of_response(response: RpcMessage) -> Outcome | None:
     """None if the call has no outcome yet: the client is to send it again, with the input that the server wants."""
-    if response.result.is_error is True:
-        text = "\n".join(str(block["text"]) for block in objects_in(response.result.content) if "text" in block)
-    elif not response.error:
+    if response.result.is_error is not True and not response.error:
         return None if response.result.result_type == "input_required" else Outcome.OK
-    elif response.error.get("code") in _CLIENT_FAULTS:
+    if response.error.get("code") in _CLIENT_FAULTS:
         return Outcome.FAILURE
-    else:
-        text = str(response.error.get("message"))
-    return outcome_of(Result("", text, flagged=True))
+    return outcome_of(Result("", error_text_of(response), flagged=True))
+
+
+def error_text_of(response: RpcMessage) -> str:
+    if response.result.is_error is True:
+        return "\n".join(str(block["text"]) for block in objects_in(response.result.content) if "text" in block)
+    return str(response.error.get("message"))
 
 
 def message_of(**fields: object) -> RpcMessage:

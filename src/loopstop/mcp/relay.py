@@ -17,8 +17,9 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Channel, PendingCall
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.input_waits import InputWaits
-from loopstop.mcp.messages import Id, RpcMessage, error_result, id_of
+from loopstop.mcp.messages import Id, RpcMessage, as_known, error_result, id_of
 from loopstop.mcp.server import Server
+from loopstop.mcp.timeouts import is_own_wait
 from loopstop.mcp.tool_list import ToolList
 from loopstop.proxy.recent import Recent
 from loopstop.store.tools.tool_events import ToolEvent
@@ -38,7 +39,7 @@ class ToolRelay:
         self._tokens: dict[Id | None, PendingCall] = {}  # by progress token
         self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
         self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)  # likewise for progress
-        self._lists: Recent[Id, None] = Recent(MAX_REMEMBERED)  # the client's requests for the list of tools
+        self._unanswered: Recent[Id, str] = Recent(MAX_REMEMBERED)  # the method of each request that the client sent
 
     def from_client(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the server."""
@@ -47,6 +48,11 @@ class ToolRelay:
     def from_server(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the client."""
         return [passed for message in parsed if (passed := self._from_server(message, channel))]
+
+    def match_id(self, message: RpcMessage) -> None:
+        """Give a server's response the id of its request as the client wrote it. Its bytes stay as they are."""
+        if message.id is not None and not message.method:
+            message.id = as_known(message.id, self._unanswered)
 
     def call_sent_as(self, id: Id | None) -> PendingCall | None:
         return self._tries.get(id)
@@ -88,12 +94,12 @@ class ToolRelay:
         if message.is_call:
             return self._begin(PendingCall(message, message.id, channel))
         self._timed_out.pop(message.id, None)
-        if message.method == messages.LIST:
-            self._lists.put(message.id, None)
+        self._unanswered.put(message.id, message.method)
         return message
 
     def _from_server(self, message: RpcMessage, channel: Channel) -> RpcMessage | None:
         if not message.method:
+            self.match_id(message)
             return message if message.id is None else self._response(message.id, message)
         if message.method == messages.PROGRESS:
             return self._progress(message)
@@ -123,6 +129,7 @@ class ToolRelay:
 
     def _try(self, call: PendingCall, *, fresh_id: bool) -> RpcMessage:
         call.tries += 1
+        call.gave_up_waiting = False
         call.sent = call.request.with_id(messages.own_id()) if fresh_id else call.request
         if call.settings.timeout is None:  # progress extends the time, up to a run's time budget
             total, silence = call.channel.policy.run.seconds or inf, DEFAULT_SILENCE
@@ -130,27 +137,33 @@ class ToolRelay:
             total, silence = call.settings.timeout, inf
         call.clock = Clock(total, silence, partial(self._expire, call))
         self._tries[call.sent.id] = call
+        if not fresh_id:
+            self._unanswered.put(call.id, messages.CALL)
         return call.sent
 
     def _response(self, id: Id, response: RpcMessage) -> RpcMessage | None:
+        method = self._unanswered.pop(id, "")
         if call := self._tries.get(id):
             response = call.for_client(response)
-            return response if self._ends_with(call, response, messages.outcome_of_response(response)) else None
+            outcome = messages.outcome_of_response(response)
+            call.gave_up_waiting = outcome is Outcome.OUTAGE and is_own_wait(call.request, response)
+            return response if self._ends_with(call, response, outcome) else None
         if messages.is_own(id):
             self._tools.answered(id, response)
             return None
         if id in self._timed_out:
             del self._timed_out[id]
             return None
-        if id in self._lists:
-            del self._lists[id]
+        if method == messages.LIST:
             self._tools.add(response)
         return response
 
     def _progress(self, notification: RpcMessage) -> RpcMessage | None:
         token, progress = id_of(notification.params.progress_token), notification.params.progress
-        if (call := self._tokens.get(token)) is None:
-            return None if token in self._timed_out_tokens else notification
+        if token is None:
+            return notification
+        if (call := self._tokens.get(as_known(token, self._tokens))) is None:
+            return None if as_known(token, self._timed_out_tokens) in self._timed_out_tokens else notification
         if call.clock:
             call.clock.progress()
         if type(progress) in (int, float):

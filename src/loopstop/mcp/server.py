@@ -3,10 +3,12 @@
 import time
 from functools import cached_property, partial
 
+from loopstop.guard.history.fingerprints import fingerprint_of
 from loopstop.guard.progress.assessments import CallAssessment, Outcome
 from loopstop.guard.tools.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import PendingCall
+from loopstop.mcp.messages import arguments_of
 from loopstop.mcp.recorder import MAX_NAME, Recorder
 from loopstop.store.tools.tool_breakers import Change
 from loopstop.store.tools.tool_events import ToolEvent
@@ -51,12 +53,21 @@ class Server:
         """Count how a call ended, after all its tries. None says nothing of the tool, as when it was cancelled."""
         if outcome is not Outcome.OUTAGE and not self._breaker(call):
             return
+        if outcome is Outcome.OUTAGE and call.gave_up_waiting:
+            self._restart_unless_repeated(call)
         now = time.time()
         if outcome is None:
             self._change(call, lambda breaker: breaker and without_probe(breaker, call.number, now))
         else:
             assessment = CallAssessment(call.tool[:MAX_NAME], 0, 0, call.circuit, outcome)
             self._change(call, partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now))
+
+    def _restart_unless_repeated(self, call: PendingCall) -> None:
+        """The tool was reached, and waited for something in this call, so only the same call adds to the count."""
+        key, fingerprint = (self._owner, call.circuit), fingerprint_of(call.tool, arguments_of(call.request))
+        if self._breakers.last_waits.get(key) != fingerprint:
+            self.count(call, Outcome.FAILURE)
+        self._breakers.last_waits.put(key, fingerprint)
 
     def _breaker(self, call: PendingCall) -> Breaker | None:
         """Usually no tool has a breaker, and then the call's arguments need not be read."""

@@ -54,6 +54,7 @@ class Fetch:
         self.ids = ids
         self.waiting = set(ids)
         self._is_hidden = is_hidden
+        self._has_stray_answer = False
         self._exchange = exchange
         self._relay = exchange.session.relay
         self._last_event_id = resumes
@@ -70,6 +71,8 @@ class Fetch:
             await self._read(await send())
             while self._can_resume():
                 await self._resume()
+            if self._has_calls() and self._has_stray_answer:
+                raise _UnusableError("The MCP server answered, but not under the id of this call.")
             if self._has_calls():
                 raise UpstreamError("The MCP server closed the stream before it answered")
         except UpstreamError as error:
@@ -137,7 +140,7 @@ class Fetch:
         if (retry := fields.get(b"retry", b"")).isdigit() and len(retry) < 10:
             self._resume_after = int(retry) / 1000
         data = fields[b"data"]
-        parsed = parse(data)
+        parsed = self._parse(data)
         passed = self._passed(data, parsed)
         if passed is data and not self._is_hidden:
             self._exchange.add_event(event, event_id)
@@ -145,7 +148,7 @@ class Fetch:
             self._exchange.add_event(with_data(event, passed), event_id)
 
     def _take_whole(self, whole: WholeResponse) -> None:
-        parsed = parse(whole.body)
+        parsed = self._parse(whole.body)
         if whole.status == 200 and any(message.id in self.waiting for message in parsed):
             if passed := self._passed(whole.body, parsed):
                 self._exchange.add_response(passed, whole.headers)
@@ -159,8 +162,18 @@ class Fetch:
             asked = dict(whole.headers).get(b"retry-after", b"").decode("latin-1").strip()
             self._end_requests(text, outcome, network.retry_after(asked))
 
+    def _parse(self, data: bytes) -> list[RpcMessage]:
+        parsed = parse(data)
+        for message in parsed:
+            self._relay.match_id(message)
+        return parsed
+
     def _passed(self, data: bytes, parsed: list[RpcMessage]) -> bytes:
-        self.waiting.difference_update(message.id for message in parsed if not message.method)
+        answered = {
+            message.id for message in parsed if not message.method and (message.id is not None or message.error)
+        }
+        self._has_stray_answer |= not answered.issubset(self.ids)
+        self.waiting.difference_update(answered)
         return joined(data, parsed, self._relay.from_server(parsed, self._exchange))
 
     def _fail(self, text: str, outcome: Outcome | None) -> None:

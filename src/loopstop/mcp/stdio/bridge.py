@@ -120,6 +120,7 @@ class StdioBridge(Channel):
         else:
             parsed = parse(line)
             for message in parsed:
+                self._relay.match_id(message)
                 if not message.method and message.id is not None:
                     self._open_requests.pop(message.id, None)
                     self._learn_name(message.result)
@@ -135,6 +136,7 @@ class StdioBridge(Channel):
 
     def _refuse_from_server(self, envelope: RpcMessage) -> None:
         log.warning(f"dropped a message from the server that is {wording.OVER_LIMIT}")
+        self._relay.match_id(envelope)
         if envelope.id is None:
             return
         if envelope.method:
