@@ -1,10 +1,14 @@
 import json
 import logging
+import subprocess
+import sys
 
+import pytest
 import structlog
 
 from loopstop.guard.records import Record
 from loopstop.guard.verdicts import Reason
+from loopstop.telemetry.line_queue import MAX_WAITING
 from loopstop.telemetry.log import configure_logging, log_decision
 from tests.provider import stubborn
 
@@ -76,3 +80,34 @@ def test_a_higher_level_silences_loggers_that_are_already_in_use(logged):
 async def test_a_closed_log_fails_no_request(logged, proxy, make_agent):
     logged.close()
     assert (await make_agent(proxy).run()).action == "pass"
+
+
+def logging_process(lines, first="pass"):
+    code = f"""if True:
+        import os, sys
+        from loopstop.telemetry.log import configure_logging, log
+        {first}
+        configure_logging()
+        for number in range({lines}):
+            log.info("counted", number=number)
+        print("done", flush=True)
+        sys.stdin.read()"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-c", code], **pipes)
+
+
+@pytest.mark.parametrize("first", ["pass", "os.set_blocking(2, False)"])
+def test_a_reader_that_pauses_holds_up_nothing_and_is_told_what_it_lost(first):
+    with logging_process(2 * MAX_WAITING, first) as process:
+        assert process.stdout.readline() == b"done\n"
+        *kept, last = map(json.loads, process.communicate()[1].splitlines())
+
+    numbers = [entry["number"] for entry in kept]
+    assert numbers == sorted(numbers) and len(numbers) >= MAX_WAITING
+    assert (last["event"], last["lines"]) == ("log_dropped", 2 * MAX_WAITING - len(kept))
+
+
+def test_a_log_that_is_never_read_does_not_keep_the_process_from_ending():
+    with logging_process(5_000) as process:
+        process.stdin.close()
+        assert process.wait(30) == 0

@@ -1,10 +1,14 @@
 """The log: lines for people on a terminal, and JSON Lines anywhere else."""
 
+import atexit
 import json
 import logging
+import os
+import stat
 import sys
 import traceback
 from datetime import UTC, datetime
+from functools import cache
 from typing import TextIO
 
 import msgspec
@@ -16,6 +20,7 @@ from loopstop.guard.history.steps import Judgment
 from loopstop.guard.records import Alert, Record
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
+from loopstop.telemetry.line_queue import LineQueue
 
 log = structlog.get_logger()
 
@@ -28,7 +33,7 @@ _TOO_LONG_FOR_A_LINE = frozenset({"turn", "session", "dialect", "run_tokens", "r
 def configure_logging(level: int = logging.INFO, stream: TextIO | None = None) -> None:
     """Send this process's log, and its libraries' warnings, to `stream` or else to standard error."""
     terminal = (stream or sys.stderr).isatty()
-    _output.level, _output.stream = level, stream
+    _output.level, _output.stream, _output.queue = level, stream, _queue_for(stream or sys.stderr)
     _output.render = _console_renderer() if terminal else _as_json
     structlog.configure(
         processors=_processors,
@@ -37,6 +42,26 @@ def configure_logging(level: int = logging.INFO, stream: TextIO | None = None) -
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], force=True)
+
+
+@atexit.register
+def flush_log() -> None:
+    """Wait for the lines that are not yet written, unless their reader has stopped reading."""
+    if _output.queue:
+        _output.queue.flush()
+
+
+def _queue_for(stream: TextIO) -> LineQueue | None:
+    """None for a file, which has no reader to wait for."""
+    try:
+        return None if stat.S_ISREG(os.fstat(stream.fileno()).st_mode) else _queue_at(stream.fileno())
+    except (OSError, ValueError):  # it is in memory, or closed
+        return None
+
+
+@cache
+def _queue_at(descriptor: int) -> LineQueue:
+    return LineQueue(descriptor, lambda count: log.warning("log_dropped", lines=count))
 
 
 def log_decision(record: Record) -> None:
@@ -150,6 +175,7 @@ class _Output:
     def __init__(self) -> None:
         self.level = logging.INFO
         self.stream: TextIO | None = None
+        self.queue: LineQueue | None = None
         self.render: Processor = _as_json
         self._levels = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
 
@@ -162,6 +188,9 @@ class _Output:
 
     def write(self, line: str) -> None:
         stream = self.stream or sys.stderr
+        if self.queue:
+            self.queue.put(f"{line}\n".encode(stream.encoding, "backslashreplace"))
+            return
         try:
             stream.write(line + "\n")
             stream.flush()

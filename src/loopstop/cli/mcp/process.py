@@ -18,7 +18,7 @@ from loopstop.config import Config, Options, load
 from loopstop.mcp.stdio.bridge import relay_stdio
 from loopstop.mcp.stdio.child import Child
 from loopstop.store import StoreError, check_sqlite_version
-from loopstop.telemetry.log import configure_logging
+from loopstop.telemetry.log import configure_logging, flush_log
 
 
 def run_server(arguments: Sequence[str], timeout: float | None, flags: Mapping[str, Any]) -> None:
@@ -32,7 +32,9 @@ def run_server(arguments: Sequence[str], timeout: float | None, flags: Mapping[s
         click.echo(f"loopstop: warning: calls will not be recorded. {error}", err=True)
     # Unlike epoll and kqueue, select takes any standard stream: a file and a terminal too.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
-    os._exit(loop.run_until_complete(_relay(arguments, config)))  # a store that hangs must not hold up the exit
+    status = loop.run_until_complete(_relay(arguments, config))
+    flush_log()
+    os._exit(status)  # a store that hangs must not hold up the exit
 
 
 def _open_standard_streams() -> None:

@@ -24,7 +24,7 @@ from loopstop.guard.policy import Limits
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.server import serving
-from loopstop.telemetry.log import configure_logging
+from loopstop.telemetry.log import configure_logging, flush_log
 
 DRAIN_SECONDS = 1  # short, because no client is left once the command has exited
 
@@ -81,6 +81,7 @@ async def _run(arguments: Sequence[str], redirection: Redirection, limits: Limit
         command_budget.started_at = time.monotonic()
         serving.raise_file_limit()  # only now, so that the command keeps its own
         status = await child.wait(limits.seconds + grace if limits.seconds and proxy.config.policy.enforce else None)
+    flush_log()
     for line in summary.lines():
         _say(line)
     if child.outlived:
