@@ -108,6 +108,28 @@ async def test_a_signal_is_passed_on(number):
     assert (await finish(process)).status == 128 + number
 
 
+@pytest.mark.parametrize("first", ["pass", "os.setpgid(0, 0)"])
+async def test_each_signal_arrives_once_however_it_is_sent(first):
+    code = f"""if True:
+        import os, signal, sys
+        {first}
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
+        print()
+        sys.stdin.read()"""
+    process = await start("run", *python(code), stdin=subprocess.PIPE)
+    await process.stdout.readline()
+
+    for send, number in [(os.killpg, 15), (os.kill, 15), (os.killpg, 2), (os.killpg, 2), (os.killpg, 1), (os.kill, 2)]:
+        await asyncio.sleep(0.2)
+        send(process.pid, number)
+        assert int(await process.stdout.readline()) == number
+    await asyncio.sleep(0.2)
+    process.stdin.close()
+
+    assert (await finish(process)).out == ""
+
+
 def test_the_command_has_the_terminal_and_gets_each_ctrl_c_once():
     code = """if True:
         import signal, sys, time

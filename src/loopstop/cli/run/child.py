@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from loopstop.cli.run.witness import Witness
 from loopstop.mcp.stdio.child import pass_signals_to, shell_status
 
-FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+SPREAD_SECONDS = 0.05  # some supervisors signal this process first, and then the others
 
 
 class AgentProcess:
@@ -17,17 +18,20 @@ class AgentProcess:
         self.outlived = False
         self._process: subprocess.Popen[bytes] | None = None
         self._pending_signal: int | None = None
+        self._witness: Witness | None = None  # while the command runs
+        self._due: set[int] = set()
         pass_signals_to(self._pass_on)
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         """Raises `OSError` if the command cannot be run."""
         self._process = subprocess.Popen(arguments, env=environment, close_fds=False)
+        self._witness = Witness()
         if self._pending_signal:
             self._process.send_signal(self._pending_signal)
 
     async def wait(self, seconds: float | None) -> int:
         """The exit status, as a shell gives it. After `seconds`, the command and all that it started are ended."""
-        assert self._process is not None
+        assert self._process and self._witness
         exited = asyncio.ensure_future(asyncio.to_thread(self._process.wait))
         await asyncio.wait([exited], timeout=seconds)
         if not exited.done():
@@ -35,19 +39,22 @@ class AgentProcess:
 
             self.outlived = True
             await end_tree(self._process.pid)
-        return shell_status(await exited)
+        status = await exited
+        self._witness.close()
+        self._witness = None
+        return shell_status(status)
 
     def _pass_on(self, number: int) -> None:
         if self._process is None:
             self._pending_signal = number
-        elif not (number in FROM_KEYBOARD and _has_terminal()):  # a second Ctrl-C makes many agents quit without saving
-            self._process.send_signal(number)
+        elif number not in self._due:
+            self._due.add(number)
+            asyncio.get_running_loop().call_later(SPREAD_SECONDS, self._send_unless_received, number)
 
-
-def _has_terminal() -> bool:
-    """Whether what is typed at a terminal goes to this process group, and so to the command by itself."""
-    try:
-        with open(os.ctermid(), "rb", buffering=0) as terminal:  # noqa: PTH123
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    def _send_unless_received(self, number: int) -> None:
+        """A signal to our group has reached the command by itself, and a second makes many agents quit unsaved."""
+        assert self._process is not None
+        self._due.remove(number)
+        with suppress(ProcessLookupError):
+            if self._witness and not (self._witness.has_had(number) and os.getpgid(self._process.pid) == os.getpgrp()):
+                self._process.send_signal(number)
