@@ -1,5 +1,6 @@
 """`replay` and `calibrate` on a user's own history."""
 
+import gzip
 import json
 import os
 import pty
@@ -228,7 +229,7 @@ def test_other_files_in_a_folder_are_skipped_quietly(folder, run):
     }
     for name, content in others.items():
         (folder / name).write_text(content)
-    (folder / "binary.json.gz").write_bytes(b"\x1f\x8b" + bytes(range(256)))
+    (folder / "._runs.json").write_bytes(b"\0\5\x16\7" + bytes(range(256)))
     (folder / "dangling.json").symlink_to("nowhere")
     (folder / "cycle").symlink_to(folder)
     os.mkfifo(folder / "pipe.jsonl")
@@ -248,6 +249,27 @@ def test_damage_to_a_file_of_ours_is_reported_in_a_folder_too(folder, run):
     assert (result.exit_code, "1 transcript" in result.stdout) == (1, True)
     assert "runs.jsonl:1: not JSON" in result.stderr
     assert "trajectory.json:" in result.stderr
+
+
+def test_each_file_in_a_folder_that_may_be_a_transcript_and_cannot_be_read_is_named(folder, run):
+    text = json.dumps(saved.chat(HEALTHY))
+    damaged = {
+        "cut.json.gz": gzip.compress(text.encode())[:-40],
+        "garbled.json.gz": b"\x1f\x8b" + bytes(range(256)),
+        "garbled.json.zst": b"\x28\xb5\x2f\xfd" + bytes(range(256)),
+        "cut.json": text[:-40].encode(),
+        "roles.json": text.replace('"assistant"', '"robot"').encode(),
+        "nested.json": f'{{"log": {text}}}'.encode(),
+        "wide.json.gz": gzip.compress(text.encode("utf-16")),
+        **{f"{name}.json": text.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")},
+    }
+    for name, content in (damaged | {"good.json": text.encode()}).items():
+        (folder / name).write_bytes(content)
+
+    result = run()
+
+    assert (result.exit_code, "1 transcript" in result.stdout) == (1, True)
+    assert [name for name in damaged if f"/{name}:" not in result.stderr] == []
 
 
 def test_a_folder_without_sessions_is_an_error(run):

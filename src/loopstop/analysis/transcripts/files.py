@@ -22,6 +22,7 @@ SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNOR
 
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(?:\.(?:gz|zst))?\Z", re.IGNORECASE)
 _GZIP_MAGIC, _ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_WIDE_TEXT = re.compile(rb"\xff\xfe|(\0\0)?\xfe\xff|\0{1,3}[\[{\s]|[\[{ ]\0")  # how JSON starts in UTF-16 or UTF-32
 
 
 class File(Struct, frozen=True):
@@ -77,15 +78,19 @@ def lines_in(path: Path, advance: Callable[[int], None]) -> Iterator[Iterator[by
 
 
 def problem_of(path: Path, error: Exception) -> UnreadablePart:
-    reason = getattr(error, "strerror", None)  # the system's, as opposed to a fault in the content
-    return UnreadablePart(str(path), reason or str(error), is_certain=bool(reason))
+    """Nothing shows that a file which cannot be read is of another kind, so this is reported in a folder too."""
+    return UnreadablePart(str(path), getattr(error, "strerror", None) or str(error), is_certain=True)
 
 
 def _lines(stream: io.BufferedIOBase) -> Iterator[bytes]:
-    while line := stream.readline(MAX_LINE_LENGTH + 1):
+    line = stream.readline(MAX_LINE_LENGTH + 1)
+    if _WIDE_TEXT.match(line):
+        raise OSError("this is UTF-16 or UTF-32; save it as UTF-8")
+    while line:
         if len(line) > MAX_LINE_LENGTH:
             raise OSError(f"a line is longer than {MAX_LINE_LENGTH >> 20} MB")
         yield line
+        line = stream.readline(MAX_LINE_LENGTH + 1)
 
 
 class _Counted(io.RawIOBase):

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from loopstop.analysis.recording import recording_of
 from loopstop.analysis.transcripts.base import Transcript, UnreadablePart
-from loopstop.analysis.transcripts.values import Value
+from loopstop.analysis.transcripts.values import Value, unreadable
 from loopstop.dialects import DIALECTS, codec
 from loopstop.dialects.base import TooDeepError, UnreadableError
 from loopstop.dialects.codec import ABSENT, Json, elements_of, fields_of, value_of
@@ -68,14 +68,14 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
         written = codec.encode(body | {"input" if dialect == "responses" else "messages": history})
         request = as_it_happened(DIALECTS[dialect](written))
     except TooDeepError:
-        return UnreadablePart(place, "nested too deeply")
+        return unreadable(place, "nested too deeply", value.json)
     except UnreadableError:
-        return UnreadablePart(place, _NO_CONVERSATION)
+        return unreadable(place, _NO_CONVERSATION, value.json)
     # A provider would have refused an unknown role. Here the message would silently drop out of the run.
     for number, speaker in enumerate(codec.read(_SPEAKERS, history) or (), 1):
         if speaker.role is not None and speaker.role not in _ROLES:
             cause = f'message {number} has the role "{speaker.role}"; expected {", ".join(_ROLES)}'
-            return UnreadablePart(place, cause)
+            return unreadable(place, cause, value.json)
     messages = [request.message(index) for index in range(len(request))]
     if all(message.role is Role.SYSTEM for message in messages):
         return UnreadablePart(place, _NO_CONVERSATION)

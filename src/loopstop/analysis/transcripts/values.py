@@ -1,5 +1,6 @@
 """Cuts a file into JSON values, and says where one is damaged."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -20,6 +21,7 @@ T = TypeVar("T")
 MAX_PROBLEMS = 20  # damaged lines that are named for one session's file; the rest are only counted
 
 _ANYTHING = Decoder(Raw)
+_TRANSCRIPT_MARK = re.compile(rb'"role"\s*:\s*"(?:system|developer|user|assistant)"|"ATIF-v|"session_meta"')
 
 
 class Value(Struct, frozen=True):
@@ -85,6 +87,11 @@ def values_in(lines: Iterator[bytes], name: str) -> Iterator[Value | UnreadableP
             yield _parsed(line, name, number)
 
 
+def unreadable(place: str, cause: str, data: bytes) -> UnreadablePart:
+    """`data` is what could not be read. It shows whether this was meant to be a transcript."""
+    return UnreadablePart(place, cause, is_certain=_TRANSCRIPT_MARK.search(data) is not None)
+
+
 def _is_blank(line: bytes) -> bool:
     return not line.startswith(b"{") and not line.strip().strip(BOM_UTF8)
 
@@ -103,9 +110,8 @@ def _parsed(data: bytes, name: str, number: int) -> Value | UnreadablePart:
             data = codec.mend(data)
             return Value(f"{name}:{number}", bytes(_ANYTHING.decode(data)))
     except RecursionError:
-        return UnreadablePart(f"{name}:{number}", "nested too deeply")
+        return unreadable(f"{name}:{number}", "nested too deeply", data)
     except msgspec.DecodeError as error:
         cause, _, offset = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
         number += data.rstrip().count(b"\n", 0, int(offset.rstrip(")") or len(data)))
-        is_trajectory = b'"ATIF-v' in data[:200]
-        return UnreadablePart(f"{name}:{number}", f"not JSON in UTF-8: {cause.lower()}", is_trajectory)
+        return unreadable(f"{name}:{number}", f"not JSON in UTF-8: {cause.lower()}", data)
