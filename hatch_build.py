@@ -30,12 +30,11 @@ _MACOS_BEFORE_14 = " or ".join(f"'Darwin Kernel Version {darwin}.' in platform_v
 EMBEDDER = [
     f"huggingface-hub>=2.9; {_ONNX}",
     f"numpy>=2.4; {_ONNX}",
-    f"onnxruntime>=1.19.2,<1.29; {_ONNX}",  # later ones are up to 22 MB larger
+    f"onnxruntime>=1.19.2; {_ONNX}",
     f"tokenizers>=0.23,<1; {_ONNX}",  # transformers, which the sentence-transformers extra brings, allows no later one
 ]
 FAISS = [
-    # 1.16 is 6 MB larger, and the guard uses only its plainest index.
-    f"faiss-cpu>=1.13,<1.16; {_CPU} and python_version < '3.16' and {_macos_from(14)}",
+    f"faiss-cpu>=1.13; {_CPU} and python_version < '3.16' and {_macos_from(14)}",
     # Without the upper bound, installers would try to compile 1.12 there.
     f"faiss-cpu>=1.10,<1.11; python_version < '3.14' and ({_MACOS_BEFORE_14})",
 ]
