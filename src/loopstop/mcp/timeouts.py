@@ -21,9 +21,10 @@ def is_own_wait(call: RpcMessage, response: RpcMessage) -> bool:
     Such an error states the limit or what was awaited. It blames no other party, and shows no other sign of an outage.
     """
     text = error_text_of(response).lower()
-    for argument in strings_in(arguments_of(call)):
-        if "://" not in argument:  # an address is another party, but "#connect" is only the caller's word
-            text = re.sub(rf"(?<!\w){re.escape(argument.lower())}(?!\w)", "", text) if 0 < len(argument) < 200 else text
+    for argument in map(str.lower, strings_in(arguments_of(call))):
+        # An address is another party, but "#connect" is only the caller's word.
+        if argument in text and "://" not in argument:
+            text = re.sub(rf"(?<!\w){re.escape(argument)}(?!\w)", "", text)
     blames_network = any(_TIMEOUT.search(line) and _NETWORK.search(line) for line in text.splitlines())
     if blames_network or not _OWN_LIMIT.search(text):
         return False
