@@ -151,6 +151,14 @@ async def test_sampling_is_no_loop(provider, proxy, make_agent, reply, workers):
     await asyncio.gather(*(sample(make_agent(proxy, headers=NAMED)) for _ in range(workers)))
 
 
+async def test_samples_that_differ_are_neither_a_loop_nor_one_long_run(provider, start_proxy, make_agent):
+    provider.script = lambda _: Reply(calls=[Call("read", {"page": len(provider.asked)})])
+    agent = make_agent(await start_proxy(policy={"run": {"rounds": 10}}), headers=NAMED)
+    for _ in range(70):
+        agent.history = []
+        assert (await agent.run("Invent a page number.", limit=1)).action == "pass"
+
+
 @pytest.mark.parametrize(("result", "ends"), [("Error: the token is revoked", True), ("4 jobs are waiting", False)])
 async def test_a_task_that_is_started_again_after_each_failure_ends(provider, proxy, make_agent, result, ends):
     provider.script = lambda asked: (

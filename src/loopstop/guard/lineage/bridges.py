@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text
-from loopstop.guard.history.fingerprints import encoded, without_text
+from loopstop.guard.history.fingerprints import encoded, fingerprint, without_text
 from loopstop.guard.history.sentences import REACH, ends_of, sentences_in, texts_in
 from loopstop.guard.history.steps import ATTACHMENT, Answer, Role
 from loopstop.guard.lineage.position import PAUSE, IncomingRequest, RunPosition
@@ -98,7 +98,8 @@ class Bridges:
             text_ends=ends_of(answer.text),
             was_summarised=bool(previous and (previous.bridge is Bridge.SUMMARY or previous.state.was_summarised)),
         )
-        if request.is_named and not position.side and (state.failed or self._may_be_resent(previous, finished)):
+        may_be_resent = not finished and self._may_be_resent(answer, previous)
+        if request.is_named and not position.side and (state.failed or may_be_resent):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
         is_asked = position.side or position.said or position.starts_task
@@ -114,9 +115,12 @@ class Bridges:
         state, quotes = self._as_step_to_rebuild(state, answer, previous)
         return state, keys + quotes
 
-    def _may_be_resent(self, previous: PreviousTurn | None, finished: bool) -> bool:
+    def _may_be_resent(self, answer: Answer, previous: PreviousTurn | None) -> bool:
+        """Whether the same request, sent again, would be a loop. If it gets different answers, it is being sampled."""
+        if previous and previous.bridge is Bridge.RESENT and previous.state.planned:
+            return list(map(fingerprint, answer.calls)) == list(map(fingerprint, previous.state.planned))
         is_repeated = previous and (previous.continuation is not Continuation.FIRST or previous.bridge)
-        return not finished and bool(is_repeated or not self._has_history)
+        return bool(is_repeated) or not self._has_history
 
     def _as_summary(self, state: TurnState, answer: Answer) -> tuple[TurnState, list[Key]]:
         """For an answer in the middle of a task, which the client may put in place of its history."""

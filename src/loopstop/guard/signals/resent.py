@@ -7,7 +7,7 @@ from loopstop.guard.progress.assessments import StepAssessment, StepKind
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
-MAX_RESENT = 32  # an evaluation that samples one request after another looks the same, so this is generous
+MAX_RESENT = 32  # sampling a prompt that always gets one answer looks the same, so this is generous
 
 
 class Resent(Signal):
