@@ -151,6 +151,39 @@ async def test_sampling_is_no_loop(provider, proxy, make_agent, reply, workers):
     await asyncio.gather(*(sample(make_agent(proxy, headers=NAMED)) for _ in range(workers)))
 
 
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("text", ["I will open it.", "I will open it, try {}.", ""])
+@pytest.mark.parametrize("keeps_all", [False, True])
+async def test_a_client_that_sends_each_answer_back_without_its_call_is_ended(
+    provider, proxy, make_agent, steps_before, text, keeps_all
+):
+    provider.script = lambda _: Reply(text.format(len(provider.asked)), [Call("read", {"page": len(provider.asked)})])
+    agent = make_agent(proxy)
+    agent.say("Open the calculator.")
+    await until_ended(agent.step, steps_before)
+    history = agent.history.copy()
+
+    async def attempt():
+        heard = await agent.step()
+        texts = [each.text for each in agent.heard[steps_before if keeps_all else -1 :]]
+        agent.history = [*history, *({"role": "assistant", "content": each} for each in texts)]
+        return heard
+
+    assert await until_ended(attempt, 20)
+    assert len({record.run for record in proxy.records}) == 1
+
+
+async def test_jobs_with_one_prompt_that_each_drop_a_call_once_are_no_loop(provider, proxy, make_agent):
+    provider.script = [Reply("I will open it.", [Call("read")])]
+    agent = make_agent(proxy)
+    for _ in range(20):
+        agent.history = []
+        await agent.run("Open the calculator.", limit=1)
+        agent.history[1:] = [{"role": "assistant", "content": "I will open it."}]
+        assert (await agent.run("Try again.", limit=1)).action == "pass"
+    assert len({record.session for record in proxy.records}) == 20
+
+
 async def test_samples_that_differ_are_neither_a_loop_nor_one_long_run(provider, start_proxy, make_agent):
     provider.script = lambda _: Reply(calls=[Call("read", {"page": len(provider.asked)})])
     agent = make_agent(await start_proxy(policy={"run": {"rounds": 10}}), headers=NAMED)

@@ -21,7 +21,7 @@ from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text
 from loopstop.guard.history.fingerprints import encoded, fingerprint, without_text
 from loopstop.guard.history.sentences import REACH, ends_of, sentences_in, texts_in
-from loopstop.guard.history.steps import ATTACHMENT, Answer, Role
+from loopstop.guard.history.steps import ATTACHMENT, Answer, Message, Role
 from loopstop.guard.lineage.position import PAUSE, IncomingRequest, RunPosition
 from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, TurnState
 from loopstop.guard.progress.words import packed, unpacked
@@ -49,6 +49,7 @@ class Key(Struct, frozen=True):
 
 
 LATEST, TASK = Key("latest"), Key("task")  # the driver adds the task's text to the digest of `TASK`
+WITHOUT_CALLS = "without calls"  # a kind of key, to which the driver adds the history before the last answer
 
 
 class Bridges:
@@ -67,6 +68,8 @@ class Bridges:
             quotes = [each for each in islice(self._counts, MAX_SENTENCES) if _size(each) >= shortest]
             keys += [self._key_for(each, repeated=False) for each in quotes]
             keys += [self._key_for(each, repeated=True) for each in quotes if self._counts[each] > 1]
+        if (answer := self._last_answer) and not answer.calls and self._request.traits.has_tools:
+            keys.append(_key_without_calls(answer.text))
         if self._request.is_named:
             keys += [TASK] if self._has_history else [TASK, LATEST]
         return keys
@@ -76,6 +79,8 @@ class Bridges:
         state, request, waited = previous.state, self._request, now - previous.run.last_at
         if waited < 0:  # the request began before that answer was given
             return None
+        if key.kind == WITHOUT_CALLS:
+            return Bridge.WITHOUT_CALLS if waited < RESEND_SECONDS else None
         if key == TASK:
             is_resent = state.request == request.identity and waited < RESEND_SECONDS
             if is_resent and (state.planned or state.run_state.state is State.STOPPED):
@@ -102,6 +107,8 @@ class Bridges:
         if request.is_named and not position.side and (state.failed or may_be_resent):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
+        if (answer.calls or state.failed) and not position.side and previous and self._has_lost_calls(previous):
+            keys.append(_key_without_calls(answer.text))
         is_asked = position.side or position.said or position.starts_task
         is_mid_task = position.steps and not position.between_tasks
         if is_mid_task and position.uses_tools and not answer.calls and is_asked:
@@ -121,6 +128,13 @@ class Bridges:
             return list(map(fingerprint, answer.calls)) == list(map(fingerprint, previous.state.planned))
         is_repeated = previous and (previous.continuation is not Continuation.FIRST or previous.bridge)
         return bool(is_repeated) or not self._has_history
+
+    def _has_lost_calls(self, previous: PreviousTurn) -> bool:
+        """Whether the request has the text of the answer that it continues, but not its calls."""
+        if previous.bridge or not previous.state.first_call:
+            return previous.bridge is Bridge.WITHOUT_CALLS
+        answer = self._last_answer
+        return answer is not None and not answer.calls and ends_of(answer.text) == previous.state.text_ends
 
     def _as_summary(self, state: TurnState, answer: Answer) -> tuple[TurnState, list[Key]]:
         """For an answer in the middle of a task, which the client may put in place of its history."""
@@ -209,6 +223,14 @@ class Bridges:
         return Key("repeated quote" if repeated else "quote", "\n".join([*start, sentence]))
 
     @cached_property
+    def _last_answer(self) -> Message | None:
+        """None if a result follows it, which shows that the client has run its calls."""
+        for message in reversed(self._request.messages):
+            if message.results or message.role is Role.ASSISTANT:
+                return None if message.results or self._request.chained else message
+        return None
+
+    @cached_property
     def _prompt(self) -> str:
         """All that the model read, as far as the request has it."""
         texts = [self._request.instructions()]
@@ -230,6 +252,10 @@ class Bridges:
         """Those sentences without what changes at every step: counters, clocks and screenshots."""
         sentences = map(encoded, islice(self._counts, MAX_SENTENCES))
         return {crc_hqx(ATTACHMENT.sub(b"", sentence).translate(None, _DIGITS), 0) for sentence in sentences}
+
+
+def _key_without_calls(text: str) -> Key:
+    return Key(WITHOUT_CALLS, str(ends_of(text)))
 
 
 def _longest(texts: Iterable[str]) -> Sequence[str]:

@@ -203,8 +203,10 @@ def _items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool)
             return []
         case Bridge.REBUILT:
             return [replace(limited_to(set(sentences_in(text)), Step(answer)), reply=text)]
-        case Bridge.RESENT:
-            return [Step(Answer(calls=without_text(answer.calls)), dropped=True)]
+        case Bridge.RESENT | Bridge.WITHOUT_CALLS:
+            return [
+                Step(Answer(calls=without_text(answer.calls)), dropped=True, lost_calls=bridge is not Bridge.RESENT)
+            ]
         case Bridge.RESTARTED:
             return [Task(text, Answer())]
 

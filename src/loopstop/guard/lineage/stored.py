@@ -124,6 +124,7 @@ class Bridge(Enum):
     SUMMARY = auto()  # it carries that answer as the summary of a compaction
     REBUILT = auto()  # its one message is the last request's, with that step added
     RESENT = auto()  # it is the last request again
+    WITHOUT_CALLS = auto()  # it is the last request again, with that answer's text in place of the one before
     RESTARTED = auto()  # it starts a task again that has just failed
 
 

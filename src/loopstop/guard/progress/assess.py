@@ -61,7 +61,7 @@ def assess_refusal(answer: Answer, number: int) -> StepAssessment:
 
 def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAssessment:
     if step.dropped:
-        return StepAssessment(number, *MEANINGS[StepKind.DROPPED], kind=StepKind.DROPPED)
+        return StepAssessment(number, *MEANINGS[StepKind.DROPPED], kind=StepKind.DROPPED, lost_calls=step.lost_calls)
     planned, thought = planned_in(step.answer)
     assessed = [_assess_call(call, result, step, policy, seen) for call, result in with_results(planned, step)]
     attempts, appraisals, calls, traces = zip(*assessed, strict=True)

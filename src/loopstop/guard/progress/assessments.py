@@ -127,6 +127,7 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     repetition: float = 0.0  # how much there was when that opinion was sought
     after_stop: bool = False  # for a task: the run before it was stopped
     reports_absence: bool = False  # its judgment only says that something was not there
+    lost_calls: bool = False  # see `Step.lost_calls`
 
     @property
     def is_step(self) -> bool:

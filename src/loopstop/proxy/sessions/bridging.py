@@ -7,7 +7,7 @@ from itertools import takewhile
 from loopstop.guard.history.conversation import user_text
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Role
-from loopstop.guard.lineage.bridges import TASK, Bridges, Key
+from loopstop.guard.lineage.bridges import TASK, WITHOUT_CALLS, Bridges, Key
 from loopstop.guard.lineage.stored import Bridge, PreviousTurn
 from loopstop.proxy.sessions.matching import AnswerMatcher, Match
 from loopstop.store import links, turns
@@ -48,7 +48,10 @@ class BridgeFinder:
 
     def _handle(self, key: Key) -> int:
         matcher = self._matcher
-        return digest(matcher.key, matcher.session + matcher.user, key.kind, self._task if key == TASK else key.quote)
+        text = self._task if key == TASK else key.quote
+        if key.kind == WITHOUT_CALLS:
+            text += str(matcher.history_before_last_answer())
+        return digest(matcher.key, matcher.session + matcher.user, key.kind, text)
 
     @cached_property
     def _task(self) -> str:

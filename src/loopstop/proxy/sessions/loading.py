@@ -126,8 +126,8 @@ class GuardedRequest:
         while True:
             match, matcher = await self._find_answer(tx), self.matcher
             incoming = self._incoming()
-            is_resent = match and matcher.name and match.link.continued == matcher.identity
-            if (not match or is_resent) and (bridged := await self.bridge_finder.find(tx, self.bridges, self.bill.at)):
+            is_free = match and match.link.continued <= UNCLAIMED  # otherwise a later answer may have been dropped
+            if not is_free and (bridged := await self.bridge_finder.find(tx, self.bridges, self.bill.at)):
                 self._own_detour = match.link.turn_state.detour if match else b""
                 match = self.match = bridged
                 incoming = self._incoming()

@@ -93,6 +93,13 @@ class AnswerMatcher:
         message = self.message(index - 1)
         return digest(message.text, *map(_TEXT, message.results))
 
+    def history_before_last_answer(self) -> int:
+        """A digest of all that precedes the assistant's last unbroken messages, however many those are."""
+        start = next((start for start, _ in self._answers()), 0)
+        while start and self.message(start - 1).role is Role.ASSISTANT:
+            start -= 1
+        return self._prefix(start)
+
     async def find(self, tx: Transaction) -> Match | None:
         if self.request.previous:
             link = await links.by_handle(tx, handle_of(self.key, self.request.previous))
