@@ -111,6 +111,16 @@ async def test_a_history_that_is_rebuilt_in_one_message_is_one_run(
     assert await until_ended(attempt, 40)
 
 
+async def test_a_rebuilt_history_with_long_answers_is_followed_from_page_to_page(provider, proxy, make_agent):
+    fields = {"evaluation": read(1)[:120], "memory": read(2)[:150], "goal": read(3)[:120]}
+    provider.script = [Reply(json.dumps({"thinking": read(4), **fields}))]
+    agent = make_agent(proxy, tools={}, response_format={"type": "json_object"})
+    for step in range(4):
+        agent.history, steps = [], "\n".join([*fields.values()] * step)
+        await agent.run(f"Find the date.\nHistory:\n{steps}\nPage:\n{read(step + 10)}")
+    assert len({record.run for record in proxy.records}) == 1
+
+
 async def test_a_batch_under_one_template_is_no_history(provider, proxy, make_agent):
     provider.script = [Reply("This review is clearly a positive one.")]
     agent = make_agent(proxy, tools={}, headers=NAMED)

@@ -96,7 +96,10 @@ async def test_a_sub_agent_that_begins_with_its_parents_history_has_its_own_run(
 
 
 async def test_a_rebuilt_history_that_quotes_only_short_fields_is_one_run(provider, proxy, make_agent):
-    provider.script = [Reply(json.dumps({"thought": f"{read(1)}. {read(2)}. {read(3)}.", "goal": "Retry"}))]
+    action = [{"evaluate": {"code": "document.querySelector('button').click()"}}]
+    provider.script = [
+        Reply(json.dumps({"thought": f"{read(1)}. {read(2)}. {read(3)}.", "goal": "Retry", "action": action}))
+    ]
     agents = {task: make_agent(proxy, tools={}, response_format={"type": "json_object"}) for task in ("Ann", "Bob")}
     for step in range(3):
         for task, agent in agents.items():

@@ -18,9 +18,13 @@ def sentences_in(text: str) -> list[str]:
 
 
 def texts_in(answer: Answer) -> list[str]:
-    """The answer's text and its calls' arguments. Each string in a JSON object is a text of its own."""
-    calls = [Call("", "", answer.text), *answer.calls]
-    return [text for call in calls for text in strings_in(arguments_of(call)) if text]
+    """The answer's text and its calls' arguments. Each field of a JSON object is a text of its own.
+
+    Nested values are left out if there is any other text: they spell out an action, which clients seldom quote.
+    """
+    objects = [arguments_of(call) for call in (Call("", "", answer.text), *answer.calls)]
+    fields = [value for each in objects for value in each.values() if value and isinstance(value, str)]
+    return fields or [text for each in objects for text in strings_in(each)]
 
 
 def ends_of(text: str) -> tuple[int, int]:

@@ -87,7 +87,7 @@ class Bridges:
                 return Bridge.RESENT
             return Bridge.RESTARTED if state.failed and not self._has_history and waited < PAUSE else None
         if state.is_summary:
-            has_summary = request.is_named or self._adds_long_text(state)
+            has_summary = request.is_named or _is_most_of_long_answer(self._added(state), state)
             return Bridge.SUMMARY if key.quote and request.traits.has_tools and has_summary else None
         return Bridge.REBUILT if waited < PAUSE and self._is_rebuilt(state, is_quoted=bool(key.quote)) else None
 
@@ -189,7 +189,7 @@ class Bridges:
             has_grown = request.size >= state.size + MIN_GROWTH
             return bool(added) or (is_established and is_quoted) or (kept == 1 and (has_grown or is_established))
         has_answer = is_established or 2 * _size(*added) > state.written_size
-        return (kept == 1 and has_answer) or self._adds_long_text(state)
+        return (kept == 1 and has_answer) or _is_most_of_long_answer(added, state)
 
     def _is_same_agent(self, state: TurnState) -> bool:
         """An agent may change its tools or its system prompt from step to step, but hardly both."""
@@ -200,12 +200,6 @@ class Bridges:
         """The sentences of the earlier answer that this request has more often than that answer's prompt had."""
         times = dict(state.written)
         return [sentence for sentence, count in self._counts.items() if count > times.get(_code(sentence), count)]
-
-    def _adds_long_text(self, state: TurnState) -> bool:
-        """Whether the request has most of a long answer, counting only sentences that were not in its prompt."""
-        own = {code for code, times in state.written if not times}
-        added = [sentence for sentence in self._counts if _code(sentence) in own]
-        return len(added) > 1 and _size(*added) >= max(LONG_TEXT, state.written_size // 2 + 1)
 
     def _own_sentences(self, answer: Answer) -> list[str]:
         """The longest of those that the model did not copy from its prompt."""
@@ -252,6 +246,10 @@ class Bridges:
         """Those sentences without what changes at every step: counters, clocks and screenshots."""
         sentences = map(encoded, islice(self._counts, MAX_SENTENCES))
         return {crc_hqx(ATTACHMENT.sub(b"", sentence).translate(None, _DIGITS), 0) for sentence in sentences}
+
+
+def _is_most_of_long_answer(sentences: Sequence[str], state: TurnState) -> bool:
+    return len(sentences) > 1 and _size(*sentences) >= max(LONG_TEXT, state.written_size // 2 + 1)
 
 
 def _key_without_calls(text: str) -> Key:

@@ -18,46 +18,48 @@ from loopstop.guard.spending.budgets import MAX_GAP
 from loopstop.guard.turn import RequestTraits
 from loopstop.guard.verdicts import BUDGET_REASONS, OPERATORS_STOP, Finding, Reason, State, Verdict
 
-MAX_STOPS = 3  # in a row, before a lineage gets errors: some frameworks never stop asking
-LOCK_SECONDS = 120.0  # after each of those stops, until one attempt gets through
+MAX_STOPS = 3  # in a row lock a lineage, so that it gets errors: some frameworks never stop asking
+LOCK_SECONDS = 120.0  # that the lock lasts after each such stop; then one attempt gets through
 PAUSE = 600.0  # seconds without a request that end a run which has no tool calls
 
 
 class IncomingRequest(Struct, frozen=True, kw_only=True):
+    """What the guard needs to know of a request, whatever its wire format."""
+
     messages: Sequence[Message]  # from the answer that it continues, or else from its start
-    history: Callable[[], Sequence[Message]]  # all of its messages, which takes longer
+    history: Callable[[], Sequence[Message]]  # decodes all of its messages, which is slower
     traits: RequestTraits
     size: int  # in bytes of text
     identity: int = 0  # see `TurnState.request`
     max_output: int | None = None  # its own limit in tokens, over all choices
-    is_side: bool = False  # it says so itself: it forbids tools, or asks for a summary
+    is_side: bool = False  # it shows that it is a side request: it forbids tools, or asks for a summary
     agent: int = 0  # a digest of the name that the client gives this sub-agent; 0 for its main agent
     setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools and output fields, and of its system prompt
     instructions: Callable[[], str] = str  # its system prompt
     user: int = 0  # a digest of the end user that it names, or 0
     answers_in_json: bool = False  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
-    may_be_copied: bool = True  # for the judge
+    may_be_copied: bool = True  # the judge may be sent a copy of it
     rescue_model: Callable[[], RescueModel | None] = lambda: None
     is_named: bool = False  # the client names its session
 
 
 class RunPosition(Struct, frozen=True):
-    """The defaults are those of a lineage's first request."""
+    """Where a request stands in its run. The defaults are those of a lineage's first request."""
 
     session: StoredSession
     run: StoredRun
-    items: list[Task | Step]  # not yet in the evidence
+    items: list[Task | Step]  # the tasks and steps that it brings, which are not yet in the evidence
     uses_tools: bool
-    said: str  # the message from the user's side that it ends with, unless that is a task in `items`
+    said: str  # the person's message at its end, unless that is a task in `items`
     side: bool  # the client wants a summary, a title or the like, and no step of the agent
-    is_branch: bool  # it is taken for a side request only because it branches off with a message of its own
-    claims: bool  # it may become the request that continues the answer before it
-    verdict: Verdict | None  # of an operator, or of the lock
+    is_branch: bool  # it counts as a side request only because it adds a message to an earlier history
+    claims: bool  # it takes the previous answer for its own, so that any other request from there is a fork
+    verdict: Verdict | None  # a stop by an operator, or by the lock
     run_state: RunState = RunState()
-    fresh: bool = True  # the evidence starts with `items`
+    fresh: bool = True  # the evidence starts anew with `items`
     earlier_steps: int = 0  # of the run, before `items`
-    gap: float = 0.0  # seconds since the run's last answer, as far as they count
+    gap: float = 0.0  # seconds since the run's last answer that count towards its time limit
     is_chat: bool = False  # it has no tools, and a person's message follows an answer that has no action
     between_tasks: bool = False  # it is a side request after the run's last answer
     after_stop: bool = False  # the turn before it was stopped
@@ -85,11 +87,14 @@ def locate(
     *,
     sent_back: bool = False,
 ) -> RunPosition:
-    """`new_run` is the id for a run that this starts. `sent_back` says that its user message is no new task."""
+    """The request's position. If it starts a run, that gets the id `new_run`.
+
+    `sent_back` says that its user message only tells the agent to go on, and is no new task.
+    """
     before, bridge = (previous.state, previous.bridge) if previous else (TurnState(), None)
     messages = request.messages
     uses_tools = before.uses_tools or request.traits.has_tools or any(message.calls for message in messages)
-    items = _items(messages, bridge, uses_tools)
+    items = _new_items(messages, bridge, uses_tools)
     if sent_back:
         items = [item.as_step() if isinstance(item, Task) else item for item in items]
     said = "" if bridge or (items and isinstance(items[0], Task)) else persons_words(messages)
@@ -105,36 +110,39 @@ def locate(
         position = replace(position, items=[Task(messages[-1].text or user_text(messages))], claims=False)
     elif previous:
         waited = now - previous.run.last_at
-        position = _in_lineage(position, previous, policy, waited)
+        position = _with_stops(position, previous, policy, waited)
         is_over = previous.run.resumed or (not uses_tools and waited >= PAUSE)
         if side and not is_over:
-            position = _beside_run(position, request, previous, waited)
+            position = _place_side_request(position, request, previous, waited)
         else:
-            position = _in_run(position, request, previous, waited, is_over=is_over)
+            position = _place_in_run(position, request, previous, waited, is_over=is_over)
     return replace(position, steps=position.earlier_steps + sum(isinstance(item, Step) for item in position.items))
 
 
-def _in_lineage(position: RunPosition, previous: PreviousTurn, policy: Policy, waited: float) -> RunPosition:
-    """Adds what does not depend on the run: the state that the request finds, and the lock."""
+def _with_stops(position: RunPosition, previous: PreviousTurn, policy: Policy, waited: float) -> RunPosition:
+    """Adds what the lineage carries from run to run: the state after its last turn, its stops and the lock."""
     before, run = previous.state, previous.run
     run_state = _run_state(previous, policy, bool(position.said) and not position.uses_tools)
     after_stop = run_state.state is State.STOPPED and not run.resumed
     is_forgiven = run.resumed or run.last_at < position.session.resumed_at
     stops = 0 if is_forgiven else before.stops + (after_stop and before.enforced)
     locked = after_stop and stops >= MAX_STOPS and waited < LOCK_SECONDS
-    verdict = position.verdict or (_lock(run.reason, stops) if locked else None)
+    verdict = position.verdict or (_lock_verdict(run.reason, stops) if locked else None)
     return replace(position, run_state=run_state, after_stop=after_stop, stops=stops, locked=locked, verdict=verdict)
 
 
-def _in_run(
+def _place_in_run(
     position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float, *, is_over: bool
 ) -> RunPosition:
-    """In a new run, in a fork or in the same run. `is_over` says that a long pause or a resume has ended that."""
+    """Places the request in a new run, in a fork or in the previous turn's run.
+
+    `is_over` says that a long pause or an operator's resume has ended the previous run.
+    """
     before, items, said, starts_task = previous.state, position.items, position.said, position.starts_task
     fresh = is_over or (starts_task and waited >= PAUSE)
     if not starts_task:
         if before.enforced and before.run_state.state is State.STOPPED and not said:
-            items = items[1:]  # the answer that ended the run is no step, whatever a framework replies to it
+            items = items[1:]  # our closing answer is no step, whatever a framework replies to it
         is_reopened = position.after_stop and before.enforced and (said or previous.bridge)
         if is_reopened or (not position.uses_tools and waited >= PAUSE):
             items, starts_task = [Task(said or opening_of(request.history()))], True
@@ -149,10 +157,14 @@ def _in_run(
         return replace(position, items=items, fresh=False, run=run, earlier_steps=previous.step)
     if len(items) == 1 and isinstance(items[0], Step) and previous.continuation is Continuation.FIRST:
         items = [replace(items[0], seconds=max(waited, 0.0))]
-    return replace(position, items=items, fresh=False, run=previous.run, earlier_steps=previous.step, gap=_gap(waited))
+    return replace(
+        position, items=items, fresh=False, run=previous.run, earlier_steps=previous.step, gap=_counted_gap(waited)
+    )
 
 
-def _beside_run(position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float) -> RunPosition:
+def _place_side_request(
+    position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float
+) -> RunPosition:
     """A side request is charged to the run. Its own words are no task and no evidence."""
     steps = [item for item in position.items if isinstance(item, Step)]
     has_ended = position.starts_task or (request.traits.has_tools and not any(step.results for step in steps))
@@ -168,30 +180,31 @@ def _beside_run(position: RunPosition, request: IncomingRequest, previous: Previ
         ],
         fresh=False,
         earlier_steps=previous.step,
-        gap=_gap(waited) if is_latest else 0.0,
+        gap=_counted_gap(waited) if is_latest else 0.0,
         between_tasks=between_tasks,
-        stops=position.stops if position.locked else previous.state.stops,  # the next task counts the last stop
+        stops=position.stops if position.locked else previous.state.stops,  # the next task adds the latest stop
     )
 
 
-def _gap(waited: float) -> float:
+def _counted_gap(waited: float) -> float:
     return min(max(waited, 0.0), MAX_GAP)
 
 
 def _is_branch(request: IncomingRequest, previous: PreviousTurn | None, said: str) -> bool:
-    """Coding agents ask for a summary on a copy of an earlier history, with the tools kept for the sake of the cache.
+    """Whether the request adds a message to an earlier history, which is how coding agents ask for a summary.
 
-    If a later request continues the answer, it was a fork after all.
+    They keep the tools for the sake of the cache. If a later request continues the answer, it was a fork after all.
     """
     if not (previous and previous.continuation is Continuation.FORK and said and request.is_named):
         return False
     return previous.state.agent == request.agent and any(message.results for message in request.messages)
 
 
-def _items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool) -> list[Task | Step]:
-    """Over a bridge, the first message is the answer that the history lacks.
+def _new_items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool) -> list[Task | Step]:
+    """The tasks and steps that the request brings.
 
-    That answer may be a stranger's, so the items get only those of its sentences that the request itself has.
+    Over a bridge, the first message is the answer that the history lacks. It may be a stranger's, so the items get
+    only those of its sentences that the request itself has.
     """
     if bridge is None and messages and messages[0].is_summary and not user_text(messages):
         return []
@@ -204,16 +217,16 @@ def _items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool)
         case Bridge.REBUILT:
             return [replace(limited_to(set(sentences_in(text)), Step(answer)), reply=text)]
         case Bridge.RESENT | Bridge.WITHOUT_CALLS:
-            return [
-                Step(Answer(calls=without_text(answer.calls)), dropped=True, lost_calls=bridge is not Bridge.RESENT)
-            ]
+            calls = without_text(answer.calls)
+            return [Step(Answer(calls=calls), dropped=True, lost_calls=bridge is Bridge.WITHOUT_CALLS)]
         case Bridge.RESTARTED:
             return [Task(text, Answer())]
 
 
 def _run_state(previous: PreviousTurn, policy: Policy, chatting: bool) -> RunState:
+    """The state in which the request finds its run."""
     run, run_state = previous.run, previous.state.run_state
-    # An error leaves no answer to link to, so the run has the last word on whether it was stopped.
+    # A stop that was sent as an error leaves no turn to link to, so only the run's own row shows it.
     if run.state is State.STOPPED and previous.continuation is not Continuation.FORK:
         run_state = replace(run_state, state=State.STOPPED, reason=run.reason, finding=run.finding)
     # A stop lapses when the policy changes between observing and enforcing. A budget's stop of a chat lapses with each
@@ -222,7 +235,7 @@ def _run_state(previous: PreviousTurn, policy: Policy, chatting: bool) -> RunSta
     return RunState(contract=run_state.contract) if lapsed and run_state.state is State.STOPPED else run_state
 
 
-def _lock(reason: Reason, stops: int) -> Verdict:
+def _lock_verdict(reason: Reason, stops: int) -> Verdict:
     template = "This agent was stopped {stops} times in a row, and must wait {seconds:g} seconds after the last stop."
     finding = Finding(template, {"stops": stops, "seconds": LOCK_SECONDS})
     return Verdict(reason or Reason.LOOP, State.STOPPED, finding, is_final=True)
