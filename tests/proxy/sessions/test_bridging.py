@@ -121,6 +121,15 @@ async def test_a_rebuilt_history_with_long_answers_is_followed_from_page_to_page
     assert len({record.run for record in proxy.records}) == 1
 
 
+async def test_a_rebuilt_history_is_followed_once_it_has_steps_whatever_comes_after_them(provider, proxy, make_agent):
+    provider.script = [Reply(json.dumps({"goal": "Look again"}))]
+    agent = make_agent(proxy, tools={}, response_format={"type": "json_object"})
+    for step, name in enumerate(["Ann"] * 4 + ["Bob"]):
+        agent.history, steps, page = [], "Look again\nClicked it.\n" * step, read(max(step, 1))
+        await agent.run(f"Use the browser. Be brief. Find {name}.\nHistory:\n{steps}Page:\n{page}")
+    assert [record.run == proxy.records[0].run for record in proxy.records] == [True] * 4 + [False]
+
+
 async def test_a_batch_under_one_template_is_no_history(provider, proxy, make_agent):
     provider.script = [Reply("This review is clearly a positive one.")]
     agent = make_agent(proxy, tools={}, headers=NAMED)

@@ -161,11 +161,14 @@ class Bridges:
             keys.append(LATEST)
         # The longest of several texts is often the model's thoughts, which clients leave out.
         thoughts = set(sentences_in(max(texts, key=len))) if len(texts) > 1 else set()
+        if previous and previous.bridge is Bridge.REBUILT:
+            end = max((self._text.rfind(each) + len(each) for each in self._added(previous.state)), default=0)
+            history = (end, _code(self._text[:end])) if end else None
+            state = replace(state, rebuilt=previous.state.rebuilt + 1, rebuilt_history=history)
         return replace(
             state,
             action=without_text(planned_in(answer)[0]),
             sentences=packed(self._codes),
-            rebuilt=previous.state.rebuilt + 1 if previous and previous.bridge is Bridge.REBUILT else 0,
             setup=request.setup(),
             written=tuple((_code(sentence), count) for sentence, count in times.items()),
             written_size=_size(*(sentence for sentence in times if sentence not in thoughts)),
@@ -189,7 +192,14 @@ class Bridges:
             has_grown = request.size >= state.size + MIN_GROWTH
             return bool(added) or (is_established and is_quoted) or (kept == 1 and (has_grown or is_established))
         has_answer = is_established or 2 * _size(*added) > state.written_size
-        return (kept == 1 and has_answer) or _is_most_of_long_answer(added, state)
+        return (has_answer and (kept == 1 or self._has_history_of(state))) or _is_most_of_long_answer(added, state)
+
+    def _has_history_of(self, state: TurnState) -> bool:
+        """Whether the request begins as the earlier one did, up to the end of the steps that that one quoted."""
+        if not state.rebuilt_history:
+            return False
+        length, code = state.rebuilt_history
+        return _code(self._text[:length]) == code
 
     def _is_same_agent(self, state: TurnState) -> bool:
         """An agent may change its tools or its system prompt from step to step, but hardly both."""
@@ -266,5 +276,5 @@ def _size(*texts: str) -> int:
     return len(encoded("".join(texts)))
 
 
-def _code(sentence: str) -> int:
-    return crc32(encoded(sentence))
+def _code(text: str) -> int:
+    return crc32(encoded(text))

@@ -108,6 +108,7 @@ class TurnState(Struct, frozen=True, array_like=True):
     written: tuple[tuple[int, int], ...] = ()  # digests of its answer's sentences, each with its count in the prompt
     written_size: int = 0  # in bytes, of those that a client would quote
     was_summarised: bool = False  # a summary has replaced the history, at this turn or before
+    rebuilt_history: tuple[int, int] | None = None  # the length and digest of its text, up to the last answer quoted
 
 
 class Continuation(Enum):
