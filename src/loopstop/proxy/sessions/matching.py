@@ -128,7 +128,8 @@ class AnswerMatcher:
         """Where the conversation's notices stand in this history. Those whose place is gone are dropped."""
         link, at = match.link, match.index
         positions = link.turn_state.notice_positions
-        if match.is_guess and not self.name:  # a notice names the calls that it is about
+        # A notice names the tools of earlier steps, so it stays only if those steps are known to be this request's.
+        if match.is_guess and not self.name and (at is None or self._prefix(at) != link.prefix):
             positions = tuple(placement for placement in positions if placement.by_rescue)
         if not positions or (at is None and match.bridge is Bridge.RESENT):
             return positions
