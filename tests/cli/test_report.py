@@ -5,6 +5,9 @@ import time
 from click.testing import CliRunner
 
 from loopstop.cli import main
+from loopstop.config import Options, load
+from loopstop.store.retention import prune
+from tests.commands import loopstop
 from tests.past import DAY, add_run
 from tests.provider import stubborn
 
@@ -78,3 +81,13 @@ async def test_the_report_totals_what_enforcing_would_have_saved(store, db):
         ("ci", 1, 0),
         ("research", 1, 1),
     ]
+
+
+async def test_a_period_longer_than_the_retention_has_all_its_spend_and_says_that_runs_are_gone(db, store):
+    await add_run(store, ago=50 * DAY)
+    await prune(store, load(Options()), time.time())
+
+    long, short = [(await loopstop("report", "--db", db, "--days", days)).out for days in ("60", "7")]
+
+    assert "3 rounds" in long and "Spend covers the whole period" in long
+    assert "Spend covers" not in short

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from loopstop.store import StoreError, open_store, schema
+from loopstop.store.base import StatementError
 
 ADD = "INSERT INTO key_days (key, day, tokens) VALUES (?, 'today', ?)"
 COUNT = f"{ADD} ON CONFLICT (key, day) DO UPDATE SET tokens = key_days.tokens + excluded.tokens RETURNING tokens"
@@ -62,7 +63,7 @@ async def test_a_failing_write_is_undone_and_takes_no_other_with_it(store):
     writes = [run(COUNT, "a", 1), mistaken, run(COUNT, "a", 1), refused, run(ADD, "huge", 2**70), run(COUNT, "a", 1)]
     outcomes = await asyncio.gather(*map(store.write, writes), return_exceptions=True)
 
-    assert [type(outcome) for outcome in outcomes] == [list, ValueError, list, StoreError, StoreError, list]
+    assert [type(outcome) for outcome in outcomes] == [list, ValueError, list, StatementError, StatementError, list]
     assert await store.read("SELECT key, tokens FROM key_days") == [("a", 3)]
     assert store.problem == ""
 
@@ -104,6 +105,7 @@ async def test_writes_that_lock_in_opposite_orders_both_succeed(store):
 COUNTING_PROCESS = """
 import asyncio, sys
 from loopstop.store import open_store
+from loopstop.store.base import StatementError
 
 async def count(transaction):
     await transaction.lock(7)

@@ -10,7 +10,7 @@ from loopstop.store.retention import prune
 from tests.past import DAY, TOKENS, add_run, insert, sha256
 
 OLD = 70 * DAY
-TABLES = ("sessions", "runs", "turns", "handles", "plan_trace", "key_days", "reservations", "breakers")
+TABLES = ("sessions", "runs", "turns", "handles", "plan_trace", "reservations", "breakers")
 
 
 def config(**settings):
@@ -48,14 +48,14 @@ async def test_a_living_session_keeps_its_old_turns_but_not_their_text(store):
     assert [bool(each) for each in excerpts] == [False] * 3 + [True] * 3
 
 
-async def test_this_months_spend_outlasts_a_short_retention(store):
+async def test_daily_totals_are_kept_for_good(store):
     now = time.mktime((2031, 3, 20, 12, 0, 0, 0, 0, 0))
-    days = [{"key": "k", "day": day} for day in ("2031-02-28", "2031-03-01", day_of(now))]
+    days = [{"key": "k", "day": day} for day in ("2021-02-28", day_of(now))]
     await store.write(lambda tx: insert(tx, "key_days", *days))
 
     await prune(store, config(retention="1d"), now)
 
-    assert [row[0] for row in await store.read("SELECT day FROM key_days ORDER BY day")] == ["2031-03-01", day_of(now)]
+    assert [row[0] for row in await store.read("SELECT day FROM key_days ORDER BY day")] == ["2021-02-28", day_of(now)]
 
 
 async def test_a_named_session_keeps_what_it_has_spent_of_its_budget(store):

@@ -75,6 +75,8 @@ UPSTREAM: dict[str, Shape] = {
 PRICE: dict[str, Shape] = {
     **dict.fromkeys(("input", "output", "reasoning"), dollars),
     **dict.fromkeys(("cache_read", "cache_write", "cache_write_hour", "cache_write_12h"), dollars),
+    **dict.fromkeys(("input_audio", "input_image", "input_video", "output_audio"), dollars),
+    **dict.fromkeys(("cache_read_audio", "cache_read_image"), dollars),
     "same_as": text,
     "multipliers": values.multipliers,
 }

@@ -72,6 +72,12 @@ class Price(Struct, frozen=True):
     cache_write_hour: int | None = None
     cache_write_12h: int | None = None
     reasoning: int | None = None
+    input_audio: int | None = None
+    input_image: int | None = None
+    input_video: int | None = None
+    output_audio: int | None = None
+    cache_read_audio: int | None = None
+    cache_read_image: int | None = None
     same_as: str | None = None  # a model with a published price, instead of the figures; empty for the model itself
     multipliers: Mapping[str, Decimal] = {}  # by the name of a service tier, a speed or a region
 

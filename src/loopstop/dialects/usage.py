@@ -1,13 +1,21 @@
 """Usage as providers report it, in OpenAI's two shapes and in Anthropic's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from loopstop.dialects.codec import Json, count, mapping, mappings, string
-from loopstop.guard.spending.spend import DOLLAR, UNSPECIFIED, Service, Usage, money_of
+from msgspec.structs import replace
 
-_MAX_DOLLARS = 10**6  # beyond it a reported cost is nonsense, and would overflow the store
+from loopstop.dialects.codec import Json, count, mapping, mappings, string
+from loopstop.guard.spending.spend import DOLLAR, MAX_MONEY, UNSPECIFIED, Service, Usage, money_of
+
+# LiteLLM gives the cost of a plain answer in a header, and that of a stream in its usage if the request asks for it.
+ASK_FOR_COST = (b"x-litellm-include-cost-in-streaming-usage", b"true")
+GATEWAY_HEADER = b"x-litellm-call-id"
+_COST_HEADER = b"x-litellm-response-cost"
+
+_MEDIA = {"audio": "audio_tokens", "image": "image_tokens", "video": "video_tokens"}
 _SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
 
 
@@ -32,7 +40,8 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
         return None
     # xAI and Gemini count reasoning in the total alone.
     output = max(output, total - input_)
-    inputs = usage | mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    inputs = usage | mapping(details or usage.get("input_token_details"))
     outputs = usage | mapping(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
     read = _first(inputs, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "num_cached_tokens")
     read = min(read, input_)
@@ -40,7 +49,23 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
     hour, reasoning = written and min(_hour_writes(usage), written), min(_first(outputs, "reasoning_tokens"), output)
     long = count(mapping(inputs.get("cache_write_tokens_details")).get("ttl_12h_tokens"))
     long, service = long and min(long, written - hour), service_in(({"service_tier": service_tier} | usage).get)
-    return Usage(input_, output, read, written, hour, reasoning, _money(usage), cache_write_12h=long, service=service)
+    media = _media(inputs, outputs, input_ - read - written, read, output - reasoning)
+    return Usage(input_, output, read, written, hour, reasoning, _money(usage), False, long, service, media)
+
+
+def _media(inputs: Json, outputs: Json, fresh: int, read: int, output: int) -> tuple[tuple[str, int], ...]:
+    """Where the provider does not say what it read from its cache, that is taken to be text as far as it can be."""
+    media = []
+    for medium, name in _MEDIA.items():
+        if tokens := _first(inputs, name):
+            known = _first(mapping(inputs.get("cached_tokens_details")), name)
+            cached = min(max(known, tokens - fresh), tokens, read)
+            uncached = min(tokens - cached, fresh)
+            media += [(f"input_{medium}", uncached), (f"cache_read_{medium}", cached)]
+            fresh, read = fresh - uncached, read - cached
+    if spoken := _first(outputs, "audio_tokens"):
+        media.append(("output_audio", min(spoken, output)))
+    return tuple(media)
 
 
 def anthropic_usage(usage: Json) -> Usage | None:
@@ -56,7 +81,25 @@ def anthropic_usage(usage: Json) -> Usage | None:
         return None
     hour = written and min(max(sum(map(_hour_writes, parts)), _hour_writes(usage)), written)
     reasoning = min(_first(mapping(usage.get("output_tokens_details")), "thinking_tokens"), output)
-    return Usage(input_, output, read, written, hour, reasoning, _money(usage), service=service_in(usage.get))
+    whole = Usage(input_, output, read, written, hour, reasoning, _money(usage), service=service_in(usage.get))
+    return replace(whole, other_models=_other_models(parts)) if parts else whole
+
+
+def _other_models(iterations: Iterable[Json]) -> tuple[tuple[str, Usage], ...]:
+    """A plain message is the requested model's own, unless the provider fell back on another."""
+    fell_back = any(each.get("type") == "fallback_message" for each in iterations)
+    others = (each for each in iterations if fell_back or each.get("type") != "message")
+    named = ((string(each.get("model")), anthropic_usage(each | {"iterations": None})) for each in others)
+    return tuple((model, usage) for model, usage in named if model and usage)
+
+
+def cost_in(headers: Iterable[tuple[bytes, bytes]]) -> int | None:
+    """The money that a gateway reports beside a plain answer. It may report 0 for a model whose price it lacks."""
+    for name, value in headers:
+        if name == _COST_HEADER:
+            with suppress(ValueError):
+                return _dollars(float(value)) or None
+    return None
 
 
 def never_zero(usage: Usage) -> tuple[int, int]:
@@ -79,7 +122,8 @@ def _money(usage: Json) -> int | None:
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks * DOLLAR // 10**10
     if (cost := usage.get("cost")) is None:
-        return None
+        # As DeepInfra and Pydantic's gateway name it.
+        return _dollars(usage.get("estimated_cost") or mapping(usage.get("pydantic_ai_gateway")).get("cost_estimate"))
     money = _dollars(cost.get("total_cost") if type(cost) is dict else cost)
     if money is None or not usage.get("is_byok"):
         return money
@@ -89,6 +133,6 @@ def _money(usage: Json) -> int | None:
 
 
 def _dollars(cost: Any) -> int | None:
-    if type(cost) in (int, float) and 0 <= cost < _MAX_DOLLARS:
+    if type(cost) in (int, float) and 0 <= cost * DOLLAR <= MAX_MONEY:
         return money_of(Decimal(repr(cost)))
     return None

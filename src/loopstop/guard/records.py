@@ -64,6 +64,7 @@ class Record(Struct, frozen=True, kw_only=True):
     is_subagent: bool = False  # the client says so
     heard_of: tuple[int, ...] = ()  # the stopped runs whose last answer came back to this one, as a sub-agent's does
     notional: bool = False  # a subscription pays, so its money is only what the tokens would have cost
+    paid_money: int = 0  # of `spend`, what went on a key that the proxy holds, which is never notional
     step: int = 0  # how many steps the run had behind it
     state: State = State.HEALTHY
     action: Action = Action.PASS
@@ -87,6 +88,10 @@ class Record(Struct, frozen=True, kw_only=True):
     status: int = 200
     degraded: bool = False  # decided without embeddings
     added_seconds: float = 0.0  # from the request's last byte until it was sent on
+
+    @property
+    def notional_money(self) -> int:
+        return max(self.spend.money - self.paid_money, 0) if self.notional else 0
 
 
 class AlertKind(StrEnum):

@@ -10,6 +10,7 @@ from loopstop.embeddings.embedder import Embedder
 from loopstop.guard.records import Failure, Record
 from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.billing.ledger import Ledger
+from loopstop.proxy.billing.unlisted import UnlistedPrices
 from loopstop.proxy.http.cancellation import CancelScope, Cause, InterruptError
 from loopstop.proxy.http.rejections import Rejections
 from loopstop.proxy.http.replies import Headers, UpstreamError
@@ -34,6 +35,7 @@ class Services(Struct, frozen=True):
     publish: Callable[[Record], None]
     command_budget: CommandBudget | None
     rejections: Rejections = field(default_factory=Rejections)
+    unlisted: UnlistedPrices = field(default_factory=UnlistedPrices)
 
 
 class ErrorResponse(Struct, frozen=True):

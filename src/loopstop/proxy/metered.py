@@ -1,13 +1,11 @@
 """Requests that can cost money but are not guarded, such as embeddings. They pass unchanged, and are charged."""
 
-import time
 from functools import partial
 
 from msgspec.structs import replace
 
 from loopstop import frameworks
 from loopstop.dialects import request_type
-from loopstop.dialects.base import Reader
 from loopstop.dialects.metered.paths import PathKind, is_compaction, may_stream_unannounced
 from loopstop.dialects.metered.reader import reader_for
 from loopstop.dialects.metered.request import MeteredRequest, read_request
@@ -31,7 +29,6 @@ from loopstop.proxy.rounds import Round
 from loopstop.proxy.routing.keys import DeniedError
 from loopstop.proxy.sessions.compaction import link_compaction
 from loopstop.proxy.sessions.matching import session_id
-from loopstop.store import coverage
 from loopstop.store.coverage import Gap
 from loopstop.telemetry.log import log_gap
 
@@ -41,10 +38,12 @@ async def relay_metered(context: RequestContext, path_kind: PathKind, sent: Body
     path, request = context.path, read_request(path_kind, context.path, plain)
     # A conversation that could not be read gets the provider's own error.
     needs_price = bool(request.model) if request_type(path) else path_kind is not PathKind.UNKNOWN
-    bill = Bill(context, request.model, request.service, needs_price=needs_price)
+    bill = Bill(context, request.model, request.service)
+    if needs_price:
+        await bill.require_price(may_try=path_kind in (PathKind.EMBEDDING, PathKind.TEXT) or bill.asks_for_cost)
     if name := context.session_name:
         bill.payer = replace(bill.payer, session=StoredSession(session_id(context.caller.key, name), name))
-    asked, refusal, failure = Round(context, request.prompt), None, None
+    asked, refusal, failure = Round(context, request.prompt, held_whole=bool(bill.trial)), None, None
     try:
         with context.cancel_scope:
             if refusal := binding(await _reserve(bill, path_kind, request), context.caller.policy):
@@ -57,23 +56,31 @@ async def relay_metered(context: RequestContext, path_kind: PathKind, sent: Body
                 await pass_on(context, sent)
     except (DeniedError, UpstreamError, InterruptError) as raised:
         failure = error_response(raised, answering=asked.reader is not None or context.response.begun)
+    except BaseException:
+        bill.close()
+        raise
+    if asked.reader and not request.model:
+        bill.price_as(asked.reader.model)
+    rest, usage = asked.rest(), _usage(asked, path_kind, request, path)
+    try:
+        bill.add_round(usage)
+        if asked.is_whole:
+            bill.require_cost()
+    except DeniedError as denied:
+        failure = error_response(denied)
     finally:
         bill.close()
-    if asked.reader and not request.model:
-        _price_by_answer(bill, asked.reader)
-    rest, usage = asked.rest(), _usage(asked, path_kind, request, path)
-    bill.add_round(usage)
     status = failure.status if failure else context.response.status
     cause = failure.failure if failure else Failure.UPSTREAM_STATUS if status >= 300 else Failure.NONE
     record = bill.record(dialect="other", spend=bill.spend(), status=status, failure=cause)
     if refusal:
         record = replace(record, action=Action.STOP, reason=refusal.reason, finding=str(refusal.finding))
     write = partial(link_compaction, context, plain, rest) if asked.reader and is_compaction(path) else None
-    await bill.settle(record, refusal.scope if refusal else None, write)
     was_served = (asked.reader or context.response.begun) and context.response.status < 300
-    if was_served and (gap := _gap(bill, path_kind, usage)):
+    gap = _gap(bill, path_kind, usage) if was_served else None
+    await bill.settle(record, refusal.scope if refusal else None, write, gap=gap)
+    if gap:
         log_gap(gap, record, context.method, path[:MAX_NAME_LENGTH])
-        await context.services.ledger.post(partial(coverage.count, key=record.key, gap=gap, now=time.time()))
     await (context.refuse(failure) if failure else context.end(rest))
 
 
@@ -103,11 +110,6 @@ def _margin(policy: Policy) -> CostEstimate:
     return CostEstimate(tokens, 0, money / tokens, may_wait=False)
 
 
-def _price_by_answer(bill: Bill, reader: Reader) -> None:
-    """For a request that names no model."""
-    bill.model, bill.rate = reader.model, bill.rate_of(reader.model, required=False)
-
-
 def _usage(asked: Round, path_kind: PathKind, request: MeteredRequest, path: str) -> Usage | None:
     """What to charge: what the provider reported, or else an estimate if the path is known to cost money."""
     usage, reader = asked.usage, asked.reader
@@ -117,8 +119,8 @@ def _usage(asked: Round, path_kind: PathKind, request: MeteredRequest, path: str
         return None if path_kind is PathKind.UNKNOWN and is_update else usage
     # No turn stands behind a background response that could not be read, so a later fetch will not charge it.
     if (usage and path_kind is PathKind.IMAGE) or (reader and reader.pending):
-        return Usage(request.prompt, _most_output(request), estimated=True)
-    return None if path_kind is PathKind.UNKNOWN else usage
+        return Usage(request.prompt, _most_output(request), money=asked.cost, estimated=True)
+    return None if path_kind is PathKind.UNKNOWN and not asked.cost else usage
 
 
 def _gap(bill: Bill, path_kind: PathKind, usage: Usage | None) -> Gap | None:
@@ -132,13 +134,13 @@ def _gap(bill: Bill, path_kind: PathKind, usage: Usage | None) -> Gap | None:
 
 async def relay_fetch(context: RequestContext, sent: bytes, response_id: str) -> None:
     """Fetches or cancels a stored response. No budget refuses that, since the cost has already been incurred."""
-    bill, asked, failure = Bill(context, "", needs_price=False), Round(context, 0), None
+    bill, asked, failure = Bill(context, ""), Round(context, 0), None
     try:
         with context.cancel_scope:
             await asked.run(sent, partial(reader_for, context.path), as_sent=True)
     except (DeniedError, UpstreamError, InterruptError) as raised:
         failure = error_response(raised, answering=asked.reader is not None)
     if asked.reader and not asked.reader.pending:
-        _price_by_answer(bill, asked.reader)
+        bill.price_as(asked.reader.model)
         await collect(bill, response_id, asked.reader)
     await (context.refuse(failure) if failure else context.end(asked.rest()))

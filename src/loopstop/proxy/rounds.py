@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Reader
+from loopstop.dialects.usage import ASK_FOR_COST, GATEWAY_HEADER, cost_in
 from loopstop.guard.commands import CutTest
 from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.proxy.context import RequestContext
@@ -40,6 +41,7 @@ class Round:
         held_whole: bool = False,
         tight: bool = False,
         whole_calls: bool = True,
+        asks_for_cost: bool = False,
         aside: Aside | None = None,
         model: str | None = None,
     ) -> None:
@@ -48,6 +50,8 @@ class Round:
         self.reader: Reader | None = None  # once an answer has begun
         self.error: bytes | None = None  # the body, where the status is no success
         self.was_cut = False
+        self.cost: int | None = None  # as the answer's headers report it
+        self._asks_for_cost = asks_for_cost
         self._context = context
         self._prompt = prompt
         # A client can follow only one stream, so the answer to a later round waits to become the end of that one.
@@ -59,17 +63,22 @@ class Round:
             self._destination = for_model(self._destination, model)
         self._most = SMALL_READ if tight else None
         self._size = 0  # bytes that have been read and have not passed
-        self._whole = self._abandoned = False
+        self.is_whole = self._abandoned = False
 
     @property
     def usage(self) -> Usage | None:
-        """What to charge, however far the round got. The provider counts the output of a stream only at its end."""
+        """What to charge, however far the round got. A cost in the usage comes before one in the headers."""
+        usage = self._counted()
+        return replace(usage, money=self.cost) if self.cost and usage and usage.money is None else usage
+
+    def _counted(self) -> Usage | None:
+        """The provider counts the output of a stream only at its end."""
         reader = self.reader
         if reader is None:
             return Usage(input=self._prompt, estimated=True) if self._abandoned else None
         if reader.pending:  # it is charged when it is fetched
             return None
-        if reader.usage and self._whole:
+        if reader.usage and self.is_whole:
             return reader.usage
         known = reader.usage or Usage(input=self._prompt)
         output = max(known.output, _output_so_far(reader))
@@ -100,6 +109,8 @@ class Round:
             headers = [header for header in headers if header[0] != b"content-encoding"]
         if self._is_other_model:
             headers = [header for header in headers if header[0] not in MODEL_HEADERS]
+        if self._asks_for_cost and ASK_FOR_COST[0].decode() not in context.headers:
+            headers = [*headers, ASK_FOR_COST]
         try:
             reply = await context.services.upstream.send(
                 context.method, self._destination, headers, body, readable=True
@@ -118,13 +129,17 @@ class Round:
             if reply.status >= 300:
                 self.error = await self._read_whole(reply)
             elif (streamed := reply.is_stream(stream)) or as_it_comes:
+                if not streamed:  # a stream's headers leave before its cost is known
+                    self.cost = cost_in(reply.headers)
+                elif GATEWAY_HEADER in dict(reply.headers):
+                    context.services.unlisted.gateways.add(self._destination.base_url)
                 self.reader = reader_for(streamed)
                 await self._read_stream(reply, self.reader, is_cut)
             else:
-                self.reader = reader_for(False)
+                self.reader, self.cost = reader_for(False), cost_in(reply.headers)
                 self.reader.feed(await self._read_whole(reply))
                 self.reader.close()
-                self._whole = True
+                self.is_whole = True
             if self.reader:
                 await context.services.ownership.give(context.caller, self.reader.stored_ids)
         finally:
@@ -147,7 +162,7 @@ class Round:
         reader.close()
         if self._whole_calls and reader.broken and not errored and reader.answers()[0].calls:
             raise UpstreamError(f"The answer from {self._destination.host} ended inside a tool call.")
-        self._whole = not reader.broken
+        self.is_whole = not reader.broken
 
     async def _pass_on(self, reply: Reply, reader: Reader, is_cut: CutTest | None, reads: Iterable[int]) -> bool:
         """Read once for each of `reads`, and pass on what need not wait. True once the stream has ended or is cut."""

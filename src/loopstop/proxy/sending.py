@@ -89,7 +89,8 @@ class Sender:
         self.round = Round(
             self._context,
             guard.estimate.prompt,
-            held_whole=ask.hold,
+            held_whole=ask.hold or bool(self._guarded.bill.trial),
+            asks_for_cost=request.stream and self._guarded.bill.asks_for_cost,
             tight=ask.tight,
             whole_calls=ask.whole_calls,
             model=ask.model,
@@ -108,6 +109,8 @@ class Sender:
                 self._guarded.bill.add_rescue_round(self.round.usage, self._guarded.switching.rate)
             else:
                 self._guarded.bill.add_round(self.round.usage)
+        if self.round.is_whole:
+            self._guarded.bill.require_cost()
         if not self.round.reader:
             self._failed[body] = self.round, self._context.response.status, self._context.response.headers
 

@@ -84,7 +84,7 @@ def _written_day(number: float) -> str:
 
 def totals(record: Record) -> tuple[float, ...]:
     """The values for `TOTALS`."""
-    return *astuple(record.spend), record.unpriced_tokens, record.spend.money * record.notional
+    return *astuple(record.spend), record.unpriced_tokens, record.notional_money
 
 
 def failed_status(record: Record) -> int | None:
@@ -168,6 +168,11 @@ async def renew(tx: Transaction, turns: list[int], now: float) -> None:
     sql = f"UPDATE reservations SET expires_at = ? WHERE turn = ? AND state <> {ReservationState.OWED:d}"
     for turn in turns:
         await tx.fetch(sql, now + LEASE, turn)
+
+
+async def is_first_charge(tx: Transaction, turn: int) -> bool:
+    """False if it is being tried again after a commit that went unconfirmed. For a request with no row in `turns`."""
+    return await tx.change("INSERT INTO charges (turn) VALUES (?) ON CONFLICT (turn) DO NOTHING", turn)
 
 
 async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:

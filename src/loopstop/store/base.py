@@ -12,6 +12,10 @@ class StoreError(Exception):
     """The store is locked, full, gone or unusable. The message names the cause."""
 
 
+class StatementError(StoreError):
+    """The store works, but has refused a statement of this transaction. Trying it again will not help."""
+
+
 class Transaction(Protocol):
     async def fetch(self, sql: str, *arguments: object) -> Sequence[Row]:
         """Run one statement, and return its rows, if it has any."""

@@ -1,9 +1,7 @@
 """Counts, for each key and day, the requests that passed without being metered or guarded."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 
-from loopstop.guard.records import Alert
 from loopstop.store.accounts import day_of
 from loopstop.store.base import Transaction
 
@@ -15,7 +13,6 @@ class Gap(StrEnum):
     UNGUARDED = "unguarded"  # a conversation that was charged, but not watched for loops
 
 
-async def count(tx: Transaction, key: str, gap: Gap, now: float) -> Sequence[Alert]:
+async def count(tx: Transaction, key: str, gap: Gap, now: float) -> None:
     """Call it once the request is settled, which makes the row."""
     await tx.fetch(f"UPDATE key_days SET {gap} = {gap} + 1 WHERE key = ? AND day = ?", key, day_of(now))
-    return ()

@@ -1,7 +1,7 @@
 """Deletes what is older than the retention period, in transactions so small that requests hardly wait.
 
 It deletes whole sessions, because a conversation that goes on needs its old turns: they hold its evidence
-and the notices to put back. Any number of processes may prune at once.
+and the notices to put back. Daily totals are kept for good. Any number of processes may prune at once.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ from contextlib import suppress
 
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
-from loopstop.store.accounts import day_of
 from loopstop.store.base import Row, Store, Transaction, among
 from loopstop.store.ids import first_id_at
 
@@ -19,6 +18,7 @@ GROUP = 50  # sessions, or runs, dealt with together
 BATCH = 200  # rows in a transaction
 PROVIDER_RETENTION = 30 * 86_400  # seconds for which a provider keeps a response, and so its owner must be known
 SNAPSHOTS_KEPT = 86_400  # seconds; they are large, and can be made again
+CHARGE_RETENTION = 7 * 86_400  # seconds; longer than any outage after which a charge is tried again
 PAUSE_FACTOR = 3  # after each transaction, the store is left alone for this many times as long
 
 # A session that an operator stopped stays stopped, and one with a request under way is in use.
@@ -32,15 +32,13 @@ class _RevivedError(Exception):
 async def prune(store: Store, config: Config, now: float) -> int:
     """Returns the number of runs deleted."""
     cutoff = max(now - config.retention, 0.0)
-    first_kept_day = min(day_of(cutoff), day_of(now)[:-2] + "01")  # a monthly budget needs all of this month's days
     pruner = _Pruner(store, cutoff)
     await pruner.delete("reservations", "turn", "expires_at < ?", [now])
     for breakers in ("breakers", "tool_breakers"):
         await pruner.delete(breakers, "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
     await pruner.delete("snapshots", "lineage", "turn < ?", [first_id_at(max(cutoff, now - SNAPSHOTS_KEPT))])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
-    await pruner.delete("key_days", "key, day", "day < ?", [first_kept_day])
-    await pruner.delete("tool_days", "day, server, tool, event, enforced", "day < ?", [day_of(cutoff)])
+    await pruner.delete("charges", "turn", "turn < ?", [first_id_at(now - CHARGE_RETENTION)])
     runs, after = 0, ""
     while sessions := await store.read(
         f"""SELECT id, key, (SELECT MAX(name) FROM issued_keys WHERE sha256 = sessions.key)

@@ -64,10 +64,11 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
     record, link, run = row.record, row.link, row.run
     if replacing:
         await tx.fetch("DELETE FROM turns WHERE id = ? AND status = 0", record.turn)
-    spend, unpriced = record.spend, record.unpriced_tokens
+    spend, unpriced, notional = record.spend, record.unpriced_tokens, record.notional_money
     if run.forked_from and not replacing:
-        of_parent = await tx.fetch("SELECT unpriced FROM runs WHERE id = ?", run.forked_from)
+        of_parent = await tx.fetch("SELECT unpriced, notional FROM runs WHERE id = ?", run.forked_from)
         spend, unpriced = spend + run.spend, unpriced + min(run.spend.tokens, sum(row[0] for row in of_parent))
+        notional += min(run.spend.money, sum(row[1] for row in of_parent))
     # fmt: off
     await tx.fetch(
         _TURN, record.turn, record.run, record.at, link.lineage, row.parent,
@@ -82,7 +83,7 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
         _RUN_FOR_SIDE if record.side else _RUN,
         run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, row.judgments,
-        *(row.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, spend.money * record.notional,
+        *(row.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, notional,
     )
     # fmt: on
     for handle in row.handles:

@@ -88,6 +88,7 @@ def log_decision(record: Record) -> None:
         "tokens": spend.tokens,
         "dollars": spend.money / DOLLAR,
         "notional": record.notional,
+        **({"paid_dollars": record.paid_money / DOLLAR} if record.notional and record.paid_money else {}),
         "estimated": record.estimated,
         "run_tokens": run_spend.tokens,
         "run_dollars": run_spend.money / DOLLAR,

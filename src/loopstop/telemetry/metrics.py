@@ -104,7 +104,9 @@ class Metrics:
     def count_decision(self, record: Record) -> None:
         self._decisions(record.action, record.reason, record.enforced).inc()
         self._tokens.inc(record.spend.tokens)
-        (self._notional if record.notional else self._dollars).inc(record.spend.money / DOLLAR)
+        self._dollars.inc((record.spend.money - record.notional_money) / DOLLAR)
+        if record.notional:
+            self._notional.inc(record.notional_money / DOLLAR)
         self._added_seconds.observe(record.added_seconds)
         if record.loop_count:
             self._loop_steps.observe(record.loop_count)

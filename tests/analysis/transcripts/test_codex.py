@@ -86,3 +86,12 @@ def test_the_first_versions_bare_items_are_read_with_estimated_tokens(read):
 
     assert transcript.id == "thread"
     assert [(turn.usage.estimated, turn.spend.tokens > 0) for turn in transcript.recording.turns] == [(True, True)] * 4
+
+
+def test_the_threads_service_tier_holds_until_it_is_changed(turns):
+    session = Codex()
+    for settings in ({"service_tier": "priority"}, {}):
+        session.add("event_msg", type="thread_settings_applied", thread_settings=settings)
+        session.add("turn_context", model="scripted").task(saved.TASK, [])
+
+    assert [turn.usage.service.tier for turn in turns(session)] == ["priority", ""]

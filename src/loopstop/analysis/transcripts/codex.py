@@ -52,6 +52,7 @@ class _Event(Struct, gc=False):
     model: Any = None
     service_tier: Any = None
     message: Any = None
+    thread_settings: Any = None
 
 
 _RAW, _LINE, _EVENT = Decoder(Raw), Decoder(_RolloutLine), Decoder(_Event)
@@ -105,6 +106,7 @@ class _Thread(Lineage):
         self._root = thread  # in a fork, the thread that it was copied from
         self._is_fork = False
         self._model, self._tier = "", None
+        self._threads_tier = None  # holds for each turn that names no service tier of its own
         self._answers = 0
         self._is_open = False  # the current answer may get more items
         self._has_id = False  # the current answer's key comes from a unique id
@@ -123,7 +125,11 @@ class _Thread(Lineage):
             return
         event = codec.read(_EVENT, line.payload) or _Event()
         if line.type == "turn_context":
-            self._model, self._tier = string(event.model) or self._model, event.service_tier
+            self._model, self._tier = string(event.model) or self._model, event.service_tier or self._threads_tier
+        elif event.type == "thread_settings_applied":
+            settings = mapping(event.thread_settings)
+            self._model = string(settings.get("model")) or self._model
+            self._tier = self._threads_tier = settings.get("service_tier")
         elif line.type == "token_usage_record":
             self._has_records = True
             self._charge(mapping(event.usage))

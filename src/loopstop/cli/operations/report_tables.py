@@ -32,6 +32,8 @@ def sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[st
         statuses = (f"{runs:,} {status.replace('_', ' ')}" for status, runs in overview.by_status.items() if runs)
         yield paragraph(", ".join(statuses))
     yield paragraph(f"Spent: {sentences.spent(overview.spend)}, {plural(overview.spend.rounds, 'round')}")
+    if kept_since := overview.runs_kept_since:
+        yield paragraph(f"Spend covers the whole period, but runs from before {kept_since} are past their retention.")
     if overview.degraded_stops:  # not a warning: the store does not say whether they were missing or switched off
         yield paragraph(f"{plural(overview.degraded_stops, 'stop')} made without embeddings")
     for requests, gap in ((overview.unmetered, "unmetered"), (overview.unguarded, "unguarded")):

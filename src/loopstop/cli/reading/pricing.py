@@ -22,12 +22,12 @@ class RecordedPrices:
         self._rate: Callable[[str, Service], Rate | None] | None = None
 
     def __call__(self, model: str, usage: Usage) -> Charge:
-        from loopstop.proxy.billing.prices import cache_saving, token_prices
+        from loopstop.proxy.billing.prices import cache_saving, cost_of, token_prices
 
         self._rate = self._rate or lru_cache(MAX_RATES)(self._look_up)
         rate = self._rate(model, usage.service)
         # As in the proxy, the cost that a provider reports wins.
-        money = rate.cost(usage) if rate and usage.money is None else usage.money
+        money = cost_of(usage, rate, self._rate)[0] if rate and usage.money is None else usage.money
         return Charge(money, *token_prices(rate, usage.input), cache_saving(rate))
 
     def token_prices(self, model: str, prompt: int) -> tuple[float, float]:

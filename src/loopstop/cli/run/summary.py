@@ -35,7 +35,7 @@ class Summary:
         self._notices += len(record.notices) - record.refusals if record.enforced else record.action is Action.NOTICE
         self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
         self._refusals += record.refusals if record.enforced else record.action is Action.REFUSAL
-        self._notional += record.spend.money * record.notional
+        self._notional += record.notional_money
         self._has_unpriced |= bool(record.unpriced_tokens)
         self._subagents.update(record.heard_of, [record.run] if record.is_subagent else ())
         if rescue := record.rescue:

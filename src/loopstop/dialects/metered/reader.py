@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 
 from loopstop.dialects import request_type
 from loopstop.dialects.base import Reader, Rendered
-from loopstop.dialects.codec import Json, count, mapping, read, string
+from loopstop.dialects.codec import Json, count, mapping, mappings, read, string
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.metered.paths import is_stored_response, may_stream_unannounced
@@ -29,6 +29,12 @@ _GEMINI_COUNTS = {
     "cached_tokens": ("cachedContentTokenCount", "total_cached_tokens"),
     "reasoning_tokens": ("thoughtsTokenCount", "total_thought_tokens"),
     "total_tokens": ("totalTokenCount",),
+}
+# Likewise for its lists of tokens by modality.
+_GEMINI_DETAILS = {
+    "input_tokens_details": ("promptTokensDetails", "input_tokens_by_modality"),
+    "output_tokens_details": ("candidatesTokensDetails", "output_tokens_by_modality"),
+    "cached_tokens_details": ("cacheTokensDetails", "cached_tokens_by_modality"),
 }
 
 
@@ -67,7 +73,16 @@ def _usage_of(reported: Json, service_tier: Any) -> Usage | None:
     if not has_openai_shape and reported.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
         return anthropic_usage(reported)
     gemini = {name: sum(count(reported.get(part)) or 0 for part in parts) for name, parts in _GEMINI_COUNTS.items()}
-    return openai_usage(gemini | reported, service_tier)
+    details = {name: _by_modality(reported, parts) for name, parts in _GEMINI_DETAILS.items()}
+    return openai_usage(gemini | details | reported, service_tier)
+
+
+def _by_modality(reported: Json, lists: Sequence[str]) -> Json:
+    return {
+        f"{string(each.get('modality')).lower()}_tokens": each.get("tokenCount") or each.get("tokens")
+        for name in lists
+        for each in mappings(reported.get(name))
+    }
 
 
 class _UsageReader(HoldingReader[bool]):

@@ -19,8 +19,6 @@ IMAGE_TOKENS = {"low": 408, "medium": 1584, "high": 6240}
 # At gpt-4o-transcribe's price for text input, this comes to the $0.006 a minute that OpenAI estimates for it.
 AUDIO_TOKENS_PER_SECOND = 40
 AUDIO_BYTES_PER_SECOND = 16_000  # 128 kbit/s
-MAX_ANSWERS = 10**5  # keeps an absurd request's reservation within the store's numbers
-MAX_OUTPUT = 10**7  # tokens; likewise
 
 _FORM_FIELD = re.compile(rb'; ?name="?(model|n|quality)"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,200})\r\n')
 
@@ -62,7 +60,7 @@ def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
     choices = _largest(fields.n, fields.best_of, config.get("candidateCount"), config.get("candidate_count")) or 1
     # A list of numbers is one prompt, in tokens.
     prompts = sum(type(each) in (str, list) for each in fields.prompt) if type(fields.prompt) is list else 1
-    answers = min(choices * max(prompts, 1), MAX_ANSWERS)
+    answers = choices * max(prompts, 1)
     model = model_in(path) or string(fields.model)
     return MeteredRequest(
         model, service_in(partial(getattr, fields)), prompt, answers, _output(path_kind, fields, config)
@@ -75,7 +73,7 @@ def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int
     if path_kind is PathKind.IMAGE:
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])
     limits = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens)
-    return min(_largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")), MAX_OUTPUT) or None
+    return _largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")) or None
 
 
 def _form_fields(body: bytes) -> _Fields:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spending.spend import Spend, dollars_of
+from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, Spend, dollars_of
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
 MAX_GAP = 600.0  # seconds: the most that the wait between two requests counts for
@@ -141,8 +141,8 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
     most_output = ASSUMED_OUTPUT if estimate.output is None else estimate.output
     share = Spend(
         rounds=1,
-        tokens=PROMPT_MARGIN * estimate.prompt + most_output,
-        money=ceil(max(PROMPT_MARGIN * prompt_money, uncached) + most_output * estimate.output_price),
+        tokens=min(PROMPT_MARGIN * estimate.prompt + most_output, MAX_TOKENS),
+        money=min(ceil(max(PROMPT_MARGIN * prompt_money, uncached) + most_output * estimate.output_price), MAX_MONEY),
     )
     more = to_go_on(estimate)
 

@@ -3,11 +3,16 @@
 from decimal import ROUND_CEILING, Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Money is counted in ten-billionths of a dollar: exact for any price per million tokens with four
 # decimals, and a 64-bit column still holds $900 million.
 DOLLAR = 10**10
 BYTES_PER_TOKEN = 4
+# The most that one request reserves or is charged. No real one comes near, and so no client's or provider's number
+# can overflow the store's sums.
+MAX_TOKENS = 10**10
+MAX_MONEY = 10_000 * DOLLAR
 
 
 def tokens_in(size: int) -> int:
@@ -48,10 +53,17 @@ class Usage(Struct, frozen=True):
     estimated: bool = False
     cache_write_12h: int | None = None  # part of `cache_write`, where the provider reported it
     service: Service = UNSPECIFIED
+    # Tokens that are not text, by the name of their price, such as "input_audio". They are part of the counts above.
+    media: tuple[tuple[str, int], ...] = ()
+    other_models: tuple[tuple[str, "Usage"], ...] = ()  # the parts that an advisor or a fallback model used
 
     @property
     def tokens(self) -> int:
         return self.input + self.output
+
+    def without(self, part: "Usage") -> "Usage":
+        counts = ("input", "output", "cache_read", "cache_write", "cache_write_hour", "reasoning")
+        return replace(self, **{name: max(getattr(self, name) - getattr(part, name), 0) for name in counts})
 
 
 class Spend(Struct, frozen=True):

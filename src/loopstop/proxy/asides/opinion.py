@@ -86,7 +86,7 @@ class _OpinionRequest:
             try:
                 await asked.run(question.body(aside.destination.address, rejection), question.reader, as_sent=False)
             finally:
-                self._bill.add(asked.usage, rate)
+                self._bill.add(asked.usage, rate, is_paid=self._upstream is not None)
             if asked.status not in REJECTED or rejection is not None:
                 return asked
             rejection = asked.error or b""

@@ -11,7 +11,7 @@ import structlog
 
 from loopstop.guard.records import Alert
 from loopstop.store import accounts
-from loopstop.store.base import Store, StoreError, Transaction
+from loopstop.store.base import StatementError, Store, StoreError, Transaction
 
 T = TypeVar("T")
 Posting = Callable[[Transaction], Awaitable[Sequence[Alert]]]
@@ -31,8 +31,12 @@ class Ledger:
         self.on_alert = on_alert
         self._waiting: deque[Posting] = deque()
 
+    @property
+    def is_down(self) -> bool:
+        return bool(self._waiting or self.store.problem)
+
     async def attempt(self, work: Callable[[Transaction], Awaitable[T]]) -> T | None:
-        """The result of `work`, or None if the store is down."""
+        """The result of `work`, or None if the store is down or has refused it. The store logs either."""
         if self._waiting:  # until every waiting posting is in, the store knows less than memory does
             return None
         try:
@@ -89,7 +93,7 @@ class Ledger:
         try:
             alerts = await self.store.write(posting)
         except Exception as error:
-            if isinstance(error, StoreError) and self.store.problem:
+            if isinstance(error, StoreError) and not isinstance(error, StatementError):
                 return False
             log.exception("a request could not be recorded")
             return True

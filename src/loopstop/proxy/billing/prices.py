@@ -6,7 +6,7 @@ look-ups are cached without bound by names that clients choose.
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -20,6 +20,7 @@ from msgspec.structs import asdict, replace
 from loopstop.config import Config, Price
 from loopstop.config.tables import dotted
 from loopstop.guard.spending.spend import UNSPECIFIED, Service, Usage, money_of
+from loopstop.proxy.billing.families import brand_of, newest_of_family
 from loopstop.proxy.routing.azure import deployment_in
 from loopstop.proxy.routing.routes import Destination
 
@@ -30,6 +31,7 @@ MILLION = 10**6
 MAX_NAME_LENGTH = 256  # characters; no model has a longer one
 MAX_PARTS = 5  # of a name, between slashes; each costs a search of several lists
 PRICE_PERIOD = 900  # seconds; published prices change with the date, and with the time of day on a quarter hour
+HOW_TO_UPDATE = "update the price list with `pip install --upgrade genai-prices` and restart Loopstop"
 
 # They list models whose names they do not claim, such as "text-embedding-3-small".
 _MAKERS = ("anthropic", "mistral", "openai", "voyageai")
@@ -41,6 +43,12 @@ _PUBLISHED_AS = {
     "cache_write": ("cache_write_mtok",),
     "cache_write_hour": ("cache_write_1h_mtok",),
     "reasoning": ("output_reasoning_mtok",),
+    "input_audio": ("input_audio_mtok",),
+    "input_image": ("input_image_mtok",),
+    "input_video": ("input_video_mtok",),
+    "output_audio": ("output_audio_mtok",),
+    "cache_read_audio": ("cache_audio_read_mtok",),
+    "cache_read_image": ("cache_image_read_mtok",),
 }
 # The premiums that genai-prices leaves out: Anthropic's for inference in the US, and OpenAI's for its 12-hour cache.
 _MULTIPLIERS = {"us": Decimal("1.1")}
@@ -70,6 +78,7 @@ class Rate(Struct, frozen=True):
     service: Service = UNSPECIFIED  # that `tiers` are for
     missing: str = ""  # the setting that would price a premium of that service, which `tiers` leave out
     entry: str = ""  # under [prices], if one applies
+    estimated: bool = False  # the model has no price of its own
 
     def for_service(self, service: Service) -> "Rate":
         prices, missing = self.prices, ""
@@ -84,7 +93,7 @@ class Rate(Struct, frozen=True):
             elif name not in _NO_PREMIUM:
                 missing = dotted(("multipliers", name[:MAX_NAME_LENGTH]))
         if factor != 1:
-            tiers = tuple((start, _multiplied(price, factor)) for start, price in tiers)
+            tiers = tuple((start, multiplied(price, factor)) for start, price in tiers)
         price = tiers[0][1]
         if service.caches_12h and price.cache_write_12h is None:
             missing = "cache_write_12h"
@@ -116,6 +125,7 @@ class Rate(Struct, frozen=True):
             + (usage.cache_write and self._cost_of_writes(usage, price))
             + max(usage.output - usage.reasoning, 0) * price.output
             + (usage.reasoning and usage.reasoning * _or(price.reasoning, price.output))
+            + sum(tokens * _surcharge(price, name) for name, tokens in usage.media)
         )
         return -(-total // MILLION) + (self.fee if usage.tokens else 0)
 
@@ -127,6 +137,28 @@ class Rate(Struct, frozen=True):
             + usage.cache_write_hour * _or(price.cache_write_hour, usual)
             + long * _or(price.cache_write_12h, usual)
         )
+
+
+def _surcharge(price: Price, name: str) -> int:
+    """What a price such as `input_audio` adds to that of text."""
+    text = _or(getattr(price, name.rpartition("_")[0]), price.input)
+    return _or(getattr(price, name, None), text) - text
+
+
+def flat_rate(model: str, price: Price) -> Rate:
+    tiers = ((0, price),)
+    return Rate(model, tiers, PriceList(tiers, multipliers=price.multipliers))
+
+
+def cost_of(usage: Usage, rate: Rate, look_up: Callable[[str, Service], Rate | None]) -> tuple[int, bool]:
+    """The money, and whether that is an estimate. Another model's part is charged at `rate` if it has no price."""
+    money, estimated = 0, rate.estimated or bool(rate.missing)
+    for model, part in usage.other_models:
+        other = look_up(model, Service(region=rate.service.region))
+        money += (other or rate).cost(part)
+        estimated |= other is None or other.estimated
+        usage = usage.without(part)
+    return money + rate.cost(usage), estimated
 
 
 def rate_of(config: Config, destination: Destination, model: str, service: Service = UNSPECIFIED) -> Rate | None:
@@ -141,8 +173,7 @@ def _standard_rate(config: Config, destination: Destination, name: str) -> Rate 
     for pattern, price in config.prices:
         if name == pattern or fnmatchcase(name, pattern):
             if price.same_as is None:
-                tiers = ((0, price),)
-                return Rate(pattern, tiers, PriceList(tiers, multipliers=price.multipliers), entry=pattern)
+                return replace(flat_rate(pattern, price), entry=pattern)
             rate = published_rate(price.same_as.lower() or name, destination.provider, destination.base_url)
             return rate and replace(rate, prices=replace(rate.prices, multipliers=price.multipliers), entry=pattern)
     return published_rate(name, destination.provider, destination.base_url)
@@ -160,7 +191,8 @@ def what_to_configure(model: str, rate: Rate | None) -> str:
         settings = f"{rate.missing} to the multiple of the standard price that it costs"
     return (
         f"Loopstop has no price for {what}, so it cannot enforce this key's dollar budget. Give it one in the "
-        f'configuration: under [prices."{(rate and rate.entry) or name}"], set {settings}.'
+        f'configuration: under [prices."{(rate and rate.entry) or name}"], set {settings}. If it is new, '
+        f"you can instead {HOW_TO_UPDATE}."
     )
 
 
@@ -174,6 +206,32 @@ def published_providers() -> "list[Provider]":
 
 def published_rate(model: str, provider: str = "", base_url: str = "") -> Rate | None:
     return _published_rate(model, provider, base_url, int(time.time()) // PRICE_PERIOD)
+
+
+def family_rate(name: str, at: Destination) -> Rate | None:
+    """For a model that is not listed: the price of the newest listed one of its family."""
+    newest, provider = _newest_of_family(name, at.provider, at.base_url)
+    rate = published_rate(newest, provider) if newest else None
+    return rate and replace(rate, estimated=True)
+
+
+@lru_cache(maxsize=1024)
+def _newest_of_family(name: str, provider_id: str, base_url: str) -> tuple[str, str]:
+    """Its name and its provider, or two empty strings."""
+    if _published_model(name, provider_id, base_url) is None:
+        for provider, rest in _lists_for(name, provider_id, base_url):
+            is_claimed = provider.model_match and provider.model_match.is_match(rest)
+            listed = (model.id.lower() for model in provider.models)
+            related = (each for each in listed if is_claimed or brand_of(each) == brand_of(rest))
+            if newest := newest_of_family(rest, (each for each in related if published_rate(each, provider.id))):
+                return newest, provider.id
+    return "", ""
+
+
+def provider_at(provider_id: str, base_url: str) -> "Provider | None":
+    """None for an upstream that has no list of its own, such as a gateway."""
+    at_url = (provider for provider in published_providers() if re.match(provider.api_pattern, base_url))
+    return _provider_named(provider_id) if provider_id else next(at_url, None)
 
 
 def is_provider(name: str) -> bool:
@@ -205,20 +263,24 @@ def _published_rate(name: str, provider: str, base_url: str, period: int) -> Rat
 
 
 def _published_model(name: str, provider_id: str, base_url: str) -> "ModelInfo | None":
-    """Ask the upstream's own list first. A gateway has none, so then go by the name, such as "openai/gpt-4o"."""
+    for provider, rest in _lists_for(name, provider_id, base_url):
+        if model := provider.find_model(rest, all_providers=published_providers()):
+            return model
+    return None
+
+
+def _lists_for(name: str, provider_id: str, base_url: str) -> "Iterator[tuple[Provider, str]]":
+    """Where to look, and for what: in the upstream's own list first, and then by the name, such as "openai/gpt-4o"."""
     providers = published_providers()
     makers = [provider for provider in providers if provider.id in _MAKERS]
-    at_url = (provider for provider in providers if re.match(provider.api_pattern, base_url))
-    upstream = _provider_named(provider_id) if provider_id else next(at_url, None)
+    upstream = provider_at(provider_id, base_url)
     name, named = "/".join(name.split("/")[-MAX_PARTS:]), None
     while name:
         claiming = (provider for provider in providers if provider.model_match and provider.model_match.is_match(name))
         for provider in filter(None, (upstream, named, *claiming, *makers)):
-            if model := provider.find_model(name, all_providers=providers):
-                return model
+            yield provider, name
         prefix, _, name = name.partition("/")
         named = _provider_named(prefix)
-    return None
 
 
 def _tiers_of(prices: "ModelPrice") -> Tiers:
@@ -241,7 +303,7 @@ def _price_above(start: int, prices: "ModelPrice") -> Price:
     return Price(**figures, cache_write_12h=_CACHE_12H_MULTIPLIER * figures.get("input", 0))
 
 
-def _multiplied(price: Price, factor: Decimal) -> Price:
+def multiplied(price: Price, factor: Decimal) -> Price:
     figures: dict[str, Any] = {name: ceil(each * factor) for name, each in asdict(price).items() if type(each) is int}
     return Price(**figures)
 

@@ -101,6 +101,7 @@ class GuardedRequest:
         self.amendments = Amendments(detour=self.amendments.detour)
 
     async def load(self) -> Commands:
+        await self.bill.require_price(stream=self.request.stream, may_try=not self.request.background)
         found = await self.bill.transact(self._find)
         if found is None:
             self.from_memory = True

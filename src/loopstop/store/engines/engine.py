@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from loopstop.store.base import Store, StoreError
+from loopstop.store.base import StatementError, Store, StoreError
 
 LOCK_TIMEOUT = 2.0  # seconds that a write waits for a store that has been working
 PROBE_EVERY = 0.5  # seconds between checks of whether a store that is down has come back
@@ -22,6 +22,11 @@ class Engine(Store):
         if was_working:
             _log().error("the store is down", cause=self.problem)
         return StoreError(self.problem)
+
+    def _refusal(self, cause: object) -> StatementError:
+        error = StatementError(f"{self.name}: {cause}")
+        _log().error("the store refused a transaction", cause=str(error))
+        return error
 
     def _working(self) -> None:
         if self.problem:

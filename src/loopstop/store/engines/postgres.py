@@ -114,7 +114,7 @@ class PostgresStore(Engine):
                     result = await self._transact(work)
             except _ERRORS as error:
                 if _is_statement_fault(error):
-                    raise StoreError(f"{self.name}: {error}") from error
+                    raise self._refusal(error) from error
                 # Failing within the short timeout proves nothing, and must not undo a probe that succeeded meanwhile.
                 raise StoreError(known_problem) if known_problem else self._outage(_cause(error)) from error
         self._working()

@@ -188,7 +188,7 @@ class SqliteStore(Engine):
                 raise
             await transaction.fetch("ROLLBACK TO write")
             refused = isinstance(error, sqlite3.Error | OverflowError)
-            result = _FailedWrite(StoreError(f"{self.name}: {error}") if refused else error)
+            result = _FailedWrite(self._refusal(error) if refused else error)
         await transaction.fetch("RELEASE write")
         return result
 

@@ -1,6 +1,8 @@
 """What format 4 adds."""
 
 STATEMENTS = (
+    # The requests outside runs that have been charged; see `accounts.is_first_charge`.
+    "CREATE TABLE charges (turn {id})",
     # Only a cache, of what the turns up to this one fold to; see ancestry.py.
     """CREATE TABLE snapshots (
     lineage {id},

@@ -36,6 +36,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     until: datetime
     problems: Problems  # now, whatever the period
     runs: int  # started in the period
+    runs_kept_since: date | None  # set if the period has spend from before, whose runs may have been deleted
     by_status: dict[Status, int]
     spend: Totals
     unmetered: int  # requests that may have cost money which no budget counts
@@ -68,6 +69,8 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         f"SELECT COALESCE(SUM(unmetered), 0), COALESCE(SUM(unguarded), 0), {sums()} FROM key_days WHERE day >= ?",
         str(since),
     )
+    kept_since = moment(max(now - config.retention, 0.0)).date()
+    older = await store.read("SELECT 1 FROM key_days WHERE day >= ? AND day < ? LIMIT 1", str(since), str(kept_since))
     names = await read_key_names(store, config)
     every_key = await read_keys(store, names, now, since)
     latest_stops = "WHERE stopped_at >= ? ORDER BY stopped_at DESC LIMIT ?"
@@ -77,6 +80,7 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         until=moment(now),
         problems=await problems_of(store, names, every_key, now),
         runs=sum(by_status),
+        runs_kept_since=kept_since if older else None,
         by_status=dict(zip(statuses, by_status, strict=True)),
         spend=totals_of(spend),
         unmetered=unmetered,
