@@ -57,7 +57,7 @@ def split(body, chance):
 
 
 def assessment(exchange, chunks):
-    request = DIALECTS[exchange["protocol"]](json.dumps(request_of(exchange)).encode())
+    request = DIALECTS[exchange["protocol"]].read("", json.dumps(request_of(exchange)).encode())
     reader = request.reader(Amendments(), is_stream(exchange))
     passed = b"".join(reader.take() for chunk in chunks if reader.feed(chunk))
     reader.close()

@@ -83,7 +83,7 @@ def mutated(data, chance):
 
 
 def check_answer(dialect, body, chance):
-    request = DIALECTS[dialect](b'{"messages": [], "stream": true}')
+    request = DIALECTS[dialect].read("", b'{"messages": [], "stream": true}')
     streamed, place = not body.startswith(b"{"), chance.randrange(len(body) + 1)
     whole, halves, cut = (request.reader(Amendments(), streamed) for _ in range(3))
     for reader, chunks in ((whole, [body]), (halves, [body[:place], body[place:]])):
@@ -98,7 +98,7 @@ def check_answer(dialect, body, chance):
 
 def check_request(dialect, body, chance):
     try:
-        request = DIALECTS[dialect](body)
+        request = DIALECTS[dialect].read("", body)
     except (UnreadableError, TooDeepError):
         return
     for index in range(len(request)):
@@ -116,7 +116,7 @@ def check_request(dialect, body, chance):
     amendments = Amendments(**{name: value for name, value in choices.items() if chance.random() < 0.4})
     try:
         amended = request.amend(amendments, chance.choice(("localhost", "api.openai.com", "api.mistral.ai")))
-        assert DIALECTS[dialect](amended).model == request.model, "a field was lost"
+        assert DIALECTS[dialect].read("", amended).model == request.model, "a field was lost"
     except TooDeepError:
         assert body.count(b"[") > 800
 
@@ -135,7 +135,7 @@ def own_exchanges():
         for stream in (False, True):
             turns = [{"role": role, "content": [{"type": "text", "text": "Hi."}]} for role in ("user", "assistant") * 2]
             request = {"model": "m", "stream": stream, "input" if dialect == "responses" else "messages": turns}
-            body = kind(json.dumps(request).encode()).synthesize(ENDING, Usage()).body
+            body = kind.read("", json.dumps(request).encode()).synthesize(ENDING, Usage()).body
             yield {"protocol": dialect, "request": request, "body": body.decode()}
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from loopstop.dialects import DIALECTS, request_type
+from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Amendments, Choice, TooDeepError, Tool, UnreadableError
 from loopstop.guard.history.steps import Role
 from loopstop.guard.spending.spend import Service
@@ -22,7 +22,7 @@ FINISH = Tool("finish", "End.", SCHEMA)
 
 
 def reread(request, **amendments):
-    return type(request)(request.amend(Amendments(**amendments), "localhost"))
+    return request.dialect.read("", request.amend(Amendments(**amendments), "localhost"))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def reread(request, **amendments):
     ],
 )
 def test_the_path_tells_the_dialect(path, name):
-    assert request_type(path) is DIALECTS.get(name)
+    assert dialect_at(path) is DIALECTS.get(name)
 
 
 def test_a_request_that_needs_no_change_is_the_same_bytes(dialect):
@@ -52,13 +52,13 @@ def test_a_request_that_needs_no_change_is_the_same_bytes(dialect):
 @pytest.mark.parametrize("body", [b"", b"null", b"[1]", b'{"messages": 1, "input": 1}', b'{"messages": ['])
 def test_what_is_no_request_is_unreadable(dialect, body):
     with pytest.raises(UnreadableError):
-        DIALECTS[dialect](body)
+        DIALECTS[dialect].read("", body)
 
 
 @pytest.mark.parametrize("opening", [b"", b'{"tools": ', b'{"messages": [], "input": [], "model": '])
 def test_absurd_nesting_is_refused_wherever_it_is(dialect, opening):
     with pytest.raises(TooDeepError, match="limit"):
-        DIALECTS[dialect](opening + b"[" * 1_000_000)
+        DIALECTS[dialect].read("", opening + b"[" * 1_000_000)
 
 
 def test_nesting_that_a_schema_could_need_is_read(dialect):
@@ -71,7 +71,7 @@ def test_nesting_at_the_very_limit_never_loses_a_field(dialect):
 
     body = request_of(dialect, extra="here").body.replace(b'"here"', b"[" * 850 + b"]" * 850)
     with contextlib.suppress(TooDeepError):
-        assert b'"extra"' in amend_from_deeper(DIALECTS[dialect](body), 200)
+        assert b'"extra"' in amend_from_deeper(DIALECTS[dialect].read("", body), 200)
 
 
 def test_a_message_that_makes_no_sense_is_empty(dialect):
@@ -88,13 +88,15 @@ def test_half_an_emoji_survives_an_amendment(dialect):
 
 
 def test_invalid_utf8_in_a_name_loses_no_field(dialect):
-    request = DIALECTS[dialect](request_of(dialect, [USER | {"here": 1}], here=1).body.replace(b"here", b"h\xffre"))
+    request = DIALECTS[dialect].read(
+        "", request_of(dialect, [USER | {"here": 1}], here=1).body.replace(b"here", b"h\xffre")
+    )
     assert reread(request, notices=((1, "Mind."),)).message(0).text.startswith(USER["content"])
 
 
 def test_an_amendment_keeps_the_bytes_of_all_else(dialect):
     untouched = b'{"big": 12345678901234567890123, "exact": 1.10, "escaped": "\\u00e9"}'
-    request = DIALECTS[dialect](request_of(dialect).body[:-1] + b', "unknown": %b}' % untouched)
+    request = DIALECTS[dialect].read("", request_of(dialect).body[:-1] + b', "unknown": %b}' % untouched)
     assert untouched in request.amend(Amendments(notices=((1, "Mind."),)), "localhost")
 
 

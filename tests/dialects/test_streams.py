@@ -181,7 +181,9 @@ async def test_an_error_event_makes_the_sdk_raise(dialect, hear):
     request = request_of(dialect, stream=True)
     passed = passing(request.reader(Amendments(), streamed=True), answered(dialect, streamed=True))
     with pytest.raises(Exception, match="It broke off"):
-        await hear(passed + request.keep_alive + request.error_event(502, "broke_off", "It broke off."), streamed=True)
+        await hear(
+            passed + request.dialect.keep_alive + request.error_event(502, "broke_off", "It broke off."), streamed=True
+        )
     assert json.loads(DIALECTS[dialect].error_body(402, "spent", "No more."))["error"]["message"] == "No more."
 
 

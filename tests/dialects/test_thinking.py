@@ -1,8 +1,13 @@
 import pytest
 
+from loopstop.dialects import DIALECTS
 from loopstop.dialects.thinking import little_thinking
 
 LOW_OUTPUT = {"output_config": {"effort": "low"}}
+
+
+def rules_of(dialect):
+    return DIALECTS[dialect].question_type.thinking_rules
 
 
 @pytest.mark.parametrize(
@@ -20,7 +25,7 @@ LOW_OUTPUT = {"output_config": {"effort": "low"}}
     ],
 )
 def test_the_clients_own_fields_are_lowered(own, expected):
-    assert little_thinking(own.get, "chat", "gateway.test", "an-alias") == expected
+    assert little_thinking(own.get, rules_of("chat"), "gateway.test", "an-alias") == expected
 
 
 @pytest.mark.parametrize(
@@ -37,9 +42,9 @@ def test_the_clients_own_fields_are_lowered(own, expected):
     ],
 )
 def test_only_a_model_that_thinks_by_default_is_told_unasked_to_think_little(dialect, host, model, expected):
-    assert little_thinking({}.get, dialect, host, model) == expected
+    assert little_thinking({}.get, rules_of(dialect), host, model) == expected
 
 
 def test_a_client_that_turned_thinking_off_gets_no_effort_added():
     own = {"thinking": {"type": "disabled"}}
-    assert little_thinking(own.get, "chat", "gateway.test", "deepseek-v4-pro") == own
+    assert little_thinking(own.get, rules_of("chat"), "gateway.test", "deepseek-v4-pro") == own

@@ -17,7 +17,7 @@ USER = {"role": "user", "content": "Find the report."}
 
 def request_of(dialect, history=(USER,), **fields):
     body = {"model": "m", "input" if dialect == "responses" else "messages": history} | fields
-    return DIALECTS[dialect](json.dumps(body).encode())
+    return DIALECTS[dialect].read("", json.dumps(body).encode())
 
 
 def amended(request, host="localhost", **amendments):

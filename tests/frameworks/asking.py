@@ -28,7 +28,7 @@ def request(*, system="Be brief.", task="When is the ferry?", tools=None, schema
         ]
     if schema is not None:
         more["response_format"] = {"type": "json_schema", "json_schema": {"name": "out", "schema": schema}}
-    return DIALECTS["chat"](json.dumps({"model": "m", "messages": messages, **more}).encode())
+    return DIALECTS["chat"].read("", json.dumps({"model": "m", "messages": messages, **more}).encode())
 
 
 def calling(tool, **arguments):

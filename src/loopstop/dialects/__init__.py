@@ -1,27 +1,23 @@
 """Wire formats. A dialect turns requests and answers into the guard's types and back, and knows no policy.
 
-Each has a package with its `request` (reading and amending), `history`, `reader` and `writer`.
-The modules beside them hold what the dialects share, and `metered` reads the other paths that report usage.
+Each has a package that defines its `Dialect`, with its `request` (reading and amending), `history`, `reader` and
+`writer`. The modules beside them hold what the dialects share, and `metered` reads the other paths that report usage.
 Nothing here does I/O.
 """
 
-import re
-from collections.abc import Mapping
+from functools import lru_cache
 
-from loopstop.dialects.base import Request
-from loopstop.dialects.chat.request import ChatRequest
-from loopstop.dialects.messages.request import MessagesRequest
-from loopstop.dialects.responses.request import ResponsesRequest
+from loopstop.dialects.base import Dialect
+from loopstop.dialects.chat import CHAT
+from loopstop.dialects.messages import MESSAGES
+from loopstop.dialects.responses import RESPONSES
 
-DIALECTS: Mapping[str, type[Request]] = {
-    kind.dialect: kind for kind in (ChatRequest, ResponsesRequest, MessagesRequest)
-}
-
-# The Assistants API has a `/threads/{id}/messages` of its own.
-_PATH = re.compile(r"(?!.*/threads/).*/(?:(chat)/completions|(responses|messages))/?")
+DIALECTS = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES)}
 
 
-def request_type(path: str) -> type[Request] | None:
+@lru_cache(maxsize=64)
+def dialect_at(path: str) -> Dialect | None:
     """The dialect that is posted to this path, under whatever prefix a provider has."""
-    found = _PATH.fullmatch(path)
-    return DIALECTS[found[1] or found[2]] if found else None
+    if "/threads/" in path:  # the Assistants API has a `/threads/{id}/messages` of its own
+        return None
+    return next((dialect for dialect in DIALECTS.values() if dialect.paths.search(path)), None)

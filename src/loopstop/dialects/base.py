@@ -1,17 +1,19 @@
 """What every dialect offers. A dialect knows one wire format and no policy."""
 
+import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
 from loopstop.guard.history.steps import Answer, Message
 from loopstop.guard.spending.spend import Service, Usage
 
-COMMENT = b": keep-alive\n\n"  # every reader of a stream skips it
+if TYPE_CHECKING:
+    from loopstop.dialects.questions import Question
 
 
 class UnreadableError(Exception):
@@ -151,12 +153,10 @@ class Reader(ABC):
 class Request(ABC):
     """One client request. Its history is decoded only as far as it is asked for."""
 
-    dialect: ClassVar[str]
     # Whether the tools can be trimmed without breaking state that the provider stores or signs.
     can_trim_tools: ClassVar[bool] = False
-    keep_alive: ClassVar[bytes] = COMMENT  # for a stream whose first event has passed...
-    first_keep_alive: ClassVar[bytes] = COMMENT  # ...and for one that has had none
 
+    dialect: "Dialect"
     body: bytes
     model: str
     stream: bool
@@ -174,7 +174,7 @@ class Request(ABC):
     asks_for_summary: bool = False  # the provider is to compact the history, and not to answer it
 
     @abstractmethod
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, dialect: "Dialect", path: str, body: bytes) -> None:
         """Raises `UnreadableError` or `TooDeepError`."""
 
     @abstractmethod
@@ -224,11 +224,6 @@ class Request(ABC):
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         """An error for a stream that has already begun. `sequence` is from `Reader.next_sequence`."""
 
-    @staticmethod
-    @abstractmethod
-    def error_body(status: int, code: str, message: str) -> bytes:
-        """An error in this API's shape."""
-
     def account(self) -> str:
         """The account that the client says it is signed in to, where the body has that."""
         return ""
@@ -239,3 +234,33 @@ class Request(ABC):
         `earlier` is the detour that this request itself needed.
         """
         return None
+
+    def compaction_in(self, answer: bytes) -> str:
+        """The handle of the provider's summary in its answer to a request that only compacts this history."""
+        return ""
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """One wire format, and all that depends on it."""
+
+    name: str
+    paths: re.Pattern[str]  # finds the paths to which it is posted
+    path: str  # where a request of the proxy's own goes at another upstream
+    request_type: type[Request]
+    question_type: "type[Question]"
+    reader: Callable[[bool], Reader]  # for the answer, streamed or not, to a request that was not read
+    error: Callable[[int, str, str], dict[str, Any]]  # from a status, a code and a message
+    stream_type: bytes = b"text/event-stream"
+    keep_alive: bytes  # for a stream whose first event has passed...
+    first_keep_alive: bytes  # ...and for one that has had none
+
+    def read(self, path: str, body: bytes) -> Request:
+        """Raises `UnreadableError` or `TooDeepError`."""
+        return self.request_type(self, path, body)
+
+    def question(self, text: str, model: str, original: Request | None) -> "Question":
+        """`original` is the request whose privacy and routing fields it keeps."""
+        return self.question_type(self, text, model, original)
+
+    def error_body(self, status: int, code: str, message: str) -> bytes:
+        return json.encode(self.error(status, code, message))

@@ -11,7 +11,7 @@ from msgspec.json import Decoder
 from xxhash import xxh3_64_intdigest
 
 from loopstop.dialects import codec
-from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, Tool, UnreadableError
+from loopstop.dialects.base import Amendments, Choice, Dialect, Request, TooDeepError, Tool, UnreadableError
 from loopstop.dialects.codec import ABSENT, MALFORMED, Json, elements_of, mapping, mappings, object_of, string
 from loopstop.dialects.content import Inserted, inline_excess
 from loopstop.dialects.switching import untuned
@@ -44,8 +44,9 @@ E = TypeVar("E", bound=Envelope)
 class JsonRequest(Request):
     _history: Sequence[Raw]  # the entries as written
 
-    def _open(self, body: bytes, decoder: Decoder[E]) -> E:
+    def _open(self, dialect: Dialect, body: bytes, decoder: Decoder[E]) -> E:
         """Decode the envelope, and take from it what all dialects have."""
+        self.dialect = dialect
         self.body = self._readable = body
         self._messages: dict[int, Message] = {}
         try:

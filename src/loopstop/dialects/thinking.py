@@ -1,7 +1,7 @@
 """The fields that keep a model's thinking short, so that a one-word answer comes in time."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from loopstop.dialects.codec import Json, count, mapping
@@ -10,39 +10,22 @@ from loopstop.dialects.quirks import MAX_NAME
 MAX_BUDGET = 1024  # tokens of thinking
 
 _LOW_EFFORTS = ("none", "minimal", "low")
-_LOW_EFFORT: dict[str, Json] = {
-    "chat": {"reasoning_effort": "low"},
-    "responses": {"reasoning": {"effort": "low"}},
-    "messages": {"output_config": {"effort": "low"}},
-}
-_THINKING_OFF = {"thinking": {"type": "disabled"}}
 
-# Models that think at length unless they are told otherwise: patterns for the host and the model, and the fields for
-# each dialect. The first row that fits decides.
-_THINK_BY_DEFAULT: tuple[tuple[str, str, dict[str, Json]], ...] = (
-    # Several of these reject any attempt to turn thinking off.
-    ("", r"claude-(fable|mythos|(opus|sonnet|haiku)-[5-9])", {"messages": _LOW_EFFORT["messages"]}),
-    # Its default effort is high, and it takes each dialect's own field.
-    ("", r"deepseek-(v[4-9]|flash|pro)", _LOW_EFFORT),
-    # OpenAI's reasoning models and Gemini take OpenAI's fields. GPT's `chat` and `pro` variants reject a low effort.
-    (
-        "",
-        r"(^|/)(o\d|gpt-oss|gpt-[5-9](?!.*-(chat|pro))|gemini-(2\.5|[3-9]))",
-        {dialect: _LOW_EFFORT[dialect] for dialect in ("chat", "responses")},
-    ),
-    # These switches are the makers' own, and other hosts of the same models have others.
-    (r"\.aliyuncs\.com\b", r"qwen", {"chat": {"enable_thinking": False}}),
-    (r"\.(z\.ai|bigmodel\.cn|moonshot\.(ai|cn))\b", r"glm|kimi", {"chat": _THINKING_OFF}),
-)
+# For models that think at length unless they are told otherwise: patterns for the host and the model, and the fields.
+ThinkingRule = tuple[str, str, Json]
+
+DEEPSEEK = r"deepseek-(v[4-9]|flash|pro)"  # its default effort is high, and it takes each dialect's own field
+# OpenAI's reasoning models and Gemini take OpenAI's fields. GPT's `chat` and `pro` variants reject a low effort.
+TAKES_OPENAI_EFFORT = rf"{DEEPSEEK}|(^|/)(o\d|gpt-oss|gpt-[5-9](?!.*-(chat|pro))|gemini-(2\.5|[3-9]))"
 
 
-def little_thinking(field: Callable[[str], Any], dialect: str, host: str, model: str) -> Json:
+def little_thinking(field: Callable[[str], Any], rules: Iterable[ThinkingRule], host: str, model: str) -> Json:
     """`field` gives the value of a field of the client's request. Its fields come first, as they are known to work."""
     if lowered := dict(_lowered_fields(field)):
         return lowered
-    for host_pattern, model_pattern, fields in _THINK_BY_DEFAULT:
+    for host_pattern, model_pattern, fields in rules:
         if re.search(host_pattern, host) and re.search(model_pattern, model[:MAX_NAME], re.IGNORECASE):
-            return fields.get(dialect, {})
+            return fields
     return {}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct, field
 
 from loopstop.config import Config
-from loopstop.dialects.base import Request, TooDeepError
+from loopstop.dialects.base import Dialect, TooDeepError
 from loopstop.embeddings.embedder import Embedder
 from loopstop.guard.records import Failure, Record
 from loopstop.proxy.billing.command_budget import CommandBudget
@@ -46,7 +46,7 @@ class ErrorResponse(Struct, frozen=True):
     message: str
     failure: Failure = Failure.NONE
 
-    def prepare(self, response: ClientResponse, dialect: type[Request]) -> bytes:
+    def prepare(self, response: ClientResponse, dialect: Dialect) -> bytes:
         """Give the response this error's status and headers, and return its body."""
         response.status = self.status
         # A fault may pass. Anything else would be refused again, and a retry storm helps nobody.
@@ -82,7 +82,7 @@ class RequestContext(Struct, frozen=True):
     raw_headers: Headers
     headers: Mapping[str, str]
     session_name: str | None
-    dialect: type[Request]  # whose shape errors take
+    dialect: Dialect  # whose shape errors take
     response: ClientResponse
     cancel_scope: CancelScope
 

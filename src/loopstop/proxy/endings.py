@@ -67,5 +67,5 @@ def failed(guarded: GuardedRequest, error: ErrorResponse) -> Delivery:
     elif response.begun:
         body = request.error_event(error.status, error.code, error.message)
     else:
-        body = error.prepare(response, type(request))
+        body = error.prepare(response, request.dialect)
     return Delivery(body=body, status=error.status, failure=error.failure)

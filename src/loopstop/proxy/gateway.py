@@ -10,8 +10,8 @@ import structlog
 
 from loopstop import frameworks
 from loopstop.config import ConfigSource
-from loopstop.dialects import DIALECTS, request_type
-from loopstop.dialects.base import Request, TooDeepError, UnreadableError
+from loopstop.dialects import DIALECTS, dialect_at
+from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, fetched_response, path_kind_of
 from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext, Services, error_response
 from loopstop.proxy.http import bodies
@@ -52,7 +52,7 @@ class Gateway:
         if named := _NAMED.fullmatch(path):
             path, name = named[2], unquote(named[1])
         meant = unquote(path)  # as the provider will read it
-        kind = request_type(meant) if method == "POST" else None
+        kind = dialect_at(meant) if method == "POST" else None
         dialect = kind or DIALECTS["messages" if "anthropic-version" in headers else "chat"]
         response = ClientResponse(send, partial(_keep_alive, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
@@ -111,11 +111,11 @@ class Gateway:
                 raise DeniedError(400, "repeated_credentials", f"The request has more than one {repeated} header.")
 
 
-def _keep_alive(dialect: type[Request], headers: Mapping[str, str], has_passed: bool) -> bytes:
+def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) -> bytes:
     return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
 
 
-async def _dispatch(context: RequestContext, kind: type[Request] | None, body: bodies.RequestBody) -> None:
+async def _dispatch(context: RequestContext, kind: Dialect | None, body: bodies.RequestBody) -> None:
     method, path = context.method, context.path
     path_kind = PathKind.CONVERSATION if kind else path_kind_of(method, path)
     is_free = path_kind in _FREE
@@ -143,10 +143,10 @@ def _is_upload(headers: Mapping[str, str]) -> bool:
     return "transfer-encoding" in headers or size > (bodies.MAX_BYTES if is_json else 0)
 
 
-async def _relay_for(context: RequestContext, kind: type[Request], sent: bytes, plain: bytes) -> Relay | None:
+async def _relay_for(context: RequestContext, kind: Dialect, sent: bytes, plain: bytes) -> Relay | None:
     """The relay for a request that can be guarded."""
     try:
-        request = frameworks.as_it_happened(kind(plain))
+        request = frameworks.as_it_happened(kind.read(context.path, plain))
         await _make_way(plain)
         relay = Relay(context, request, sent)
         await _make_way(plain)

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from loopstop import frameworks
-from loopstop.dialects import request_type
+from loopstop.dialects import dialect_at
 from loopstop.dialects.metered.paths import PathKind, is_compaction, may_stream_unannounced
 from loopstop.dialects.metered.reader import reader_for
 from loopstop.dialects.metered.request import MeteredRequest, read_request
@@ -37,7 +37,7 @@ async def relay_metered(context: RequestContext, path_kind: PathKind, sent: Body
     """Also serves a conversation that could not be read. An upload comes as chunks, and passes unread."""
     path, request = context.path, read_request(path_kind, context.path, plain)
     # A conversation that could not be read gets the provider's own error.
-    needs_price = bool(request.model) if request_type(path) else path_kind is not PathKind.UNKNOWN
+    needs_price = bool(request.model) if dialect_at(path) else path_kind is not PathKind.UNKNOWN
     bill = Bill(context, request.model, request.service)
     if needs_price:
         await bill.require_price(may_try=path_kind in (PathKind.EMBEDDING, PathKind.TEXT) or bill.asks_for_cost)

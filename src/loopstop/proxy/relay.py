@@ -124,7 +124,9 @@ class Relay:
         work = partial(breakers.count, payer=bill.payer, run=run, calls=command.calls, now=bill.at)
         counted, opened = await bill.transact(work) or (None, [])
         for verdict in filter(None, (breaker.verdict(bill.at) for breaker in opened)):
-            record = bill.record(dialect=self._request.dialect, reason=verdict.reason, finding=str(verdict.finding))
+            record = bill.record(
+                dialect=self._request.dialect.name, reason=verdict.reason, finding=str(verdict.finding)
+            )
             self._context.services.ledger.on_alert(Alert.about(record, AlertKind.BREAKER))
         return counted
 

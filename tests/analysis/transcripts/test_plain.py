@@ -39,7 +39,7 @@ def test_every_format_and_layout_reads_the_same(read, dialect, write):
 
     [transcript] = read(write(body, *body.values()))
 
-    assert transcript.request.dialect == dialect
+    assert transcript.request.dialect.name == dialect
     assert transcript.recording.turns[0].opening[-1].text == saved.TASK
     assert steps_in(transcript) == STEPS
 

@@ -66,7 +66,7 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
     dialect = _dialect_of(bytes(history), body)
     try:
         written = codec.encode(body | {"input" if dialect == "responses" else "messages": history})
-        request = as_it_happened(DIALECTS[dialect](written))
+        request = as_it_happened(DIALECTS[dialect].read("", written))
     except TooDeepError:
         return unreadable(place, "nested too deeply", value.json)
     except UnreadableError:

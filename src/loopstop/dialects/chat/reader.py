@@ -81,7 +81,7 @@ class _Draft(Struct):
 
 
 class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
-    def __init__(self, writer: ChatWriter, streamed: bool, hides_usage: bool) -> None:
+    def __init__(self, writer: ChatWriter, streamed: bool, hides_usage: bool = False) -> None:
         super().__init__(streamed)
         self._writer = writer
         self._hides_usage = hides_usage

@@ -9,14 +9,13 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Choice, Reader, Rendered, Tool
+from loopstop.dialects.base import Amendments, Choice, Dialect, Reader, Rendered, Tool
 from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, value_of
 from loopstop.dialects.content import paragraphs
 from loopstop.dialects.envelope import Envelope, JsonRequest, choice_of, is_filled, schema_of, tool_of
-from loopstop.dialects.errors import openai_error
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
 from loopstop.dialects.streams.sse import frame
@@ -45,11 +44,10 @@ _ENVELOPE = Decoder(_ChatEnvelope)
 
 
 class ChatRequest(JsonRequest):
-    dialect = "chat"
     can_trim_tools = True
 
-    def __init__(self, body: bytes) -> None:
-        envelope = self._envelope = self._open(body, _ENVELOPE)
+    def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
+        envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
         self._history = envelope.messages
         self._legacy = not self.has_tools and is_filled(envelope.functions)
         if self._legacy:
@@ -92,11 +90,7 @@ class ChatRequest(JsonRequest):
         return self._writer().whole(answer, usage, reasoning)
 
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
-        return frame(openai_error(status, code, message))
-
-    @staticmethod
-    def error_body(status: int, code: str, message: str) -> bytes:
-        return encode(openai_error(status, code, message))
+        return frame(self.dialect.error(status, code, message))
 
     def _decode(self, index: int) -> Message:
         return message_of(self._history[index])

@@ -25,11 +25,11 @@ class ChatSnapshot(Struct, frozen=True):
 class ChatWriter(Struct, frozen=True):
     """Writes in the form that one request asked for."""
 
-    model: str
-    stream: bool
-    choices: int
-    usage_chunk: bool  # a client that did not ask for usage may not expect a chunk without choices
-    legacy: bool  # it declared `functions`
+    model: str = ""
+    stream: bool = False
+    choices: int = 1
+    usage_chunk: bool = True  # a client that did not ask for usage may not expect a chunk without choices
+    legacy: bool = False  # it declared `functions`
 
     def whole(self, answer: Answer, usage: Usage, reasoning: str = "") -> Rendered:
         """`reasoning` becomes the answer's `reasoning_content`."""

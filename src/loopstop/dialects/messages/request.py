@@ -7,11 +7,10 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Detour, Reader, Rendered, Route, Tool
-from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, object_of, string, value_of
+from loopstop.dialects.base import Amendments, Detour, Dialect, Reader, Rendered, Route, Tool
+from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of
 from loopstop.dialects.content import text_of
 from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
-from loopstop.dialects.errors import anthropic_error
 from loopstop.dialects.messages.detour import detour_of
 from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.messages.reader import MessagesReader
@@ -43,11 +42,8 @@ _ENVELOPE = Decoder(_MessagesEnvelope)
 
 
 class MessagesRequest(JsonRequest):
-    dialect = "messages"
-    keep_alive = first_keep_alive = named_frame({"type": "ping"})
-
-    def __init__(self, body: bytes) -> None:
-        envelope = self._envelope = self._open(body, _ENVELOPE)
+    def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
+        envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
         self._history = envelope.messages
         self.max_output = count(envelope.max_tokens)
         self.stored = self.holds_tools = type(envelope.thread) is dict
@@ -92,11 +88,7 @@ class MessagesRequest(JsonRequest):
         return detour_of(route.previous, [*route.missed, *map(scrubbed, self._history)], answer)
 
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
-        return named_frame(anthropic_error(status, code, message))
-
-    @staticmethod
-    def error_body(status: int, code: str, message: str) -> bytes:
-        return encode(anthropic_error(status, code, message))
+        return named_frame(self.dialect.error(status, code, message))
 
     def _writer(self) -> MessagesWriter:
         return MessagesWriter(self.model, self.stream, self.stored, Safeguards(self._envelope.safeguards))

@@ -28,8 +28,8 @@ class MessagesSnapshot(Struct, frozen=True):
 class MessagesWriter(Struct, frozen=True):
     """Writes in the form that one request asked for."""
 
-    model: str
-    stream: bool
+    model: str = ""
+    stream: bool = False
     threaded: bool = False  # the next request names this answer by its id
     safeguards: Safeguards = Safeguards()
 

@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 
-from loopstop.dialects import request_type
+from loopstop.dialects import dialect_at
 
 
 class PathKind(Enum):
@@ -40,7 +40,7 @@ _MODEL = re.compile(r"/models/([^/:]+):\w+/?$")
 
 
 def path_kind_of(method: str, path: str) -> PathKind:
-    if method == "POST" and request_type(path):
+    if method == "POST" and dialect_at(path):
         return PathKind.CONVERSATION
     if fetched_response(method, path):
         return PathKind.FETCH

@@ -6,15 +6,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects import request_type
+from loopstop.dialects import dialect_at
 from loopstop.dialects.base import Reader, Rendered
+from loopstop.dialects.chat import CHAT
 from loopstop.dialects.codec import Json, count, mapping, mappings, read, string
-from loopstop.dialects.messages.reader import MessagesReader
-from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.metered.paths import is_stored_response, may_stream_unannounced
 from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
-from loopstop.dialects.responses.reader import ResponsesReader
-from loopstop.dialects.responses.writer import ResponsesWriter
+from loopstop.dialects.responses import RESPONSES
 from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import anthropic_usage, openai_usage
 from loopstop.guard.history.steps import Answer
@@ -56,11 +54,9 @@ _REPORTS: Decoder[_Report | list[_Report]] = Decoder(_Report | list[_Report])
 
 
 def reader_for(path: str, streamed: bool) -> Reader:
-    dialect = kind.dialect if (kind := request_type(path)) else ""
-    if dialect == "messages":
-        return MessagesReader(MessagesWriter("", streamed), streamed)
-    if dialect == "responses" or is_stored_response(path):
-        return ResponsesReader(ResponsesWriter(), streamed)
+    dialect = dialect_at(path) or (RESPONSES if is_stored_response(path) else None)
+    if dialect and dialect is not CHAT:  # a Chat answer has its usage at the top, where it is found with less work
+        return dialect.reader(streamed)
     return (_PassingReader if may_stream_unannounced(path) else _UsageReader)(streamed)
 
 

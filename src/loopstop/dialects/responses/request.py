@@ -8,11 +8,10 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Choice, Detour, Reader, Rendered, Route, Tool, UnreadableError
+from loopstop.dialects.base import Amendments, Choice, Detour, Dialect, Reader, Rendered, Route, Tool, UnreadableError
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string, value_of
 from loopstop.dialects.content import paragraphs
 from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
-from loopstop.dialects.errors import openai_error
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
 from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
 from loopstop.dialects.responses.history import (
@@ -25,7 +24,7 @@ from loopstop.dialects.responses.history import (
     with_notices,
     without_reasoning,
 )
-from loopstop.dialects.responses.items import BUILT_IN_TOOLS, message_of, runs_on_server, user_item
+from loopstop.dialects.responses.items import BUILT_IN_TOOLS, compaction_in, message_of, runs_on_server, user_item
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
 from loopstop.dialects.stored import id_of, route_of
@@ -57,12 +56,8 @@ _IDS = attrgetter("id", "call_id")
 
 
 class ResponsesRequest(JsonRequest):
-    dialect = "responses"
-    # Codex takes a stream of comments for idle. The SDKs skip this event, but only after `response.created`.
-    keep_alive = named_frame({"type": "keepalive"})
-
-    def __init__(self, body: bytes) -> None:
-        envelope = self._envelope = self._open(body, _ENVELOPE)
+    def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
+        envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
         self._tool_items: list[int] = []  # where the input declares tools
         self._has_made_up_ids = False
         if isinstance(envelope.input, list):
@@ -114,12 +109,8 @@ class ResponsesRequest(JsonRequest):
 
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         # The API's event has its fields at the top, but the SDKs raise only on a nested `error`.
-        nested = openai_error(status, code, message)
+        nested = self.dialect.error(status, code, message)
         return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": sequence})
-
-    @staticmethod
-    def error_body(status: int, code: str, message: str) -> bytes:
-        return encode(openai_error(status, code, message))
 
     def detour(self, earlier: bytes, answer: Answer) -> Detour | None:
         if self._envelope.store is False and not self.previous:
@@ -127,6 +118,9 @@ class ResponsesRequest(JsonRequest):
         route = self._route(earlier)
         items = [item for message in self._sendable(Amendments(scrub=True)) for item in message]
         return detour_of(route.previous, [*route.missed, *items], answer)
+
+    def compaction_in(self, answer: bytes) -> str:
+        return compaction_in(list(mappings(object_of(answer).get("output"))))
 
     def _decode(self, index: int) -> Message:
         return message_of(self._roles[index], [object_of(raw) for raw in self._items(index)])

@@ -6,6 +6,8 @@ from itertools import pairwise
 
 from loopstop.dialects.codec import Json, encode
 
+COMMENT = b": keep-alive\n\n"  # the readers of OpenAI's and Anthropic's streams skip it
+
 _LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
 _LF_END = re.compile(rb"\n\n")  # several times quicker to search for than the general form
 _CRLF_END = re.compile(rb"\n\r?\n")  # so is this

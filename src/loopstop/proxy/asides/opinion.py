@@ -4,7 +4,9 @@ import asyncio
 
 import structlog
 
-from loopstop.dialects.questions import MAX_OUTPUT, PATHS, Question
+from loopstop.dialects import DIALECTS
+from loopstop.dialects.base import Dialect
+from loopstop.dialects.questions import MAX_OUTPUT, Question
 from loopstop.guard.commands import REJECTED, GetOpinion
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.spending.budgets import CostEstimate
@@ -60,18 +62,18 @@ class _OpinionRequest:
         request = self._request
         if self._upstream is not None:
             asked = await self._ask_elsewhere(self._upstream, request.dialect)
-            lacks_dialect = asked.status in _NO_SUCH_PATH and request.dialect != "chat"
-            return await self._ask_elsewhere(self._upstream, "chat") if lacks_dialect else asked
+            lacks_dialect = asked.status in _NO_SUCH_PATH and request.dialect.name != "chat"
+            return await self._ask_elsewhere(self._upstream, DIALECTS["chat"]) if lacks_dialect else asked
         aside = beside_the_request(self._context, KIND, None if self._model == request.model else self._model)
         if aside is None:
             raise _NotAskedError("the key is a subscription's sign-in; name an upstream under [policy.opinion]")
-        return await self._ask(aside, Question(self._text, self._model, request.dialect, request))
+        return await self._ask(aside, request.dialect.question(self._text, self._model, request))
 
-    async def _ask_elsewhere(self, upstream: str, dialect: str) -> Round:
-        aside = at_upstream(self._context.config.upstreams[upstream], KIND, PATHS[dialect])
+    async def _ask_elsewhere(self, upstream: str, dialect: Dialect) -> Round:
+        aside = at_upstream(self._context.config.upstreams[upstream], KIND, dialect.path)
         # The request's privacy and routing fields mean something only to the provider that they were written for.
-        is_same = aside.destination.base_url == self._context.destination.base_url and dialect == self._request.dialect
-        return await self._ask(aside, Question(self._text, self._model, dialect, self._request if is_same else None))
+        is_same = aside.destination.base_url == self._context.destination.base_url and dialect is self._request.dialect
+        return await self._ask(aside, dialect.question(self._text, self._model, self._request if is_same else None))
 
     async def _ask(self, aside: Aside, question: Question) -> Round:
         """Once, or twice where the upstream rejects a field."""

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
+from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import TooDeepError, UnreadableError
-from loopstop.dialects.codec import mappings, object_of
-from loopstop.dialects.responses.items import compaction_in
-from loopstop.dialects.responses.request import ResponsesRequest
 from loopstop.frameworks import end_user
 from loopstop.guard.records import Alert
 from loopstop.proxy.context import RequestContext
@@ -18,11 +16,11 @@ from loopstop.store.base import Transaction
 async def link_compaction(context: RequestContext, request: bytes, answer: bytes, tx: Transaction) -> Sequence[Alert]:
     """Make the compaction item in `answer` a handle of the turn that `request` continues."""
     try:
-        read = ResponsesRequest(request)
+        read = DIALECTS["responses"].read(context.path, request)
         matcher = AnswerMatcher(read, context.caller.key, context.session_name, end_user(read, context.headers))
     except (UnreadableError, TooDeepError):
         return ()
-    compaction = compaction_in(list(mappings(object_of(answer).get("output"))))
+    compaction = read.compaction_in(answer)
     if context.caller.is_subscription:
         matcher, match = await Rotation(context, matcher).find(tx)
     else:

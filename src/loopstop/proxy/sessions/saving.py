@@ -160,7 +160,7 @@ class TurnWriter:
         guarded, guard, turn = self._guarded, self._guarded.guard, self._guarded.guard.turn
         return guarded.bill.record(
             spend,
-            dialect=guarded.request.dialect,
+            dialect=guarded.request.dialect.name,
             side=guard.position.side,
             is_subagent=bool(guarded.agent),
             heard_of=self._heard_of(),
