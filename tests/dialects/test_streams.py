@@ -8,7 +8,7 @@ import pytest
 
 from loopstop.dialects import DIALECTS
 from loopstop.dialects.base import Amendments
-from loopstop.dialects.streams.bursts import burst_after
+from loopstop.dialects.sse import burst_after
 from loopstop.guard.history.steps import Answer, Call, Role
 from loopstop.guard.spending.spend import Usage
 from loopstop.guard.wording.partial import mark

@@ -1,7 +1,7 @@
 import pytest
 
 from loopstop.dialects import DIALECTS
-from loopstop.dialects.thinking import little_thinking
+from loopstop.dialects.questions import little_thinking
 
 LOW_OUTPUT = {"output_config": {"effort": "low"}}
 

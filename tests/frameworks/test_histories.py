@@ -83,3 +83,33 @@ def test_an_observation_in_the_models_own_message_is_a_reply():
         (Role.ASSISTANT, "Action: look"),
         (Role.USER, "Observation: Pier 4."),
     ]
+
+
+def is_feedback(text):
+    asked = as_it_happened(request(task=text))
+    return asked.message(len(asked) - 1).is_feedback
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Observation 3: nothing",
+        "Call id: call_4\nError:\nit broke",
+        "<returncode>0</returncode>",
+        "1 validation error for Report\n\nFix the errors and try again.",
+        "x" * 5000 + "\nThis is an automated message, so do not answer it.",
+    ],
+)
+def test_feedback_is_recognised(text):
+    assert is_feedback(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["continue", "Try again, please.", "Error: I meant Tuesday", "Observations so far?", ""]
+)
+def test_people_are_not_taken_for_feedback(text):
+    assert not is_feedback(text)
+
+
+def test_a_restored_history_has_the_digest_that_stores_hold():
+    assert scratchpad(2).prefix(5) == 2010483783379238361

@@ -6,6 +6,7 @@ import uuid
 from itertools import cycle, islice
 from typing import NamedTuple
 
+from loopstop.frameworks import marked
 from loopstop.guard.history.steps import Call, Message, Result, Role
 
 
@@ -39,7 +40,7 @@ def shell(command, output="", status=0, thought=""):
 
 
 def said(answer, reply):
-    return [Message(Role.ASSISTANT, answer), Message(Role.USER, reply)]
+    return [Message(Role.ASSISTANT, answer), marked(Message(Role.USER, reply))]
 
 
 def conversation(task, steps):

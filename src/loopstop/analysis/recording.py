@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from loopstop.guard.history.conversation import is_feedback, steps_of
+from loopstop.frameworks import marked
+from loopstop.guard.history.conversation import steps_of
 from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
 from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate
 from loopstop.guard.spending.spend import BYTES_PER_TOKEN, Spend, Usage
@@ -67,7 +68,7 @@ class RecordedTurn(Struct, frozen=True, kw_only=True):
     @property
     def is_followed_by_user(self) -> bool:
         """Whether a person, or a hook that speaks as one, has the next word."""
-        return any(message.role is Role.USER and not is_feedback(message.text) for message in self.messages)
+        return any(message.role is Role.USER and not message.is_feedback for message in self.messages)
 
     def starts_run_after(self, last: "RecordedTurn") -> bool:
         return self.opening is not None or isinstance(last.sequel, Task)
@@ -124,8 +125,8 @@ def turns_of(
         seconds = min(max(exchange.answered_at - exchange.asked_at, 0.0), MAX_GAP)
         yield RecordedTurn(
             answer=Answer(said.text, said.calls, said.reasoning),
-            messages=exchange.messages,
-            opening=exchange.opening,
+            messages=list(map(marked, exchange.messages)),
+            opening=exchange.opening and list(map(marked, exchange.opening)),
             key=exchange.key,
             asked_at=exchange.asked_at,
             answered_at=exchange.answered_at,

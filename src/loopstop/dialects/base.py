@@ -1,30 +1,38 @@
-"""What every dialect offers. A dialect knows one wire format and no policy."""
+"""A dialect, and what the requests of all dialects share: a JSON object around a history that is left as bytes."""
 
 import re
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+from xxhash import xxh3_64_intdigest
 
-from loopstop.guard.history.steps import Answer, Message
+from loopstop.dialects import codec
+from loopstop.dialects.codec import ABSENT, MALFORMED, Json, mapping, mappings, object_of, string
+from loopstop.dialects.codec import TooDeepError as TooDeepError
+from loopstop.dialects.content import inline_excess, paragraphs
+from loopstop.dialects.reader import Framing
+from loopstop.dialects.reader import Reader as Reader
+from loopstop.dialects.reader import Rendered as Rendered
+from loopstop.dialects.usage import service_in
+from loopstop.guard.history.fingerprints import digest
+from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.spending.spend import Service, Usage
 
 if TYPE_CHECKING:
     from loopstop.dialects.questions import Question
 
+_CACHE_CONTROL = re.compile(rb'"cache_control":(?:null|(?:"(?:type|ttl|scope)":"\w*")*)')
+_ANYTHING = Decoder(Raw)
+
 
 class UnreadableError(Exception):
     """The body is not a request of this dialect. It goes upstream unchanged."""
-
-
-class TooDeepError(Exception):
-    """The body is nested past the limit. It is refused."""
-
-    def __str__(self) -> str:
-        return f"The request is nested too deeply: the limit is about {sys.getrecursionlimit():,} levels."
 
 
 class Tool(Struct, frozen=True):
@@ -70,10 +78,18 @@ class Amendments(Struct, frozen=True, kw_only=True):
 
 
 class Detour(Struct, frozen=True):
-    """How to go on from an answer that the provider does not hold, where it holds the history."""
+    """How to go on from an answer that the provider does not hold, where it holds the history.
+
+    The provider knows the history up to the answer before it, and may still be waiting for the results of that
+    answer's calls. So the next request continues from there, and brings what the provider missed.
+    """
 
     whole: bytes  # with the text that the provider missed; kept in memory only
     lasting: bytes  # ids alone, for the store
+
+    @classmethod
+    def after(cls, previous: str, *forms: Sequence[object]) -> Self:
+        return cls(*(codec.encode({"previous": previous, "missed": missed}) for missed in forms))
 
 
 class Route(Struct, frozen=True):
@@ -83,71 +99,42 @@ class Route(Struct, frozen=True):
     missed: list[Raw] = []  # what it lacks of the history since then
 
 
-class Rendered(Struct, frozen=True):
-    """An answer of the proxy's own, or the end of one, as the client gets it."""
+class Envelope(Struct, kw_only=True):
+    """The fields of every request. They take any value, so that an odd one does not slip past the guard."""
 
-    body: bytes
-    answer: Answer  # all that the client will then hold, text that had passed before a cut included
-    handles: tuple[str, ...] = ()  # see `Reader.handles`
+    model: Any = None
+    stream: Any = None
+    tools: Raw = ABSENT
+    tool_choice: Any = None
+    service_tier: Any = None
+    speed: Any = None
+    inference_geo: Any = None
+    prompt_cache_options: Any = None
+    safety_identifier: Any = None
+    user: Any = None
+    metadata: Raw = ABSENT
 
 
-class Reader(ABC):
-    """Reads one 2xx answer as it arrives. An unstreamed answer is a stream of one event.
+E = TypeVar("E", bound=Envelope)
 
-    The reader alone knows how much of the answer the client has had, since every byte leaves through it: by `take`
-    while it arrives, and then by `release` or `cut`.
 
-    What `take` returns, followed by `release`, is the upstream's body byte for byte, apart from
-    usage that the client did not ask for. No input makes a reader raise: what it cannot read passes.
-    """
+class Messages(dict[int, Message]):
+    """A history's messages by their index. Each is decoded when it is first asked for."""
 
-    usage: Usage | None = None  # the provider's last word so far
-    model: str = ""
-    written: int = 0  # characters of text, reasoning and arguments so far, over all choices
-    events: int = 0  # of a stream so far, not counting comments
-    ended: bool = False  # the model has finished writing; usage may still follow
-    over: bool = False  # the event that ends the stream has come
-    broken: bool = False  # the answer carried an error, or (after `close`) ended before it was whole
-    pending: bool = False  # a background response: the answer and its usage come when it is fetched
-    has_reasoning_content: bool = False  # it has the Chat field of that name
-    handles: tuple[str, ...] = ()  # provider ids by which a later request may refer to this answer
-    stored_ids: frozenset[str] = frozenset()  # all that the provider may keep of it: handles, items, containers
+    mark: Callable[[Message], Message] | None = None  # is applied to each text that is not the model's
 
-    @abstractmethod
-    def feed(self, data: bytes) -> bool:
-        """Read the next bytes. Returns whether there is anything to `take`."""
+    def __init__(self, entries: Sequence[Any], decode: Callable[[Any], Message]) -> None:
+        self._entries, self._decode = entries, decode
 
-    @abstractmethod
-    def take(self) -> bytes:
-        """The whole events that may pass and have not been taken yet. The caller must send them.
-
-        Everything from the first fragment of a call that the client must answer is held, and so
-        are the events that end the answer. An unstreamed answer is held whole.
-        """
-
-    @abstractmethod
-    def close(self) -> None:
-        """The upstream's body has ended."""
-
-    @abstractmethod
-    def answers(self) -> Sequence[Answer]:
-        """The answer so far; one for each choice, and never none."""
-
-    @abstractmethod
-    def tail(self, size: int) -> str:
-        """The last characters of the text, reasoning or arguments that are being written."""
-
-    @abstractmethod
-    def release(self) -> bytes:
-        """Everything that has not been taken."""
-
-    @abstractmethod
-    def cut(self, ending: Answer, usage: Usage) -> Rendered:
-        """The rest of the stream after what was taken: all the model's text but none of its calls, then `ending`."""
-
-    def next_sequence(self) -> int:
-        """The number of the event that follows those that may pass, in a format that numbers them."""
-        return 0
+    def __missing__(self, index: int) -> Message:
+        try:
+            message = self._decode(self._entries[index])
+        except RecursionError:
+            message = Message(Role.SYSTEM)
+        if self.mark and message.text and message.role in (Role.USER, Role.TOOL):
+            message = self.mark(message)
+        self[index] = message
+        return message
 
 
 class Request(ABC):
@@ -172,38 +159,55 @@ class Request(ABC):
     holds_tools: bool = False  # the provider keeps the tools, so a request that continues this one declares none
     background: bool = False
     asks_for_summary: bool = False  # the provider is to compact the history, and not to answer it
+    messages: Messages
+    message: Callable[[int], Message]  # never raises for an index in range: one that makes no sense is an empty one
+
+    _history: Sequence[Raw]  # the entries as written
+    _starts: Sequence[int]  # the first entry of each message, and then the end
+    _preamble: Raw | bytes = b""  # what the model reads before the history
+    _written: Self | None = None  # see `restored`
 
     @abstractmethod
     def __init__(self, dialect: "Dialect", path: str, body: bytes) -> None:
-        """Raises `UnreadableError` or `TooDeepError`."""
+        """Calls `_open` and `_set_history`."""
 
-    @abstractmethod
     def __len__(self) -> int:
         """The number of messages. The items that make up one answer are one message."""
+        return len(self._starts) - 1
 
-    @abstractmethod
-    def message(self, index: int) -> Message:
-        """Never raises for an index in range: a message that makes no sense is an empty one."""
+    def restored(self, messages: Sequence[Message], places: Sequence[int]) -> Self:
+        """The same request, read as these messages. `places` has, for each and for the end, where a notice goes."""
+        view = copy(self)
+        view.message, view._starts, view._written = messages.__getitem__, places, self
+        return view
 
-    @abstractmethod
     def prefix(self, count: int) -> int:
         """A signed 64-bit digest of the first `count` messages, as they were written."""
+        count = min(count, len(self._starts) - 1)
+        if self._written is not None:
+            return digest(*map(_spelled_out, map(self.message, range(count))))
+        return xxh3_64_intdigest(b"\0".join(self._comparable[: self._starts[count] + 1])) - 2**63
 
-    @abstractmethod
     def instructions(self) -> str:
         """The system prompt, wherever this dialect keeps it."""
+        texts = [string(codec.value_of(self._preamble))] if self._preamble else []
+        for message in map(self.message, range(len(self))):
+            if message.role is not Role.SYSTEM:
+                break
+            texts.append(message.text)
+        return paragraphs(*texts)
 
-    @abstractmethod
     def tools(self) -> Sequence[Tool]:
         """The tools that the client runs."""
+        return self._declared
+
+    def text_size(self) -> int:
+        """The body's size in bytes, with each inline image or file counted as a page of text."""
+        return len(self.body) - inline_excess(self.body)
 
     @abstractmethod
     def response_schema(self) -> Mapping[str, Any] | None:
         """The schema that the answer's text must meet; empty if any JSON object will do."""
-
-    @abstractmethod
-    def text_size(self) -> int:
-        """The body's size in bytes, with each inline image or file counted as a page of text."""
 
     @abstractmethod
     def amend(self, amendments: Amendments, provider: str) -> bytes:
@@ -220,9 +224,9 @@ class Request(ABC):
         `replaced` has read the upstream's answer, if there was one.
         """
 
-    @abstractmethod
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         """An error for a stream that has already begun. `sequence` is from `Reader.next_sequence`."""
+        return self.dialect.framing.frame(self.dialect.error(status, code, message))
 
     def account(self) -> str:
         """The account that the client says it is signed in to, where the body has that."""
@@ -239,6 +243,62 @@ class Request(ABC):
         """The handle of the provider's summary in its answer to a request that only compacts this history."""
         return ""
 
+    def _open(self, dialect: "Dialect", body: bytes, decoder: Decoder[E]) -> E:
+        """Decode the envelope, and take from it what all dialects have."""
+        self.dialect = dialect
+        self.body = self._readable = body
+        try:
+            try:
+                envelope = decoder.decode(body)
+            except MALFORMED:
+                self._readable = codec.mend(body)
+                _ANYTHING.decode(self._readable)  # whatever its shape, absurd nesting is refused
+                envelope = decoder.decode(self._readable)
+        except RecursionError:
+            raise TooDeepError from None
+        except MALFORMED as error:
+            raise UnreadableError(str(error)) from None
+        self.model = string(envelope.model)
+        self.stream = envelope.stream is True
+        self.service = service_in(partial(getattr, envelope))
+        self.user = string(envelope.safety_identifier) or string(envelope.user)
+        if not self.user and envelope.metadata is not ABSENT:
+            self.user = string(object_of(envelope.metadata).get("user_id"))
+        self._tools, self._tool_choice = envelope.tools, envelope.tool_choice
+        self.has_tools = is_filled(envelope.tools)
+        self.choice = choice_of(envelope.tool_choice)
+        return envelope
+
+    def _set_history(self, entries: Sequence[Any], decode: Callable[[Any], Message]) -> None:
+        """With one entry for each message."""
+        self._history, self._starts = entries, range(len(entries) + 1)
+        self.messages = Messages(entries, decode)
+        self.message = self.messages.__getitem__
+
+    @abstractmethod
+    def _tools_in(self, declaration: Json) -> Iterable[Tool]:
+        """The tools in one entry of `tools` that the client runs."""
+
+    @cached_property
+    def _declared(self) -> Sequence[Tool]:
+        return [tool for declaration in self._declarations() for tool in self._tools_in(declaration)]
+
+    def _declarations(self) -> Iterable[Json]:
+        return mappings(codec.value_of(self._tools))
+
+    @cached_property
+    def _comparable(self) -> Sequence[bytes | Raw]:
+        """The preamble and the entries, in a form that stays the same when the client moves its `cache_control`."""
+        written = [self._preamble, *self._entries()]
+        if b'"cache_control"' not in b"\0".join(written[-2:]):
+            return written
+        # A text with `cache_control` is a list of one part, and may turn into a string once that has moved on.
+        bare = _CACHE_CONTROL.sub(b"", b"\0".join(written).translate(None, b"{}[], \t\r\n"))
+        return bare.replace(b'"type":"text"', b"").replace(b'"text":', b"").split(b"\0")
+
+    def _entries(self) -> Sequence[bytes | Raw]:
+        return self._history
+
 
 class Dialect(Struct, frozen=True, kw_only=True):
     """One wire format, and all that depends on it."""
@@ -246,13 +306,17 @@ class Dialect(Struct, frozen=True, kw_only=True):
     name: str
     paths: re.Pattern[str]  # finds the paths to which it is posted
     path: str  # where a request of the proxy's own goes at another upstream
+    framing: Framing
     request_type: type[Request]
     question_type: "type[Question]"
     reader: Callable[[bool], Reader]  # for the answer, streamed or not, to a request that was not read
-    error: Callable[[int, str, str], dict[str, Any]]  # from a status, a code and a message
-    stream_type: bytes = b"text/event-stream"
+    error: Callable[[int, str, str], Json]  # from a status, a code and a message
     keep_alive: bytes  # for a stream whose first event has passed...
     first_keep_alive: bytes  # ...and for one that has had none
+
+    @property
+    def stream_type(self) -> bytes:
+        return self.framing.content_type
 
     def read(self, path: str, body: bytes) -> Request:
         """Raises `UnreadableError` or `TooDeepError`."""
@@ -263,4 +327,39 @@ class Dialect(Struct, frozen=True, kw_only=True):
         return self.question_type(self, text, model, original)
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
-        return json.encode(self.error(status, code, message))
+        return codec.encode(self.error(status, code, message))
+
+
+def _spelled_out(message: Message) -> str:
+    """Stores hold digests of exactly this form."""
+    return (
+        f"Message(role={message.role!r}, text={message.text.strip()!r}, calls={message.calls!r}, "
+        f"results={message.results!r}, reasoning={message.reasoning!r}, reference={message.reference!r}, "
+        f"is_summary={message.is_summary!r})"
+    )
+
+
+def is_filled(array: Raw) -> bool:
+    """Whether this is a list with an object in it."""
+    return bytes(memoryview(array)[:256]).translate(None, b" \t\r\n").startswith(b"[{")
+
+
+def choice_of(choice: Any) -> Choice:
+    if type(choice) is dict:
+        # Under `allowed_tools` the mode decides: Chat nests it, Responses does not.
+        choice = mapping(choice.get("allowed_tools") or choice).get("mode") or choice.get("type") or "required"
+    if choice is None or choice == "auto":
+        return Choice.AUTO
+    return Choice.NONE if choice == "none" else Choice.REQUIRED
+
+
+def tool_of(declaration: Json, schema_field: str) -> Tool:
+    name, description = string(declaration.get("name")), string(declaration.get("description"))
+    return Tool(name, description, mapping(declaration.get(schema_field)))
+
+
+def schema_of(format_: Json) -> Json | None:
+    """The schema in a response format. Chat nests it one level deeper than the others."""
+    if format_.get("type") not in ("json_schema", "json_object"):
+        return None
+    return mapping(mapping(format_.get("json_schema") or format_).get("schema"))

@@ -1,6 +1,7 @@
 """Decodes and encodes JSON, tolerating the mistakes that clients and providers make."""
 
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -8,8 +9,6 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 from msgspec.json import Decoder
-
-from loopstop.dialects.base import TooDeepError
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -26,6 +25,13 @@ _LONE_SURROGATE = re.compile(rb"\\u(?=[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\
 # The replacement character, in a mix of cases that no encoder writes.
 _STAND_IN = rb"\uFfFd"
 _MAX_COUNT = 10**12
+
+
+class TooDeepError(Exception):
+    """The body is nested past the limit. It is refused."""
+
+    def __str__(self) -> str:
+        return f"The request is nested too deeply: the limit is about {sys.getrecursionlimit():,} levels."
 
 
 def mend(data: bytes | Raw) -> bytes:

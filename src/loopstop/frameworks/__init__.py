@@ -2,12 +2,12 @@
 
 No single reply ends every agent, so the ending is chosen from what the request shows: its tools
 (`terminal`), its response schema (`schemas`) and its prompt (`conventions`). `endings` has the order
-in which they are tried. `identity` is what is read from headers, and `histories` restores what a client
-leaves out. Nothing here knows a wire format.
+in which they are tried. `identity` is what is read from headers, and `histories` marks a client's feedback
+and restores what it leaves out. Nothing here knows a wire format.
 """
 
 from loopstop.frameworks.endings import acts_again, closing_text, ending, is_last_word
-from loopstop.frameworks.histories import as_it_happened
+from loopstop.frameworks.histories import as_it_happened, marked
 from loopstop.frameworks.identity import (
     end_user,
     error_status,
@@ -32,6 +32,7 @@ __all__ = [
     "is_codex",
     "is_last_word",
     "is_side_request",
+    "marked",
     "session_name",
     "subagent_name",
     "terminal_tool",

@@ -1,5 +1,6 @@
-"""Restores the steps of clients that do not keep answers and results in messages of their own.
+"""Reads a history as it happened: marks what a framework wrote in the user's name, and restores lost steps.
 
+Some clients do not keep answers and results in messages of their own:
 - When a tool raises, smolagents' ToolCallingAgent drops the model's answer and appends the error to
   the last user message.
 - Classic ReAct keeps its whole scratchpad in one prompt, which ends in "Thought:".
@@ -10,12 +11,10 @@ Read as written, such a request would have no result to judge, or no step at all
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 
 from msgspec.structs import replace
 
-from loopstop.dialects.base import Amendments, Choice, Request
-from loopstop.guard.history.fingerprints import digest
+from loopstop.dialects.base import Choice, Request
 from loopstop.guard.history.steps import Message, Role
 
 TASK_START = "New task:\n"
@@ -29,58 +28,66 @@ _THOUGHT = re.compile(r"\n(?=Thought ?\d*:)")
 _OBSERVATION = re.compile(r"\n(?=Observation ?\d*:)")
 _SIDES = (Role.ASSISTANT, Role.USER)
 
-Split = Callable[[Message], Sequence[Message]]
+FEEDBACK_REACH = 300  # characters at each end of a message in which a framework's wording is sought
+
+_FEEDBACK_OPENING = re.compile(
+    r"\s*(?:Observation(?: \d+)?:|Call id:|Error:\n|Execution logs:|Output: |EXECUTION RESULT|Invalid (?:action|format)"
+    r"|<(?:returncode|output|observation|error|exception|tool_(?:result|response|output))>"
+    r'|\{\s*"(?:returncode|exit_code)"|exitcode: \d|\[ERROR\] You |\[[^\]\n]{1,200}\] Result:'
+    r"|Tool (?:call error|result|output|response)|Format error|Validation feedback|\d+ validation errors?)",
+    re.IGNORECASE,
+)
+_FEEDBACK_WORDING = (
+    "fix the errors and try again",  # pydantic-ai
+    "now let's retry",  # smolagents
+    "exactly one action",  # mini-swe-agent
+    "no tool calls found",
+    "must include at least one tool call",
+    "was not formatted correctly",  # SWE-agent
+    "\n(current directory: ",
+    "did not use a tool",  # Cline
+    "this is an automated message",
+    "never ask for human",  # OpenHands
+    "i did it wrong",  # CrewAI
+    "could not parse",  # ReAct agents of LangChain and LlamaIndex
+)
 
 
 def as_it_happened(request: Request) -> Request:
-    """The request, with a history in which each step has its answer. Its body stays as it is."""
-    split = None if request.previous else _splitter(request)
-    return _restoring(request.__class__)(request, split) if split else request
+    """The request, with its feedback marked and a history in which each step has its answer. Its body stays as it is.
 
-
-def _splitter(request: Request) -> Split | None:
-    """Only the first two messages decide, so that all requests of a conversation are read in the same way."""
-    opening = (request.message(index).text for index in range(min(len(request), 2)))
+    Only the first two messages decide, so that all requests of a conversation are read in the same way.
+    """
+    request.messages.mark = marked
+    if request.previous or (request.has_tools and request.choice is not Choice.REQUIRED):
+        return request
+    opening = [request.message(index).text for index in range(min(len(request), 2))]
     if request.choice is Choice.REQUIRED and any(text.startswith(TASK_START) for text in opening):
-        return _appended_errors
+        return _restored(request, _appended_errors)
     if not request.has_tools and any(map(_ends_in_thought, opening)):
-        return _react
-    return None
+        return _restored(request, _react)
+    return request
 
 
-class Restored(Request):
-    """Mixed into the request's own class, and overrides only what depends on the numbering of messages."""
-
-    def __init__(self, written: Request, split: Split) -> None:
-        vars(self).update(vars(written))
-        self._written = written
-        self._restored: list[Message] = []
-        self._positions: list[int] = []  # for each of those, the written message before which a notice goes
-        for index in range(len(written)):
-            first, *others = split(written.message(index))
-            self._restored += [first, *others]
-            self._positions += [index] + [index + 1] * len(others)
-
-    def __len__(self) -> int:
-        return len(self._restored)
-
-    def message(self, index: int) -> Message:
-        return self._restored[index]
-
-    def prefix(self, count: int) -> int:
-        return digest(*(repr(replace(message, text=message.text.strip())) for message in self._restored[:count]))
-
-    def amend(self, amendments: Amendments, provider: str) -> bytes:
-        positions = [*self._positions, len(self._written)]
-        notices = tuple((positions[min(index, len(self))], text) for index, text in amendments.notices)
-        joined = frozenset(positions[min(index, len(self))] for index in amendments.joined)
-        foreign = frozenset(positions[index] for index in amendments.foreign if index < len(self))
-        return self._written.amend(replace(amendments, notices=notices, joined=joined, foreign=foreign), provider)
+def marked(message: Message) -> Message:
+    """The message, which says whether its text is a framework's observation or retry feedback, and not a person's."""
+    if not (text := message.text) or message.role not in (Role.USER, Role.TOOL):
+        return message
+    ends = (text[:FEEDBACK_REACH] + text[FEEDBACK_REACH:][-FEEDBACK_REACH:]).lower()
+    is_feedback = bool(_FEEDBACK_OPENING.match(text, 0, FEEDBACK_REACH)) or any(
+        map(ends.__contains__, _FEEDBACK_WORDING)
+    )
+    return message if is_feedback == message.is_feedback else replace(message, is_feedback=is_feedback)
 
 
-@cache
-def _restoring(dialect: type[Request]) -> type[Restored]:
-    return type(f"Restored{dialect.__name__}", (Restored, dialect), {})
+def _restored(request: Request, split: Callable[[Message], Sequence[Message]]) -> Request:
+    messages: list[Message] = []
+    places: list[int] = []  # for each of those, the written message before which a notice goes
+    for index in range(len(request)):
+        parts = split(request.message(index))
+        messages += map(marked, parts)
+        places += [index] + [index + 1] * (len(parts) - 1)
+    return request.restored(messages, [*places, len(request)])
 
 
 def _appended_errors(message: Message) -> Sequence[Message]:

@@ -1,6 +1,4 @@
-import pytest
-
-from loopstop.guard.history.conversation import is_feedback, steps_of
+from loopstop.guard.history.conversation import steps_of
 from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
 from tests.guard.scripts import said, step
 
@@ -21,7 +19,7 @@ def test_a_person_after_a_plain_answer_starts_a_new_run():
 
 def test_a_frameworks_feedback_continues_the_run():
     assert steps_of(said("Hm.", "Observation: none"), uses_tools=True) == [
-        Step(Answer("Hm."), reply="Observation: none")
+        Step(Answer("Hm."), reply="Observation: none", is_feedback=True)
     ]
 
 
@@ -32,24 +30,3 @@ def test_without_tools_every_pair_of_messages_is_a_step():
 def test_text_and_calls_sent_apart_are_one_answer():
     [only] = steps_of([Message(Role.ASSISTANT, "Looking."), *LOOK], uses_tools=True)
     assert only.answer == Answer("Looking.", LOOK[0].calls)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Observation 3: nothing",
-        "Call id: call_4\nError:\nit broke",
-        "<returncode>0</returncode>",
-        "1 validation error for Report\n\nFix the errors and try again.",
-        "x" * 5000 + "\nThis is an automated message, so do not answer it.",
-    ],
-)
-def test_feedback_is_recognised(text):
-    assert is_feedback(text)
-
-
-@pytest.mark.parametrize(
-    "text", ["continue", "Try again, please.", "Error: I meant Tuesday", "Observations so far?", ""]
-)
-def test_people_are_not_taken_for_feedback(text):
-    assert not is_feedback(text)

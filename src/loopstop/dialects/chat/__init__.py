@@ -8,10 +8,9 @@ from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.request import ChatRequest
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import Json, encodable
-from loopstop.dialects.questions import Question
+from loopstop.dialects.questions import TAKES_OPENAI_EFFORT, Question
 from loopstop.dialects.quirks import quirks_of
-from loopstop.dialects.streams.sse import COMMENT
-from loopstop.dialects.thinking import TAKES_OPENAI_EFFORT
+from loopstop.dialects.sse import COMMENT, SSE
 
 
 class ChatQuestion(Question):
@@ -37,6 +36,7 @@ CHAT = Dialect(
     name="chat",
     paths=re.compile(r"/chat/completions/?\Z"),
     path="/v1/chat/completions",
+    framing=SSE,
     request_type=ChatRequest,
     question_type=ChatQuestion,
     reader=partial(ChatReader, ChatWriter()),

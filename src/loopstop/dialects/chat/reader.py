@@ -6,12 +6,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Rendered
 from loopstop.dialects.chat.history import ChatCall, ChatMessage, Function, answer_of
 from loopstop.dialects.chat.tokens import decode_token
 from loopstop.dialects.chat.writer import ChatSnapshot, ChatWriter
 from loopstop.dialects.codec import MALFORMED, arguments_of, mapping, read, string
-from loopstop.dialects.streams.holding import Event, HoldingReader
+from loopstop.dialects.reader import Event, Reader, Rendered
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.spending.spend import Usage
@@ -80,9 +79,9 @@ class _Draft(Struct):
         return answer_of("".join(self.text), calls, "".join(self.reasoning))
 
 
-class ChatReader(HoldingReader[dict[int, ChatSnapshot]]):
+class ChatReader(Reader):
     def __init__(self, writer: ChatWriter, streamed: bool, hides_usage: bool = False) -> None:
-        super().__init__(streamed)
+        super().__init__(writer.framing, streamed)
         self._writer = writer
         self._hides_usage = hides_usage
         self._id = ""

@@ -9,17 +9,27 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Choice, Dialect, Reader, Rendered, Tool
+from loopstop.dialects.amending import AmendableRequest
+from loopstop.dialects.base import (
+    Amendments,
+    Choice,
+    Dialect,
+    Envelope,
+    Reader,
+    Rendered,
+    Tool,
+    choice_of,
+    is_filled,
+    schema_of,
+    tool_of,
+)
 from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, value_of
-from loopstop.dialects.content import paragraphs
-from loopstop.dialects.envelope import Envelope, JsonRequest, choice_of, is_filled, schema_of, tool_of
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
-from loopstop.dialects.streams.sse import frame
-from loopstop.guard.history.steps import Answer, Message
+from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
 _UNAMENDED = Amendments()
@@ -36,49 +46,33 @@ class _ChatEnvelope(Envelope):
     max_completion_tokens: Any = None
     max_tokens: Any = None
     n: Any = None
-    stream_options: Raw = ABSENT
+    stream_options: Any = ABSENT
     response_format: Raw = ABSENT
 
 
 _ENVELOPE = Decoder(_ChatEnvelope)
 
 
-class ChatRequest(JsonRequest):
+class ChatRequest(AmendableRequest):
     can_trim_tools = True
 
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
-        self._history = envelope.messages
+        self._set_history(envelope.messages, message_of)
         self._legacy = not self.has_tools and is_filled(envelope.functions)
         if self._legacy:
             self._tools, self.has_tools, self.choice = envelope.functions, True, choice_of(envelope.function_call)
+            self._tools_field, self._choice_field = "functions", "function_call"
         self.max_output = count(envelope.max_completion_tokens) or count(envelope.max_tokens) or None
         self.choices = min(count(envelope.n) or 1, _MAX_CHOICES)
-        self.lacks_usage = self.stream and not self._stream_options().get("include_usage")
-
-    def instructions(self) -> str:
-        return paragraphs(*self._leading_instructions())
+        self._stream_options = mapping(envelope.stream_options)
+        self.lacks_usage = self.stream and not self._stream_options.get("include_usage")
 
     def response_schema(self) -> Mapping[str, Any] | None:
         return schema_of(mapping(value_of(self._envelope.response_format)))
 
     def amend(self, amendments: Amendments, provider: str) -> bytes:
-        if amendments == _UNAMENDED:
-            return self.body
-        quirks = quirks_of(provider, amendments.model or self.model)
-        changes = self._history_changes(amendments, quirks) | self._tool_changes(amendments)
-        changes |= self._limit_changes(amendments.max_output, quirks)
-        if amendments.untuned or (amendments.model and quirks != quirks_of(provider, self.model)):
-            changes |= self._limit_moved(amendments.max_output, quirks)
-        changes |= self._model_changes(amendments)
-        if amendments.aside:
-            changes |= dict.fromkeys(_NOT_ASIDE)
-        elif amendments.ask_usage and self.lacks_usage and quirks.takes_usage_option:
-            if not changes and self._envelope.stream_options is ABSENT:
-                # Most streamed requests need only this, so it is spliced in without a second parse.
-                return self.body[: self.body.rindex(b"}")] + b',"stream_options":{"include_usage":true}}'
-            changes["stream_options"] = self._stream_options() | {"include_usage": True}
-        return self._rewritten(changes)
+        return self.body if amendments == _UNAMENDED else super().amend(amendments, provider)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return ChatReader(self._writer(), streamed, hides_usage=amendments.ask_usage and self.lacks_usage)
@@ -89,12 +83,6 @@ class ChatRequest(JsonRequest):
             reasoning = NO_REASONING
         return self._writer().whole(answer, usage, reasoning)
 
-    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
-        return frame(self.dialect.error(status, code, message))
-
-    def _decode(self, index: int) -> Message:
-        return message_of(self._history[index])
-
     def _tools_in(self, declaration: Json) -> Iterable[Tool]:
         tool = tool_of(mapping(declaration.get("function") or declaration.get("custom") or declaration), "parameters")
         return [tool] if tool.name else []
@@ -104,10 +92,32 @@ class ChatRequest(JsonRequest):
         return function if self._legacy else {"type": "function", "function": function}
 
     def _writer(self) -> ChatWriter:
-        return ChatWriter(self.model, self.stream, self.choices, not self.lacks_usage, self._legacy)
+        return ChatWriter(
+            self.dialect.framing, self.model, self.stream, self.choices, not self.lacks_usage, self._legacy
+        )
 
-    def _stream_options(self) -> Json:
-        return mapping(value_of(self._envelope.stream_options))
+    def _changes(self, amendments: Amendments, provider: str) -> Json:
+        quirks = quirks_of(provider, amendments.model or self.model)
+        changes = self._history_changes(amendments, quirks) | self._limit_changes(amendments.max_output, quirks)
+        if amendments.untuned or (amendments.model and quirks != quirks_of(provider, self.model)):
+            changes |= self._limit_moved(amendments.max_output, quirks)
+        if amendments.ask_usage and self.lacks_usage and quirks.takes_usage_option:
+            changes["stream_options"] = self._stream_options | {"include_usage": True}
+        return changes
+
+    def _aside_changes(self) -> Json:
+        return dict.fromkeys(_NOT_ASIDE)
+
+    def _rewritten(self, changes: Json) -> bytes:
+        if changes == {"stream_options": {"include_usage": True}} and self._envelope.stream_options is ABSENT:
+            # Most streamed requests need only this, so it is spliced in without a second parse.
+            return self.body[: self.body.rindex(b"}")] + b',"stream_options":{"include_usage":true}}'
+        return super()._rewritten(changes)
+
+    def _unnamed_choice(self) -> Any:
+        if type(self._tool_choice or self._envelope.function_call) is not dict:
+            return None
+        return "required" if self.choice is Choice.REQUIRED and not self._legacy else "auto"
 
     def _history_changes(self, amendments: Amendments, quirks: Quirks) -> Json:
         history = self._history
@@ -128,18 +138,6 @@ class ChatRequest(JsonRequest):
     def _has_reasoning_content(self) -> bool:
         """Whether the client sends that field back. Providers that do not know it may reject it."""
         return _REASONING_CONTENT.search(self.body) is not None
-
-    def _tool_changes(self, amendments: Amendments) -> Json:
-        tools_field, choice_field = ("functions", "function_call") if self._legacy else ("tools", "tool_choice")
-        changes: Json = {}
-        if tools := self._amended_tools(amendments):
-            changes[tools_field] = tools
-        if amendments.no_tools and (tools or self.has_tools):  # a choice without tools is an error
-            changes[choice_field] = "none"
-        elif amendments.only_tool and type(self._envelope.tool_choice or self._envelope.function_call) is dict:
-            # The choice names tools that may be gone. Forcing is kept, never added: thinking models refuse it.
-            changes[choice_field] = "required" if self.choice is Choice.REQUIRED and not self._legacy else "auto"
-        return changes
 
     def _limit_moved(self, max_output: int | None, quirks: Quirks) -> Json:
         """The output limit in the one field that another model takes."""

@@ -8,11 +8,10 @@ from loopstop.dialects.codec import Json, encodable
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.request import MessagesRequest
 from loopstop.dialects.messages.writer import MessagesWriter
-from loopstop.dialects.questions import MAX_OUTPUT, Question
-from loopstop.dialects.streams.sse import named_frame
-from loopstop.dialects.thinking import DEEPSEEK
+from loopstop.dialects.questions import DEEPSEEK, MAX_OUTPUT, Question
+from loopstop.dialects.sse import NAMED_SSE
 
-_PING = named_frame({"type": "ping"})
+_PING = NAMED_SSE.frame({"type": "ping"})
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -43,6 +42,7 @@ MESSAGES = Dialect(
     name="messages",
     paths=re.compile(r"/messages/?\Z"),
     path="/v1/messages",
+    framing=NAMED_SSE,
     request_type=MessagesRequest,
     question_type=MessagesQuestion,
     reader=partial(MessagesReader, MessagesWriter()),

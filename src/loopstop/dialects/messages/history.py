@@ -7,9 +7,10 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects import codec
+from loopstop.dialects.base import Detour
 from loopstop.dialects.codec import ABSENT, Json, arguments_of, elements_of, fields_of, mapping, mappings, string
 from loopstop.dialects.content import Inserted, retold, said_in, text_of, text_part, with_texts
-from loopstop.dialects.ids import TRACE, has_ending, is_made_up
+from loopstop.dialects.ids import ENDED, LOST, TRACE, has_ending, is_made_up
 from loopstop.dialects.stored import summary_handle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
 
@@ -135,3 +136,13 @@ def with_notices(history: Sequence[Raw], notices: Mapping[int, Inserted]) -> lis
             blocks, parts = blocks[:-1], [result]
         entries[index - 1] = before | {"content": [*blocks, *parts]}
     return entries
+
+
+def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:
+    """Continues a thread from an answer that the proxy gave alone."""
+    whole = [*missed, {"role": "assistant", "content": retold(answer.text, answer.calls) or ENDED}]
+    # The store keeps no text, so each awaited result is stored as a placeholder.
+    awaited = message_of(missed[0]).results if missed else ()
+    results = [{"type": "tool_result", "tool_use_id": result.call_id, "content": LOST} for result in awaited]
+    lasting = [{"role": "user", "content": results or [text_part(LOST)]}, {"role": "assistant", "content": ENDED}]
+    return Detour.after(previous, whole, lasting)

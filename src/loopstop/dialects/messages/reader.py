@@ -7,12 +7,11 @@ from msgspec import Struct
 from msgspec.json import Decoder
 from msgspec.structs import replace
 
-from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, mapping, mappings, object_of, read, string
 from loopstop.dialects.messages.history import answer_of, compaction_in
 from loopstop.dialects.messages.writer import MessagesSnapshot, MessagesWriter
+from loopstop.dialects.reader import Event, Reader, Rendered
 from loopstop.dialects.stored import id_of
-from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import anthropic_usage
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
@@ -54,9 +53,9 @@ class _Block(Struct):
         return self.start | {field: string(self.start.get(field)) + "".join(self.pieces)}
 
 
-class MessagesReader(HoldingReader[MessagesSnapshot]):
+class MessagesReader(Reader):
     def __init__(self, writer: MessagesWriter, streamed: bool) -> None:
-        super().__init__(streamed)
+        super().__init__(writer.framing, streamed)
         self._writer = writer
         self._id, self._started = "", False
         self._blocks: dict[int, _Block] = {}

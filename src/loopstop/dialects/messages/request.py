@@ -7,21 +7,38 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Detour, Dialect, Reader, Rendered, Route, Tool
+from loopstop.dialects.amending import AmendableRequest
+from loopstop.dialects.base import (
+    Amendments,
+    Detour,
+    Dialect,
+    Envelope,
+    Reader,
+    Rendered,
+    Route,
+    Tool,
+    schema_of,
+    tool_of,
+)
 from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of
 from loopstop.dialects.content import text_of
-from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
-from loopstop.dialects.messages.detour import detour_of
-from loopstop.dialects.messages.history import is_programmatic, message_of, scrubbed, with_notices, without_reasoning
+from loopstop.dialects.messages.history import (
+    detour_of,
+    is_programmatic,
+    message_of,
+    scrubbed,
+    with_notices,
+    without_reasoning,
+)
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.safeguards import Safeguards
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.stored import route_of
-from loopstop.dialects.streams.sse import named_frame
-from loopstop.guard.history.steps import Answer, Message, Role
+from loopstop.guard.history.steps import Answer, Role
 from loopstop.guard.spending.spend import Usage
 
 _MIN_THINKING = 1024  # tokens; the budget must also be below `max_tokens`
+_NOT_ASIDE = ("stream", "stop_sequences", "output_format", "safeguards")
 # Tools that Anthropic defines and the client runs. The other typed ones run on the server.
 _CLIENT_TOOL = re.compile(r"custom$|(bash|text_editor|computer|memory)_\d")
 
@@ -41,10 +58,11 @@ class _MessagesEnvelope(Envelope):
 _ENVELOPE = Decoder(_MessagesEnvelope)
 
 
-class MessagesRequest(JsonRequest):
+class MessagesRequest(AmendableRequest):
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
-        self._history = envelope.messages
+        self._set_history(envelope.messages, message_of)
+        self._preamble, self._no_call = envelope.system, {"type": "none"}
         self.max_output = count(envelope.max_tokens)
         self.stored = self.holds_tools = type(envelope.thread) is dict
         self.previous = string(mapping(envelope.thread).get("previous_message_id"))
@@ -55,16 +73,6 @@ class MessagesRequest(JsonRequest):
 
     def response_schema(self) -> Mapping[str, Any] | None:
         return schema_of(mapping(self._output_config().get("format") or value_of(self._envelope.output_format)))
-
-    def amend(self, amendments: Amendments, provider: str) -> bytes:
-        changes = self._history_changes(amendments) | self._tool_changes(amendments)
-        changes |= self._limit_changes(amendments.max_output)
-        changes |= self._model_changes(amendments)
-        if amendments.aside:
-            config = {name: value for name, value in self._output_config().items() if name != "format"}
-            changes |= {"stream": None, "stop_sequences": None, "output_format": None, "output_config": config or None}
-            changes["safeguards"] = None
-        return self._rewritten(changes)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return MessagesReader(self._writer(), streamed)
@@ -87,17 +95,10 @@ class MessagesRequest(JsonRequest):
             return None
         return detour_of(route.previous, [*route.missed, *map(scrubbed, self._history)], answer)
 
-    def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
-        return named_frame(self.dialect.error(status, code, message))
-
     def _writer(self) -> MessagesWriter:
-        return MessagesWriter(self.model, self.stream, self.stored, Safeguards(self._envelope.safeguards))
-
-    def _decode(self, index: int) -> Message:
-        return message_of(self._history[index])
-
-    def _preamble(self) -> Raw:
-        return self._envelope.system
+        return MessagesWriter(
+            self.dialect.framing, self.model, self.stream, self.stored, Safeguards(self._envelope.safeguards)
+        )
 
     def _tools_in(self, declaration: Json) -> Iterable[Tool]:
         tool = tool_of(declaration, "input_schema")
@@ -108,6 +109,19 @@ class MessagesRequest(JsonRequest):
 
     def _output_config(self) -> Json:
         return mapping(value_of(self._envelope.output_config))
+
+    def _changes(self, amendments: Amendments, provider: str) -> Json:
+        return self._history_changes(amendments) | self._limit_changes(amendments.max_output)
+
+    def _aside_changes(self) -> Json:
+        config = {name: value for name, value in self._output_config().items() if name != "format"}
+        return dict.fromkeys(_NOT_ASIDE) | {"output_config": config or None}
+
+    def _amended_tools(self, amendments: Amendments) -> list[Raw | Json] | None:
+        return None if self.previous else super()._amended_tools(amendments)  # a thread keeps those that it began with
+
+    def _unnamed_choice(self) -> Any:
+        return {"type": "any"} if mapping(self._tool_choice).get("type") == "tool" else None
 
     def _history_changes(self, amendments: Amendments) -> Json:
         history: Sequence[Raw] = self._history
@@ -133,16 +147,6 @@ class MessagesRequest(JsonRequest):
 
     def _is_users(self, index: int) -> bool:
         return self.message(index).role in (Role.USER, Role.TOOL)
-
-    def _tool_changes(self, amendments: Amendments) -> Json:
-        changes: Json = {}
-        if tools := not self.previous and self._amended_tools(amendments):  # a thread keeps those that it began with
-            changes["tools"] = tools
-        if amendments.no_tools and (tools or self.has_tools):
-            changes["tool_choice"] = {"type": "none"}
-        elif amendments.only_tool and mapping(self._envelope.tool_choice).get("type") == "tool":
-            changes["tool_choice"] = {"type": "any"}
-        return changes
 
     def _limit_changes(self, max_output: int | None) -> Json:
         if (limit := self._lowered(max_output)) is None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, encode, object_of, value_of
 from loopstop.dialects.content import following, text_part
 from loopstop.dialects.ids import make_id, with_ids
 from loopstop.dialects.messages.safeguards import Safeguards
-from loopstop.dialects.streams.sse import named_frame
+from loopstop.dialects.reader import Framing, Rendered
+from loopstop.dialects.sse import NAMED_SSE
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.spending.spend import Usage
@@ -28,6 +28,7 @@ class MessagesSnapshot(Struct, frozen=True):
 class MessagesWriter(Struct, frozen=True):
     """Writes in the form that one request asked for."""
 
+    framing: Framing = NAMED_SSE
     model: str = ""
     stream: bool = False
     threaded: bool = False  # the next request names this answer by its id
@@ -51,7 +52,7 @@ class MessagesWriter(Struct, frozen=True):
         totals = {"output_tokens": never_zero(usage)[1]}
         events += [{"type": "message_delta", "delta": self._stop(ending), "usage": totals}, {"type": "message_stop"}]
         held = Answer(shown.text + text, ending.calls)
-        return Rendered(b"".join(map(named_frame, events)), held, self.handles(message["id"]))
+        return Rendered(b"".join(map(self.framing.frame, events)), held, self.handles(message["id"]))
 
     def handles(self, id_: str) -> tuple[str, ...]:
         return (id_,) if self.threaded and id_ else ()

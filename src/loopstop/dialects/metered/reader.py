@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects import dialect_at
-from loopstop.dialects.base import Reader, Rendered
 from loopstop.dialects.chat import CHAT
 from loopstop.dialects.codec import Json, count, mapping, mappings, read, string
 from loopstop.dialects.metered.paths import is_stored_response, may_stream_unannounced
 from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
+from loopstop.dialects.reader import Event, Reader, Rendered
 from loopstop.dialects.responses import RESPONSES
-from loopstop.dialects.streams.holding import Event, HoldingReader
+from loopstop.dialects.sse import SSE
 from loopstop.dialects.usage import anthropic_usage, openai_usage
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
@@ -81,11 +81,11 @@ def _by_modality(reported: Json, lists: Sequence[str]) -> Json:
     }
 
 
-class _UsageReader(HoldingReader[bool]):
+class _UsageReader(Reader):
     """Looks for the model and the usage, and skips the rest without decoding it."""
 
     def __init__(self, streamed: bool) -> None:
-        super().__init__(streamed)
+        super().__init__(SSE, streamed)
         self._reported: Json = {}
 
     def answers(self) -> Sequence[Answer]:

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import Decoder
 
+from loopstop.dialects.base import Envelope
 from loopstop.dialects.codec import count, mapping, read, string
 from loopstop.dialects.content import PAGE, inline_excess
-from loopstop.dialects.envelope import Envelope
 from loopstop.dialects.metered.paths import PathKind, model_in
 from loopstop.dialects.usage import service_in
 from loopstop.guard.spending.spend import Service, tokens_in

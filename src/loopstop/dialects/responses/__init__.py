@@ -6,12 +6,11 @@ from functools import partial
 from loopstop.dialects.base import Dialect
 from loopstop.dialects.chat import CHAT
 from loopstop.dialects.codec import Json, mapping
-from loopstop.dialects.questions import Question
+from loopstop.dialects.questions import TAKES_OPENAI_EFFORT, Question
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.request import ResponsesRequest
 from loopstop.dialects.responses.writer import ResponsesWriter
-from loopstop.dialects.streams.sse import COMMENT, named_frame
-from loopstop.dialects.thinking import TAKES_OPENAI_EFFORT
+from loopstop.dialects.sse import COMMENT, NAMED_SSE
 
 
 class ResponsesQuestion(Question):
@@ -33,11 +32,12 @@ RESPONSES = Dialect(
     name="responses",
     paths=re.compile(r"/responses/?\Z"),
     path="/v1/responses",
+    framing=NAMED_SSE,
     request_type=ResponsesRequest,
     question_type=ResponsesQuestion,
     reader=partial(ResponsesReader, ResponsesWriter()),
     error=CHAT.error,
     # Codex takes a stream of comments for idle. The SDKs skip this event, but only after `response.created`.
-    keep_alive=named_frame({"type": "keepalive"}),
+    keep_alive=NAMED_SSE.frame({"type": "keepalive"}),
     first_keep_alive=COMMENT,
 )

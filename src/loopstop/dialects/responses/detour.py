@@ -1,8 +1,4 @@
-"""Continues from an answer that the provider does not hold.
-
-The provider knows the chain up to the answer before it, and may still be waiting for the results of
-that answer's calls. So the next request continues from there, and brings what the provider missed.
-"""
+"""Continues from an answer that the provider does not hold."""
 
 from collections.abc import Sequence
 
@@ -40,7 +36,7 @@ def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:
     awaited = [item for item in items if kind_of(item) in RESULTS and call_id_of(item) not in calls]
     bare = Answer(calls=tuple(Call(call.id, call.tool, "{}") for call in answer.calls))
     lasting = [*map(_placeholder, awaited), *plain_items(bare)]
-    return Detour(encode({"previous": previous, "missed": whole}), encode({"previous": previous, "missed": lasting}))
+    return Detour.after(previous, whole, lasting)
 
 
 def _placeholder(result: Json) -> Json:

@@ -6,11 +6,10 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import ABSENT, Json, mapping, mappings, read, string
+from loopstop.dialects.reader import Event, Reader, Rendered
 from loopstop.dialects.responses.items import answer_of, compaction_in, is_call, kind_of
 from loopstop.dialects.responses.writer import ResponsesSnapshot, ResponsesWriter, Stage
-from loopstop.dialects.streams.holding import Event, HoldingReader
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
@@ -68,9 +67,9 @@ class _OutputItem(Struct):
         return self.fields | {field: written for field in ("arguments", "input", "code") if field in self.fields}
 
 
-class ResponsesReader(HoldingReader[ResponsesSnapshot]):
+class ResponsesReader(Reader):
     def __init__(self, writer: ResponsesWriter, streamed: bool) -> None:
-        super().__init__(streamed)
+        super().__init__(writer.framing, streamed)
         self._writer = writer
         self._id = ""
         self._created: Raw | None = None
@@ -85,7 +84,8 @@ class ResponsesReader(HoldingReader[ResponsesSnapshot]):
         return [answer_of(self._items[index].assembled() for index in sorted(self._items))]
 
     def next_sequence(self) -> int:
-        return self._hold().sequence + 1
+        shown: ResponsesSnapshot = self._hold()
+        return shown.sequence + 1
 
     def _rest(self, shown: ResponsesSnapshot, ending: Answer, usage: Usage) -> Rendered:
         return self._writer.rest(shown, self.answers()[0].text, ending, usage)

@@ -1,6 +1,7 @@
 """A Responses request, and the amendments to it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -8,10 +9,21 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Amendments, Choice, Detour, Dialect, Reader, Rendered, Route, Tool, UnreadableError
+from loopstop.dialects.amending import AmendableRequest
+from loopstop.dialects.base import (
+    Amendments,
+    Detour,
+    Dialect,
+    Envelope,
+    Reader,
+    Rendered,
+    Route,
+    Tool,
+    UnreadableError,
+    schema_of,
+    tool_of,
+)
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string, value_of
-from loopstop.dialects.content import paragraphs
-from loopstop.dialects.envelope import Envelope, JsonRequest, schema_of, tool_of
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
 from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
 from loopstop.dialects.responses.history import (
@@ -28,7 +40,6 @@ from loopstop.dialects.responses.items import BUILT_IN_TOOLS, compaction_in, mes
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
 from loopstop.dialects.stored import id_of, route_of
-from loopstop.dialects.streams.sse import named_frame
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.spending.spend import Usage
 
@@ -55,7 +66,7 @@ _ENVELOPE, _HEADS = Decoder(_ResponsesEnvelope), Decoder(_Heads)
 _IDS = attrgetter("id", "call_id")
 
 
-class ResponsesRequest(JsonRequest):
+class ResponsesRequest(AmendableRequest):
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
         self._tool_items: list[int] = []  # where the input declares tools
@@ -63,14 +74,16 @@ class ResponsesRequest(JsonRequest):
         if isinstance(envelope.input, list):
             if (heads := read(_HEADS, self._readable)) is None:
                 raise UnreadableError("`input` has an entry that is not an item")
-            self._history = envelope.input
-            self._roles, self._starts = grouped(heads.input, self._history)
+            items = envelope.input
+            self._roles, starts = grouped(heads.input, items)
             self._tool_items = [at for at, head in enumerate(heads.input) if head.type == MORE_TOOLS]
             self._has_made_up_ids = ID_INFIX in b"".join(chain.from_iterable(map(_IDS, heads.input)))
             self.asks_for_summary = bool(heads.input) and heads.input[-1].type == TRIGGER
         else:
-            self._history = [] if envelope.input is None else [Raw(encode(user_item(envelope.input)))]
-            self._roles, self._starts = grouped([Head(role="user")] * len(self._history), self._history)
+            items = [] if envelope.input is None else [Raw(encode(user_item(envelope.input)))]
+            self._roles, starts = grouped([Head(role="user")] * len(items), items)
+        self._set_history(range(len(self._roles)), partial(_message_at, self._roles, starts, items))
+        self._history, self._starts, self._preamble = items, starts, envelope.instructions
         self.holds_tools = bool(self._tool_items)
         self.has_tools |= self.holds_tools
         self.max_output = count(envelope.max_output_tokens)
@@ -80,26 +93,8 @@ class ResponsesRequest(JsonRequest):
         self.stored = bool(self._conversation)
         self.background = envelope.background is True
 
-    def __len__(self) -> int:
-        return len(self._roles)
-
-    def prefix(self, count: int) -> int:
-        return self._digest(self._starts[min(count, len(self))])
-
-    def instructions(self) -> str:
-        return paragraphs(string(value_of(self._envelope.instructions)), *self._leading_instructions())
-
     def response_schema(self) -> Mapping[str, Any] | None:
         return schema_of(mapping(mapping(value_of(self._envelope.text)).get("format")))
-
-    def amend(self, amendments: Amendments, provider: str) -> bytes:
-        changes = self._input_changes(amendments) | self._tool_changes(amendments)
-        if limit := self._lowered(amendments.max_output, _MIN_OUTPUT):
-            changes["max_output_tokens"] = limit
-        changes |= self._model_changes(amendments)
-        if amendments.aside:
-            changes |= dict.fromkeys(_NOT_ASIDE) | {"store": False}
-        return self._rewritten(changes)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return ResponsesReader(self._writer(), streamed)
@@ -110,9 +105,11 @@ class ResponsesRequest(JsonRequest):
     def error_event(self, status: int, code: str, message: str, sequence: int = 0) -> bytes:
         # The API's event has its fields at the top, but the SDKs raise only on a nested `error`.
         nested = self.dialect.error(status, code, message)
-        return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": sequence})
+        return self.dialect.framing.frame(nested["error"] | nested | {"type": "error", "sequence_number": sequence})
 
     def detour(self, earlier: bytes, answer: Answer) -> Detour | None:
+        if self._written is not None:
+            return self._written.detour(earlier, answer)
         if self._envelope.store is False and not self.previous:
             return None
         route = self._route(earlier)
@@ -121,15 +118,6 @@ class ResponsesRequest(JsonRequest):
 
     def compaction_in(self, answer: bytes) -> str:
         return compaction_in(list(mappings(object_of(answer).get("output"))))
-
-    def _decode(self, index: int) -> Message:
-        return message_of(self._roles[index], [object_of(raw) for raw in self._items(index)])
-
-    def _items(self, index: int) -> Sequence[Raw]:
-        return self._history[self._starts[index] : self._starts[index + 1]]
-
-    def _preamble(self) -> Raw:
-        return self._envelope.instructions
 
     def _entries(self) -> Sequence[bytes | Raw]:
         # An input that is a string comes back as a message, in the client's own spelling.
@@ -157,7 +145,7 @@ class ResponsesRequest(JsonRequest):
         return {"type": "function", **described, "strict": False}
 
     def _writer(self) -> ResponsesWriter:
-        return ResponsesWriter(self.model, self.stream, self._conversation)
+        return ResponsesWriter(self.dialect.framing, self.model, self.stream, self._conversation)
 
     def _route(self, detour: bytes) -> Route:
         """Where the provider is to continue from. Only a request that refers back needs its detour."""
@@ -169,7 +157,7 @@ class ResponsesRequest(JsonRequest):
         """The items of each message, without what the provider does not know."""
         messages = []
         for index, role in enumerate(self._roles):
-            items = self._items(index)
+            items = self._history[self._starts[index] : self._starts[index + 1]]
             plain = []
             if role is Role.TOOL and amendments.aside and self.stored:
                 plain = [as_text(object_of(items[0]))]  # a copy cannot join the conversation that has the call
@@ -179,6 +167,13 @@ class ResponsesRequest(JsonRequest):
                 plain = without_reasoning([object_of(raw) for raw in items])
             messages.append([Raw(encode(item)) for item in plain] or items)
         return messages
+
+    def _changes(self, amendments: Amendments, provider: str) -> Json:
+        limit = self._lowered(amendments.max_output, _MIN_OUTPUT)
+        return self._input_changes(amendments) | ({"max_output_tokens": limit} if limit else {})
+
+    def _aside_changes(self) -> Json:
+        return dict.fromkeys(_NOT_ASIDE) | {"store": False}
 
     def _input_changes(self, amendments: Amendments) -> Json:
         route = self._route(amendments.detour)
@@ -192,12 +187,6 @@ class ResponsesRequest(JsonRequest):
         items = [*route.missed, *with_notices(self._sendable(amendments), self._by_message(amendments))]
         return changes if items == self._history else changes | {"input": items}
 
-    def _tool_changes(self, amendments: Amendments) -> Json:
-        changes: Json = {}
-        if tools := self._amended_tools(amendments):
-            changes["tools"] = tools
-        if amendments.no_tools and (tools or self.has_tools):
-            changes["tool_choice"] = "none"
-        elif amendments.only_tool and type(self._envelope.tool_choice) is dict:
-            changes["tool_choice"] = "required" if self.choice is Choice.REQUIRED else "auto"
-        return changes
+
+def _message_at(roles: Sequence[Role], starts: Sequence[int], items: Sequence[Raw], index: int) -> Message:
+    return message_of(roles[index], [object_of(raw) for raw in items[starts[index] : starts[index + 1]]])

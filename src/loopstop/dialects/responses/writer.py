@@ -6,12 +6,12 @@ from enum import IntEnum
 
 from msgspec import Raw, Struct
 
-from loopstop.dialects.base import Rendered
 from loopstop.dialects.codec import Json, encode, mappings, object_of, string
 from loopstop.dialects.content import following
 from loopstop.dialects.ids import make_id, with_ids
+from loopstop.dialects.reader import Framing, Rendered
 from loopstop.dialects.responses.items import answer_of, kind_of
-from loopstop.dialects.streams.sse import named_frame
+from loopstop.dialects.sse import NAMED_SSE
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
@@ -37,6 +37,7 @@ class ResponsesSnapshot(Struct, frozen=True):
 class ResponsesWriter(Struct, frozen=True):
     """Writes in the form that one request asked for."""
 
+    framing: Framing = NAMED_SSE
     model: str = ""
     stream: bool = False
     conversation: str = ""
@@ -69,7 +70,7 @@ class ResponsesWriter(Struct, frozen=True):
         output += ours
         events.append({"type": "response.completed", "response": _completed(response, output, usage)})
         numbered = (event | {"sequence_number": number} for number, event in enumerate(events, shown.sequence + 1))
-        return self._rendered(b"".join(map(named_frame, numbered)), response, output)
+        return self._rendered(b"".join(map(self.framing.frame, numbered)), response, output)
 
     def handles(self, response_id: str, items: list[Json]) -> tuple[str, ...]:
         messages = (string(item.get("id")) for item in items if kind_of(item) == "message")

@@ -1,41 +1,8 @@
 """Cuts a history into tasks and steps."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from loopstop.guard.history.steps import Answer, Message, Result, Role, Step, Task
-
-FEEDBACK_REACH = 300  # characters at each end of a message in which a framework's wording is sought
-
-_FEEDBACK_OPENING = re.compile(
-    r"\s*(?:Observation(?: \d+)?:|Call id:|Error:\n|Execution logs:|Output: |EXECUTION RESULT|Invalid (?:action|format)"
-    r"|<(?:returncode|output|observation|error|exception|tool_(?:result|response|output))>"
-    r'|\{\s*"(?:returncode|exit_code)"|exitcode: \d|\[ERROR\] You |\[[^\]\n]{1,200}\] Result:'
-    r"|Tool (?:call error|result|output|response)|Format error|Validation feedback|\d+ validation errors?)",
-    re.IGNORECASE,
-)
-_FEEDBACK_WORDING = (
-    "fix the errors and try again",  # pydantic-ai
-    "now let's retry",  # smolagents
-    "exactly one action",  # mini-swe-agent
-    "no tool calls found",
-    "must include at least one tool call",
-    "was not formatted correctly",  # SWE-agent
-    "\n(current directory: ",
-    "did not use a tool",  # Cline
-    "this is an automated message",
-    "never ask for human",  # OpenHands
-    "i did it wrong",  # CrewAI
-    "could not parse",  # ReAct agents of LangChain and LlamaIndex
-)
-
-
-def is_feedback(text: str) -> bool:
-    """Whether a user message is a framework's observation or retry feedback, and not a person's."""
-    if _FEEDBACK_OPENING.match(text, 0, FEEDBACK_REACH):
-        return True
-    ends = (text[:FEEDBACK_REACH] + text[FEEDBACK_REACH:][-FEEDBACK_REACH:]).lower()
-    return any(map(ends.__contains__, _FEEDBACK_WORDING))
 
 
 def steps_of(messages: Sequence[Message], uses_tools: bool) -> list[Task | Step]:
@@ -48,15 +15,18 @@ def steps_of(messages: Sequence[Message], uses_tools: bool) -> list[Task | Step]
     for answer, following in _exchanges(messages):
         said: list[str] = []
         results: list[Result] = []
+        has_feedback = has_person = False
         for message in following:
             results += message.results
             if message.text and message.role is not Role.SYSTEM:
                 said.append(message.text)
+            has_feedback |= message.is_feedback
+            has_person |= message.role is Role.USER and not message.is_feedback
         reply = "\n".join(said)
-        if answer is None or (uses_tools and not answer.calls and not results and _is_person(following)):
-            items.append(Task(reply, answer))
+        if answer is None or (uses_tools and not answer.calls and not results and has_person):
+            items.append(Task(reply, answer, has_feedback))
         else:
-            items.append(Step(answer, tuple(results), reply))
+            items.append(Step(answer, tuple(results), reply, is_feedback=has_feedback))
     return items
 
 
@@ -82,16 +52,12 @@ def persons_words(messages: Sequence[Message]) -> str:
             break
     else:
         return ""
-    if last.role is Role.ASSISTANT or (last.text and is_feedback(last.text)):
+    if last.role is Role.ASSISTANT or last.is_feedback:
         return ""
     if last.role is Role.USER:
         return last.text or "…"
     # Frameworks put reminders of their own beside results, in tags.
     return "" if last.text.lstrip().startswith("<") and last.text.rstrip().endswith(">") else last.text
-
-
-def _is_person(following: Sequence[Message]) -> bool:
-    return any(message.role is Role.USER and not is_feedback(message.text) for message in following)
 
 
 def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Answer | None, list[Message]]]:

@@ -52,6 +52,7 @@ class Message(Struct, frozen=True):
     reasoning: str = ""
     reference: str = ""  # the provider's id for an answer's text, where the client sent only that
     is_summary: bool = False  # it is the provider's own summary of the history, which only the provider can read
+    is_feedback: bool = False  # a framework wrote its text in the user's name, as an observation or to ask for a retry
 
 
 class Judgment(StrEnum):
@@ -67,9 +68,10 @@ class Task(Struct, frozen=True):
 
     text: str
     after: Answer | None = None  # the plain answer that it follows
+    is_feedback: bool = False  # see `Step.is_feedback`
 
     def as_step(self) -> "Step":
-        return Step(self.after or Answer(), reply=self.text, sent_back=True)
+        return Step(self.after or Answer(), reply=self.text, sent_back=True, is_feedback=self.is_feedback)
 
 
 class Step(Struct, frozen=True):
@@ -83,3 +85,4 @@ class Step(Struct, frozen=True):
     dropped: bool = False  # the client threw the answer away, and sent the same request again
     sent_back: bool = False  # the answer was meant to be the agent's last, and the reply has it go on
     lost_calls: bool = False  # of a dropped answer, the client did send the text back
+    is_feedback: bool = False  # the reply has a framework's feedback in it

@@ -211,16 +211,17 @@ def _new_items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: b
     if bridge is None:
         return since_last_task(steps_of(messages, uses_tools))
     answer, text = Answer(messages[0].text, messages[0].calls), user_text(messages)
+    is_feedback = any(message.is_feedback for message in messages)
     match bridge:
         case Bridge.SUMMARY:
             return []
         case Bridge.REBUILT:
-            return [replace(limited_to(set(sentences_in(text)), Step(answer)), reply=text)]
+            return [replace(limited_to(set(sentences_in(text)), Step(answer)), reply=text, is_feedback=is_feedback)]
         case Bridge.RESENT | Bridge.WITHOUT_CALLS:
             calls = without_text(answer.calls)
             return [Step(Answer(calls=calls), dropped=True, lost_calls=bridge is Bridge.WITHOUT_CALLS)]
         case Bridge.RESTARTED:
-            return [Task(text, Answer())]
+            return [Task(text, Answer(), is_feedback)]
 
 
 def _run_state(previous: PreviousTurn, policy: Policy, chatting: bool) -> RunState:

@@ -8,7 +8,6 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
-from loopstop.guard.history.conversation import is_feedback
 from loopstop.guard.history.steps import Answer, Call, Judgment, Result, Step, Task
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import (
@@ -123,7 +122,7 @@ def _assess_call(
         content = replace(content, unseen={}, new_size=0)  # its pieces have only been forgotten
     if outcome is Outcome.FAILURE and plan.intent not in seen.calls and is_silent(result):
         outcome = Outcome.OK
-    is_dialogue = not step.answer.calls and not is_feedback(step.reply)
+    is_dialogue = not step.answer.calls and not step.is_feedback
     attempt = Attempt(
         plan, content, outcome, 0 if outcome is Outcome.OK else _cause_of(content, plan), is_dialogue, step.sent_back
     )

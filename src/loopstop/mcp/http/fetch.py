@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import network
-from loopstop.dialects.streams import sse
+from loopstop.dialects import sse
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
 from loopstop.mcp.http.events import fields_of, with_data
@@ -106,12 +106,12 @@ class Fetch:
         await self._read(reply)
 
     async def _read_stream(self, reply: Reply) -> None:
-        splitter, unsplit = sse.Splitter(), 0
+        splitter, unsplit = sse.EventSplitter(), 0
         if not self._is_hidden:
             self._exchange.begin_stream(reply.headers)
         try:
             while data := await reply.read():
-                events = splitter.feed(data)
+                events = [event for event, _, _ in splitter.events(data)]
                 unsplit += len(data) - sum(map(len, events))
                 if unsplit > MAX_MESSAGE or (events and len(events[0]) > MAX_MESSAGE):
                     raise _UnusableError(wording.ANSWER_TOO_LARGE)
@@ -122,7 +122,7 @@ class Fetch:
             if not self._can_resume():
                 raise
         if not self._exchange.has_had_calls:
-            self._refuse_endpoint(fields_of(rest := splitter.rest()))
+            self._refuse_endpoint(fields_of(rest := splitter.rest()[0]))
             self._exchange.add_event(rest)
 
     def _refuse_endpoint(self, fields: dict[bytes, bytes]) -> None:

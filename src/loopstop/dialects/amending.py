@@ -1,0 +1,109 @@
+"""The amendments that all dialects make in the same way."""
+
+from abc import abstractmethod
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from loopstop.dialects import codec
+from loopstop.dialects.base import Amendments, Choice, Request, Tool
+from loopstop.dialects.codec import Json, elements_of, object_of
+from loopstop.dialects.content import Inserted
+from loopstop.dialects.switching import untuned
+from loopstop.guard.history.steps import Role
+
+
+class AmendableRequest(Request):
+    _tools_field, _choice_field = "tools", "tool_choice"
+    _no_call: Any = "none"  # the choice that forbids calls
+
+    def amend(self, amendments: Amendments, provider: str) -> bytes:
+        if self._written is not None:
+            return self._written.amend(self._as_written(amendments), provider)
+        changes = self._changes(amendments, provider) | self._tool_changes(amendments)
+        if amendments.untuned:
+            changes |= untuned(codec.fields_of(self._readable))
+        if amendments.model:
+            changes["model"] = amendments.model
+        if amendments.aside:
+            changes |= self._aside_changes()
+        return self._rewritten(changes) if changes else self.body
+
+    @abstractmethod
+    def _changes(self, amendments: Amendments, provider: str) -> Json:
+        """To the history, the output limit, and whatever else only this dialect has. None removes a field."""
+
+    @abstractmethod
+    def _aside_changes(self) -> Json: ...
+
+    @abstractmethod
+    def _declaration(self, tool: Tool) -> Json: ...
+
+    def _as_written(self, amendments: Amendments) -> Amendments:
+        """With the numbers of the written messages in place of those of the restored ones."""
+        places, end = self._starts, len(self)
+        return replace(
+            amendments,
+            notices=tuple((places[min(index, end)], text) for index, text in amendments.notices),
+            joined=frozenset(places[min(index, end)] for index in amendments.joined),
+            foreign=frozenset(places[index] for index in amendments.foreign if index < end),
+        )
+
+    def _by_message(self, amendments: Amendments) -> dict[int, Inserted]:
+        """The notices by the message that they precede."""
+        by_index: dict[int, Inserted] = {}
+        for index, text in amendments.notices:
+            if (place := self._place_for(index)) is not None:
+                inserted = by_index.setdefault(place, Inserted([], index in amendments.joined))
+                inserted.texts.append(codec.encodable(text))
+        return by_index
+
+    def _place_for(self, index: int) -> int | None:
+        """No notice goes after a prefill, or between a call and its result. None means that there is no place yet."""
+        index = min(index, len(self))
+        while index and (before := self.message(index - 1)).role is Role.ASSISTANT and not before.is_summary:
+            index -= 1
+        while index < len(self) and self.message(index).role is Role.TOOL:
+            index += 1
+        return index
+
+    def _tool_changes(self, amendments: Amendments) -> Json:
+        changes: Json = {}
+        if tools := self._amended_tools(amendments):
+            changes[self._tools_field] = tools
+        if amendments.no_tools and (tools or self.has_tools):  # a choice without tools is an error
+            changes[self._choice_field] = self._no_call
+        elif amendments.only_tool and (choice := self._unnamed_choice()):
+            changes[self._choice_field] = choice
+        return changes
+
+    def _unnamed_choice(self) -> Any:
+        """In place of a choice that names tools. Forcing is kept, never added: thinking models refuse it."""
+        if type(self._tool_choice) is not dict:
+            return None
+        return "required" if self.choice is Choice.REQUIRED else "auto"
+
+    def _amended_tools(self, amendments: Amendments) -> list[Raw | Json] | None:
+        """The new list of tools, if there is one."""
+        if only := amendments.only_tool:
+            for declaration in elements_of(self._tools):
+                if any(tool.name == only.name for tool in self._tools_in(object_of(declaration))):
+                    return [declaration]
+            return [self._declaration(only)]
+        if (added := amendments.add_tool) and all(tool.name != added.name for tool in self.tools()):
+            return [*elements_of(self._tools), self._declaration(added)]
+        return None
+
+    def _lowered(self, limit: int | None, least: int = 1) -> int | None:
+        """The output limit to set, if it is below the client's own."""
+        if limit is None:
+            return None
+        limit = max(limit, least)
+        return limit if self.max_output is None or limit < self.max_output else None
+
+    def _rewritten(self, changes: Json) -> bytes:
+        """The body with these fields set, or removed for None. All other values keep their bytes."""
+        fields = codec.fields_of(self._readable) | changes
+        body = codec.encode({name: value for name, value in fields.items() if value is not None})
+        return body if self._readable is self.body else codec.restore_surrogates(body)
