@@ -47,23 +47,22 @@ class ChatMessage(Struct, gc=False):
         said = said_in(self.content) if self.content else ""
         return said + string(self.refusal) if self.refusal else said
 
-    def may_have_thought(self) -> bool:
-        return bool(self.reasoning_content or self.reasoning or self.reasoning_details) or type(self.content) is list
-
     def thought(self) -> str:
         """The reasoning, under whichever name this provider has for it."""
-        if thought := string(self.reasoning_content or self.reasoning):
+        if (thought := self.reasoning_content or self.reasoning) and type(thought) is str:
             return thought
         if self.reasoning_details:
             return "".join(string(part.get("text") or part.get("summary")) for part in mappings(self.reasoning_details))
-        return "".join([said_in(part.get("thinking")) for part in mappings(self.content)])
+        if type(self.content) is list:
+            return "".join([said_in(part.get("thinking")) for part in mappings(self.content)])
+        return ""
 
     def answer(self) -> Answer:
         calls = tuple(map(_call_of, self.tool_calls)) if self.tool_calls else ()
         if (legacy := self.function_call) and legacy.name:
             # It has no id: its result is matched by name.
             calls += (Call(legacy.name, legacy.name, arguments_of(legacy.arguments)),)
-        return answer_of(self.said(), calls, self.thought() if self.may_have_thought() else "")
+        return answer_of(self.said(), calls, self.thought())
 
 
 _ENTRY = Decoder(ChatMessage)

@@ -28,27 +28,24 @@ class _CompletionChoice(Struct, gc=False):
     error: Any = None
 
 
-class _Identity(Struct, gc=False):
+class _Reply(Struct, gc=False):
     id: Any = None
     model: Any = None
-
-
-class _Chunk(Struct, gc=False):
-    choices: list[_ChunkChoice] | None = None
     usage: Any = None
     service_tier: Any = None
     x_groq: Any = None
     error: Any = None
 
 
-class _Completion(_Identity):
+class _Chunk(_Reply, gc=False):
+    choices: list[_ChunkChoice] | None = None
+
+
+class _Completion(_Reply):
     choices: list[_CompletionChoice] | None = None
-    usage: Any = None
-    service_tier: Any = None
-    error: Any = None
 
 
-_IDENTITY, _CHUNK, _COMPLETION = Decoder(_Identity), Decoder(_Chunk), Decoder(_Completion)
+_CHUNK, _COMPLETION = Decoder(_Chunk), Decoder(_Completion)
 
 
 class _CallDraft(Struct):
@@ -75,7 +72,7 @@ class _Draft(Struct):
     has_role: bool = False
 
     def answer(self) -> Answer:
-        calls = tuple(Call(call.id, call.name, arguments_of("".join(call.arguments))) for call in self.calls)
+        calls = tuple([Call(call.id, call.name, arguments_of("".join(call.arguments))) for call in self.calls])
         return answer_of("".join(self.text), calls, "".join(self.reasoning))
 
 
@@ -91,7 +88,12 @@ class ChatReader(Reader):
         self._answers: list[Answer] = []
 
     def answers(self) -> Sequence[Answer]:
-        return self._answers or [self._drafts[index].answer() for index in sorted(self._drafts)] or [Answer()]
+        if self._answers:
+            return self._answers
+        answers = [self._drafts[index].answer() for index in sorted(self._drafts)] or [Answer()]
+        if self._closed:  # nothing more can come, so they are put together only once
+            self._answers = answers
+        return answers
 
     def _rest(self, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage) -> Rendered:
         written = {index: "".join(draft.text) for index, draft in self._drafts.items()}
@@ -99,29 +101,6 @@ class ChatReader(Reader):
 
     def _snapshot(self) -> dict[int, ChatSnapshot]:
         return {index: ChatSnapshot("".join(draft.text), draft.has_role) for index, draft in self._drafts.items()}
-
-    def _read_token(self, data: bytes) -> bool:
-        """The quick way to read an event. False if it does more than bring a token."""
-        draft = self._drafts.get(0)
-        if draft is None or not self._id or self.ended:
-            return False
-        try:
-            delta = decode_token(data).choices[0].delta
-        except (*MALFORMED, RecursionError):
-            return False
-        if delta.tool_calls:
-            (fragment,) = delta.tool_calls
-            if delta.content or delta.reasoning_content or not (call := draft.latest.get(fragment.index)):
-                return False
-            self._write(call.arguments, fragment.function.arguments)
-        elif not delta.reasoning_content:
-            self._write(draft.text, delta.content or "")
-        elif not delta.content:
-            self._write(draft.reasoning, delta.reasoning_content)
-            self.has_reasoning_content = True
-        else:
-            return False
-        return True
 
     def _read_body(self, body: bytes) -> None:
         completion = read(_COMPLETION, body) or _Completion()
@@ -136,16 +115,37 @@ class ChatReader(Reader):
                 self.has_reasoning_content |= bool(message.reasoning_content)
 
     def _read_event(self, data: bytes) -> Event:
-        if self._read_token(data):
-            return Event.TOKEN
+        """The quick way, for an event that does no more than bring a token."""
+        draft = self._drafts.get(0)
+        if draft is None or not self._id or self.ended:
+            return self._read_chunk(data)
+        try:
+            delta = decode_token(data).choices[0].delta
+        except (*MALFORMED, RecursionError):
+            return self._read_chunk(data)
+        if delta.tool_calls:
+            (fragment,) = delta.tool_calls
+            if delta.content or delta.reasoning_content or not (call := draft.latest.get(fragment.index)):
+                return self._read_chunk(data)
+            self._write(call.arguments, fragment.function.arguments)
+        elif not delta.reasoning_content:
+            self._write(draft.text, delta.content or "")
+        elif not delta.content:
+            self._write(draft.reasoning, delta.reasoning_content)
+            self.has_reasoning_content = True
+        else:
+            return self._read_chunk(data)
+        return Event.TOKEN
+
+    def _read_chunk(self, data: bytes) -> Event:
         if len(data) < 16 and data.strip() == b"[DONE]":
             self._hold()
             self.ended = self.over = True
             return Event.OTHER
         if not data or (chunk := read(_CHUNK, data)) is None:
             return Event.OTHER
-        if not self._id and (head := read(_IDENTITY, data)):  # Azure's first chunk has blanks
-            self._id, self.model = string(head.id), string(head.model) or self.model
+        if not self._id:  # Azure's first chunk has blanks
+            self._id, self.model = string(chunk.id), string(chunk.model) or self.model
         if chunk.error:
             self._hold()
             self.broken = True
@@ -176,9 +176,9 @@ class ChatReader(Reader):
             draft = self._drafts[index] = _Draft()
         if delta.role:
             draft.has_role = True
-        if delta.may_have_thought():
-            self._write(draft.reasoning, delta.thought())
-            self.has_reasoning_content |= bool(delta.reasoning_content)
+        if thought := delta.thought():
+            self._write(draft.reasoning, thought)
+        self.has_reasoning_content |= bool(delta.reasoning_content)
         if delta.content or delta.refusal:
             self._write(draft.text, delta.said())
         if delta.tool_calls:

@@ -26,7 +26,7 @@ from loopstop.dialects.base import (
 from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
-from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, value_of
+from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, object_of
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
 from loopstop.guard.history.steps import Answer
@@ -69,7 +69,8 @@ class ChatRequest(AmendableRequest):
         self.lacks_usage = self.stream and not self._stream_options.get("include_usage")
 
     def response_schema(self) -> Mapping[str, Any] | None:
-        return schema_of(mapping(value_of(self._envelope.response_format)))
+        format_ = self._envelope.response_format
+        return None if format_ is ABSENT else schema_of(object_of(format_))
 
     def amend(self, amendments: Amendments, provider: str) -> bytes:
         return self.body if amendments == _UNAMENDED else super().amend(amendments, provider)

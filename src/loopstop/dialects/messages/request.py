@@ -108,7 +108,7 @@ class MessagesRequest(AmendableRequest):
         return {"name": tool.name, "description": tool.description, "input_schema": tool.schema or {"type": "object"}}
 
     def _output_config(self) -> Json:
-        return mapping(value_of(self._envelope.output_config))
+        return object_of(self._envelope.output_config)
 
     def _changes(self, amendments: Amendments, provider: str) -> Json:
         return self._history_changes(amendments) | self._limit_changes(amendments.max_output)

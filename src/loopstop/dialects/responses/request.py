@@ -23,7 +23,7 @@ from loopstop.dialects.base import (
     schema_of,
     tool_of,
 )
-from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string, value_of
+from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
 from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
 from loopstop.dialects.responses.history import (
@@ -94,7 +94,7 @@ class ResponsesRequest(AmendableRequest):
         self.background = envelope.background is True
 
     def response_schema(self) -> Mapping[str, Any] | None:
-        return schema_of(mapping(mapping(value_of(self._envelope.text)).get("format")))
+        return schema_of(mapping(object_of(self._envelope.text).get("format")))
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         return ResponsesReader(self._writer(), streamed)

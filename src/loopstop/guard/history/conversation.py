@@ -38,11 +38,14 @@ def since_last_task(items: list[Task | Step]) -> list[Task | Step]:
 
 def opening_of(messages: Iterable[Message]) -> str:
     """The conversation's first user message. The system prompt is no part of it, since it may hold a clock."""
-    return next((message.text for message in messages if message.role is Role.USER), "")
+    for message in messages:
+        if message.role is Role.USER:
+            return message.text
+    return ""
 
 
 def user_text(messages: Iterable[Message]) -> str:
-    return "\n".join(message.text for message in messages if message.role is Role.USER)
+    return "\n".join([message.text for message in messages if message.role is Role.USER])
 
 
 def persons_words(messages: Sequence[Message]) -> str:

@@ -18,19 +18,21 @@ _PROGRAM = re.compile(
     r"\s*+(?:(?:cd|source|export) [^;&\n]*+[;&\s]++|\w++=\S*+\s++|(?:sudo|env|time|nohup)\s++"
     r"|(?:timeout|sleep) \S++[;&\s]++|\S*sh -l?c ['\"]?)*+([^\s;&|]*)"
 )
+_SURROGATES = "surrogatepass"  # a text may be cut inside an emoji
 _NESTED = frozenset((dict, list))
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def encoded(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
+    return text.encode("utf-8", _SURROGATES)
 
 
 def digest(*parts: str | bytes) -> int:
     """A signed 64-bit hash that is the same in every process."""
     value = 0
     for part in parts:
-        value = xxh3_64_intdigest(encoded(part) if isinstance(part, str) else part, value + 1 & (1 << 64) - 1)
+        data = part.encode("utf-8", _SURROGATES) if isinstance(part, str) else part
+        value = xxh3_64_intdigest(data, value + 1 & (1 << 64) - 1)
     return value - (1 << 63)
 
 

@@ -29,7 +29,7 @@ def texts_in(answer: Answer) -> list[str]:
 
 def ends_of(text: str) -> tuple[int, int]:
     """Digests of a text's start and of its end. A client that rewrites an answer usually keeps one of them."""
-    start, end = (_NOT_A_LETTER.sub("", part) for part in (text[: 8 * END_LENGTH], text[-8 * END_LENGTH :]))
+    start, end = _NOT_A_LETTER.sub("", text[: 8 * END_LENGTH]), _NOT_A_LETTER.sub("", text[-8 * END_LENGTH :])
     return digest(start[:END_LENGTH]), digest(end[-END_LENGTH:])
 
 
