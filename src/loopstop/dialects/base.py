@@ -21,7 +21,7 @@ from loopstop.dialects.reader import Reader as Reader
 from loopstop.dialects.reader import Rendered as Rendered
 from loopstop.dialects.usage import service_in
 from loopstop.guard.history.fingerprints import digest
-from loopstop.guard.history.steps import Answer, Message, Role
+from loopstop.guard.history.steps import USERS_SIDE, Answer, Message, Role
 from loopstop.guard.spending.spend import Service, Usage
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class Messages(dict[int, Message]):
             message = self._decode(self._entries[index])
         except RecursionError:
             message = Message(Role.SYSTEM)
-        if self.mark and message.text and message.role in (Role.USER, Role.TOOL):
+        if self.mark and message.text and message.role in USERS_SIDE:
             message = self.mark(message)
         self[index] = message
         return message

@@ -49,6 +49,9 @@ class Event(Enum):
     OTHER = auto()
 
 
+_HIDDEN = Event.HIDDEN  # looking up a member for each event would be slow
+
+
 class Reader(ABC):
     """Reads one 2xx answer as it arrives. An unstreamed answer is a stream of one event.
 
@@ -90,7 +93,7 @@ class Reader(ABC):
             written, kind = self.written, self._read_event(payload)
             if payload:
                 self.events += 1
-            if kind is Event.HIDDEN:
+            if kind is _HIDDEN:
                 continue
             queue = self._ready if self._shown is None else self._held
             queue.append(event)

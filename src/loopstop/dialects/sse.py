@@ -38,24 +38,30 @@ class EventSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()  # the start of an event, until its end comes
         self._ending = _LF_END  # what ends an event in this stream
-        self._data, self._start, self._end = b"", 0, 0  # what is being split, and where in it the last event is
+        self._data, self._start, self._end = b"", 0, 0  # for `burst`: what is being split, and its last event
         self._misses = 0  # searches for a burst that found none, in a row
         self._reach = MAX_BURST  # bytes that the next search looks at; few after a short burst, since each costs time
 
     def events(self, data: bytes) -> Iterator[tuple[bytes, bytes, bool]]:
         if self._buffer or _CR in data:
             data = self._resume(data)
-        self._data, start = data, 0
-        while found := self._ending.search(data, start):
-            self._start, self._end = start, found.end()
-            event = data[start : self._end]
+        start, size = 0, len(data)
+        while start < size:
+            if not (found := self._ending.search(data, start)):
+                self._buffer += data[start:]
+                return
+            end = found.end()
+            event = data[start:end]
             before, _, payload = event.partition(b"data:")
-            is_one_line = payload.find(_LF) == len(payload) - 2 and _CR not in payload
-            if not is_one_line or (before and before[-1] != _LF):
-                payload = data_of(event)
-            yield event, payload, len(data) - self._end >= MIN_BURST * len(event) and self._misses < MAX_MISSES
-            start = self._end
-        self._buffer += data[start:]
+            if payload.find(_LF) != len(payload) - 2 or _CR in payload or (before and before[-1] != _LF):
+                payload = data_of(event)  # it is not just one line of data
+            if size - end < MIN_BURST * (end - start) or self._misses == MAX_MISSES:
+                yield event, payload, False
+                start = end
+            else:
+                self._data, self._start, self._end = data, start, end
+                yield event, payload, True
+                start = self._end
 
     def burst(self) -> tuple[bytes, list[str]]:
         data, start, end = self._data, self._start, self._end

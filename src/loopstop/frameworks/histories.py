@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Choice, Request
-from loopstop.guard.history.steps import Message, Role
+from loopstop.guard.history.steps import USERS_SIDE, Message, Role
 
 TASK_START = "New task:\n"
 ERROR_START = "\nError:\n"
@@ -71,7 +71,7 @@ def as_it_happened(request: Request) -> Request:
 
 def marked(message: Message) -> Message:
     """The message, which says whether its text is a framework's observation or retry feedback, and not a person's."""
-    if not (text := message.text) or message.role not in (Role.USER, Role.TOOL):
+    if not (text := message.text) or message.role not in USERS_SIDE:
         return message
     ends = (text[:FEEDBACK_REACH] + text[FEEDBACK_REACH:][-FEEDBACK_REACH:]).lower()
     is_feedback = bool(_FEEDBACK_OPENING.match(text, 0, FEEDBACK_REACH)) or any(

@@ -34,7 +34,7 @@ from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.safeguards import Safeguards
 from loopstop.dialects.messages.writer import MessagesWriter
 from loopstop.dialects.stored import route_of
-from loopstop.guard.history.steps import Answer, Role
+from loopstop.guard.history.steps import USERS_SIDE, Answer
 from loopstop.guard.spending.spend import Usage
 
 _MIN_THINKING = 1024  # tokens; the budget must also be below `max_tokens`
@@ -146,7 +146,7 @@ class MessagesRequest(AmendableRequest):
         return None
 
     def _is_users(self, index: int) -> bool:
-        return self.message(index).role in (Role.USER, Role.TOOL)
+        return self.message(index).role in USERS_SIDE
 
     def _limit_changes(self, max_output: int | None) -> Json:
         if (limit := self._lowered(max_output)) is None:

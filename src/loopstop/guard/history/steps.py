@@ -42,6 +42,9 @@ class Role(StrEnum):
     TOOL = "tool"
 
 
+USERS_SIDE = (Role.USER, Role.TOOL)
+
+
 class Message(Struct, frozen=True):
     """One entry of a history. An entry that carries any result has the role `TOOL`."""
 
