@@ -8,7 +8,7 @@ from tests.provider.script import Said, check_order, event, fresh_id, require, t
 class Responses:
     def __init__(self):
         self.answers = {}
-        self._histories = {}  # by response or conversation id
+        self.histories = {}  # by response or conversation id
         self._items = {}
 
     def read(self, asked):
@@ -45,7 +45,7 @@ class Responses:
 
     def _context(self, body):
         previous = body.get("previous_response_id")
-        require(not previous or previous in self._histories, f"previous_response_not_found: {previous}")
+        require(not previous or previous in self.histories, f"previous_response_not_found: {previous}")
         items = body.get("input", [])
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
         for item in items:
@@ -55,7 +55,7 @@ class Responses:
             if item.get("type") == "reasoning":
                 require(following.get("id"), f"{item['id']} was sent without the item that followed it")
         resolved = [self._items[item["id"]] if item.get("type") == "item_reference" else item for item in items]
-        return self._histories.get(previous or _conversation(body), []) + resolved
+        return self.histories.get(previous or _conversation(body), []) + resolved
 
     def answer(self, asked, reply):
         compaction = {"type": "compaction", "id": fresh_id("cmp"), "encrypted_content": fresh_id("sealed")}
@@ -93,9 +93,9 @@ class Responses:
             return
         self.answers[answer["id"]] = answer
         self._items |= {item["id"]: item for item in answer["output"]}
-        history = self._histories[answer["id"]] = self._context(asked.json) + answer["output"]
+        history = self.histories[answer["id"]] = self._context(asked.json) + answer["output"]
         if conversation := _conversation(asked.json):
-            self._histories[conversation] = history
+            self.histories[conversation] = history
 
     def error(self, message):
         return {"type": "error", "error": {"message": message, "type": "invalid_request_error", "code": None}}

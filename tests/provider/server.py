@@ -46,6 +46,10 @@ class Provider:
     async def __aexit__(self, *_):
         await self._runner.cleanup()
 
+    def hold_responses(self, histories):
+        """Take up stored responses of another stand-in: the items up to each one's end, by its id."""
+        self._dialects["responses"].histories |= histories
+
     async def _handle(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
         asked = Asked(request.method, request.raw_path, headers, await request.read())
