@@ -4,9 +4,9 @@ import random
 import pytest
 
 from loopstop.guard.progress.assessments import Outcome
-from loopstop.mcp.http.events import fields_of, with_data
+from loopstop.mcp.http.outbox import fields_of, with_data
 from loopstop.mcp.messages import RpcMessage, error_result, joined, outcome_of_response, parse
-from loopstop.mcp.stdio.lines import LineSplitter, Oversized
+from loopstop.mcp.stdio.pipes import LineSplitter, Oversized
 from tests.mcp import wire
 
 

@@ -12,7 +12,7 @@ from loopstop.analysis.reports.overview import read_overview
 from loopstop.analysis.reports.runs import RunFilter, list_runs
 from loopstop.config import Options, load
 from loopstop.store import opened_store, schema
-from loopstop.store.engines.migrate import statements_from
+from loopstop.store.engines.engine import statements_from
 from loopstop.store.links import decode_turn_state
 from tests.admin import ask, latest_run, named
 from tests.past import DAY, TOKENS, insert, write_run

@@ -27,7 +27,7 @@ from loopstop.mcp.breakers import SYNC_EVERY
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server.serving import running
 from loopstop.store import ids, open_store, opened_store, schema
-from loopstop.store.engines.migrate import statements_from
+from loopstop.store.engines.engine import statements_from
 from tests.mcp.wire import error_text, request
 from tests.past import insert
 from tests.provider import Call, Reply, stubborn

@@ -23,7 +23,8 @@ def kinds(messages):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(webhook, "PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(webhook, "ATTEMPTS", 3)
+    monkeypatch.setattr(webhook, "FIRST_PAUSE", 0.005)
     monkeypatch.setattr(housekeeping, "WATCH_EVERY", 0.05)
 
 

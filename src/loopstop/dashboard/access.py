@@ -20,8 +20,7 @@ from loopstop.config import ConfigSource
 from loopstop.dashboard.render import AnyRequest
 from loopstop.dashboard.token import admin_token
 from loopstop.store import Store, sign_outs
-from loopstop.telemetry.sites import site_problem
-from loopstop.telemetry.urls import ROOT, public_origin
+from loopstop.telemetry.urls import ROOT, public_origin, site_problem
 
 Connection = ASGIConnection[Any, Any, Any, Any]
 

@@ -1,7 +1,7 @@
 """The relay for tools: it stands between an agent and an MCP server, and gives calls timeouts, retries and breakers.
 
 The `relay` follows one client's `messages`, and decides what becomes of each of its `calls`. Each try has a `clock`,
-which stops during `input_waits`. The `tool_list` says which tools are safe to retry, and the `server` which calls its
+which stops for the user. The `tool_list` says which tools are safe to retry, and the `server` which calls its
 `breakers` admit. The `recorder` counts it all in the store, and `wording` has what the agent is told.
 
 The two transports, `stdio` and `http`, carry out what the relay decides. Only `http` imports the proxy, since an agent

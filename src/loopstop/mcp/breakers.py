@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from cachetools import FIFOCache
 from msgspec import Struct
 
 from loopstop.guard.tools.breaker import Breaker, has_opened
 from loopstop.mcp.recorder import Recorder
-from loopstop.proxy.recent import Recent
 from loopstop.store import Store, StoreError
-from loopstop.store.tools import tool_breakers
-from loopstop.store.tools.tool_breakers import Change, Key
+from loopstop.store.tools import breakers
+from loopstop.store.tools.breakers import Change, Key
 
 MAX_BREAKERS = 1_000
 SYNC_EVERY = 0.1  # seconds
@@ -23,8 +23,10 @@ class Breakers:
     """A circuit has a breaker only while its latest call was an outage."""
 
     def __init__(self) -> None:
-        self.current: Recent[Key, Breaker] = Recent(MAX_BREAKERS)
-        self.last_waits: Recent[Key, int] = Recent(MAX_BREAKERS)  # the latest call in which the tool gave up waiting
+        self.current: FIFOCache[Key, Breaker] = FIFOCache(MAX_BREAKERS)
+        self.last_waits: FIFOCache[Key, int] = FIFOCache(
+            MAX_BREAKERS
+        )  # the latest call in which the tool gave up waiting
 
     def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
         if self._apply(key, change):
@@ -34,7 +36,7 @@ class Breakers:
         """Returns whether the change opened the breaker."""
         before = self.current.pop(key, None)
         if after := change(before):
-            self.current.put(key, after)
+            self.current[key] = after
         return has_opened(before, after)
 
 
@@ -98,15 +100,16 @@ class SharedBreakers(Breakers):
         saving, self._unsaved = self._unsaved, []
         opened = [each.opened_here for each in saving]
         try:
-            states = await tool_breakers.change(self._store, [(each.key, each.change) for each in saving])
-            opened = [has_opened(before, after) for before, after in states]  # so that one process reports it
+            changes = [(each.key, each.change) for each in saving]
+            # The store's word wins, so that one process reports it.
+            opened = await self._store.write(lambda tx: breakers.change_in_relay(tx, changes))
         finally:
             for each, is_reported_here in zip(saving, opened, strict=True):
                 if is_reported_here:
                     each.on_open()
 
     async def _load(self) -> None:
-        stored = await tool_breakers.latest(self._store, time.time() - FORGET_AFTER, MAX_BREAKERS)
+        stored = await breakers.of_relays(self._store, time.time() - FORGET_AFTER, MAX_BREAKERS)
         self.current.clear()
         self.current.update(stored)
         for each in self._unsaved:

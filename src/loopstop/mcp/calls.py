@@ -32,12 +32,10 @@ class Channel(ABC):
     def cancel(self, request: RpcMessage, reason: str) -> None:
         """Tell the server to give up a request."""
 
-    @abstractmethod
-    def drop(self, id: Id | None) -> None:
-        """Wait no longer for the answer to this request."""
+    def drop(self, id: Id | None) -> None:  # noqa: B027
+        """Wait no longer for the answer to this request. Where all answers share a pipe, there is nothing to close."""
 
-    @abstractmethod
-    def call_ended(self) -> None:
+    def call_ended(self) -> None:  # noqa: B027
         """`calls` has lost one."""
 
 

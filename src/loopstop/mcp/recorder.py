@@ -12,8 +12,8 @@ import structlog
 from loopstop.guard.tools.breaker import Breaker
 from loopstop.store import Store, StoreError
 from loopstop.store.accounts import day_of
-from loopstop.store.tools import tool_breakers, tool_events
-from loopstop.store.tools.tool_breakers import Change, Key
+from loopstop.store.tools import breakers, tool_events
+from loopstop.store.tools.breakers import Change, Key
 from loopstop.store.tools.tool_events import Counted, ToolEvent
 
 log = structlog.get_logger()
@@ -83,5 +83,5 @@ class Recorder:
             await tool_events.add(store, batch)
             self._counts -= batch
         if written := self._breakers.copy():
-            await tool_breakers.change(store, [*written.items()])
+            await store.write(lambda tx: breakers.change_in_relay(tx, [*written.items()]))
             self._breakers = {key: change for key, change in self._breakers.items() if change is not written.get(key)}

@@ -11,17 +11,16 @@ from collections.abc import Iterable
 from functools import partial
 from math import inf
 
+from cachetools import FIFOCache
+
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.tools.backoff import MAX_DELAY, backoff_delay
 from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Channel, PendingCall
-from loopstop.mcp.clock import Clock
-from loopstop.mcp.input_waits import InputWaits
+from loopstop.mcp.clock import Clock, InputWaits
 from loopstop.mcp.messages import Id, RpcMessage, as_known, error_result, id_of
-from loopstop.mcp.server import Server
-from loopstop.mcp.timeouts import is_own_wait
+from loopstop.mcp.server import Server, is_own_wait
 from loopstop.mcp.tool_list import ToolList
-from loopstop.proxy.recent import Recent
 from loopstop.store.tools.tool_events import ToolEvent
 
 DEFAULT_SILENCE = 300.0  # seconds without progress that end a call whose tool has no timeout
@@ -37,9 +36,11 @@ class ToolRelay:
         self._calls: dict[Id, PendingCall] = {}  # by the client's id
         self._tries: dict[Id | None, PendingCall] = {}  # by the id that the server has
         self._tokens: dict[Id | None, PendingCall] = {}  # by progress token
-        self._timed_out: Recent[Id, None] = Recent(MAX_REMEMBERED)  # ids whose late answers are dropped
-        self._timed_out_tokens: Recent[Id | None, None] = Recent(MAX_REMEMBERED)  # likewise for progress
-        self._unanswered: Recent[Id, str] = Recent(MAX_REMEMBERED)  # the method of each request that the client sent
+        self._timed_out: FIFOCache[Id, None] = FIFOCache(MAX_REMEMBERED)  # ids whose late answers are dropped
+        self._timed_out_tokens: FIFOCache[Id | None, None] = FIFOCache(MAX_REMEMBERED)  # likewise for progress
+        self._unanswered: FIFOCache[Id, str] = FIFOCache(
+            MAX_REMEMBERED
+        )  # the method of each request that the client sent
 
     def from_client(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the server."""
@@ -53,6 +54,10 @@ class ToolRelay:
         """Give a server's response the id of its request as the client wrote it. Its bytes stay as they are."""
         if message.id is not None and not message.method:
             message.id = as_known(message.id, self._unanswered)
+
+    def has_other_requests(self) -> bool:
+        """Whether the client waits for the answer to a request that is no call."""
+        return any(method not in (messages.CALL, messages.LISTEN) for method in self._unanswered.values())
 
     def call_sent_as(self, id: Id | None) -> PendingCall | None:
         return self._tries.get(id)
@@ -94,7 +99,7 @@ class ToolRelay:
         if message.is_call:
             return self._begin(PendingCall(message, message.id, channel))
         self._timed_out.pop(message.id, None)
-        self._unanswered.put(message.id, message.method)
+        self._unanswered[message.id] = message.method
         return message
 
     def _from_server(self, message: RpcMessage, channel: Channel) -> RpcMessage | None:
@@ -106,7 +111,7 @@ class ToolRelay:
         if message.method == messages.LIST_CHANGED:
             self._tools.clear()
         # On the stream of one call a server asks about that call. Anywhere else it may be about any.
-        self._waits.from_server(message, channel.calls or self._calls.values())
+        self._waits.from_server(message, (call.clock for call in channel.calls or self._calls.values()))
         return message
 
     def _begin(self, call: PendingCall) -> RpcMessage | None:
@@ -138,7 +143,7 @@ class ToolRelay:
         call.clock = Clock(total, silence, partial(self._expire, call))
         self._tries[call.sent.id] = call
         if not fresh_id:
-            self._unanswered.put(call.id, messages.CALL)
+            self._unanswered[call.id] = messages.CALL
         return call.sent
 
     def _response(self, id: Id, response: RpcMessage) -> RpcMessage | None:
@@ -188,9 +193,9 @@ class ToolRelay:
         if not call.enforced:
             return
         if call.sent is call.request:
-            self._timed_out.put(call.id, None)
+            self._timed_out[call.id] = None
         if call.progress_token is not None:
-            self._timed_out_tokens.put(call.progress_token, None)
+            self._timed_out_tokens[call.progress_token] = None
         call.channel.cancel(call.sent, "The call timed out.")
         call.channel.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
 

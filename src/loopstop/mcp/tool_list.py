@@ -4,9 +4,10 @@ import asyncio
 import time
 from contextlib import suppress
 
+from cachetools import FIFOCache
+
 from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.messages import LIST, RESERVED, Id, RpcMessage, mapping, message_of, objects_in, own_id
-from loopstop.proxy.recent import Recent
 
 MAX_TOOLS = 20_000
 FRESH_FOR = 300.0  # seconds; a client that does not listen for changes of the list never shows us one
@@ -15,7 +16,9 @@ ASK_SECONDS = 2.0  # how long a failed call waits for the list
 
 class ToolList:
     def __init__(self) -> None:
-        self._tools: Recent[str, tuple[bool, float]] = Recent(MAX_TOOLS)  # whether it is safe, and when that was said
+        self._tools: FIFOCache[str, tuple[bool, float]] = FIFOCache(
+            MAX_TOOLS
+        )  # whether it is safe, and when that was said
         self._asking = asyncio.Lock()  # of many calls that fail together, one asks
         self._asked: dict[Id, asyncio.Future[RpcMessage]] = {}
 
@@ -23,7 +26,7 @@ class ToolList:
         for tool in objects_in(page.result.tools):
             hints = mapping(tool.get("annotations"))
             is_safe = hints.get("readOnlyHint") is True or hints.get("idempotentHint") is True
-            self._tools.put(str(tool.get("name")), (is_safe, time.monotonic()))
+            self._tools[str(tool.get("name"))] = (is_safe, time.monotonic())
 
     def clear(self) -> None:
         self._tools.clear()
@@ -68,4 +71,4 @@ class ToolList:
                 return
             params["cursor"] = page.result.next_cursor
             if not page.result.next_cursor and not self.knows(call):
-                self._tools.put(call.tool, (False, time.monotonic()))
+                self._tools[call.tool] = (False, time.monotonic())

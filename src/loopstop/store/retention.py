@@ -34,8 +34,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     cutoff = max(now - config.retention, 0.0)
     pruner = _Pruner(store, cutoff)
     await pruner.delete("reservations", "turn", "expires_at < ?", [now])
-    for breakers in ("breakers", "tool_breakers"):
-        await pruner.delete(breakers, "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
+    await pruner.delete("breakers", "owner, circuit", "COALESCE(open_until, since) < ?", [cutoff])
     await pruner.delete("snapshots", "lineage", "turn < ?", [first_id_at(max(cutoff, now - SNAPSHOTS_KEPT))])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
     await pruner.delete("charges", "turn", "turn < ?", [first_id_at(now - CHARGE_RETENTION)])

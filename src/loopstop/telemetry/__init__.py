@@ -1,8 +1,7 @@
 """Where records and alerts go: the `log`, the `metrics` and the `webhook`, whose messages `slack` writes.
 
 None of them is given a key or the text of a conversation, and none can fail a request.
-`health` says what is degraded, `stalls` finds stalled runs, `urls` has the address of the dashboard, and `sites`
-says which names and origins are the proxy's own.
+`health` says what is degraded, `stalls` finds stalled runs, and `urls` has the proxy's own addresses.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from enum import StrEnum
 
 import aiohttp
@@ -17,7 +18,8 @@ from loopstop.telemetry.urls import public_origin
 
 log = structlog.get_logger()
 
-PAUSES = (1.0, 2.0, 4.0, 15.0, 60.0)  # seconds before each further attempt
+ATTEMPTS = 6
+FIRST_PAUSE, GROWTH = 1.0, 3  # seconds before the second attempt, and the factor for each further one
 MAX_PAUSE = 120.0  # seconds, whatever Retry-After asks for
 TIMEOUT = 10.0  # seconds for one attempt
 MAX_WAITING = 1_000
@@ -66,25 +68,37 @@ class Webhook:
             self._waiting.popleft()
 
     async def _deliver(self, alert: Alert) -> DeliveryOutcome:
-        for pause in (*PAUSES, None):
-            config = self._source.current  # a reload can mend the URL between attempts
-            if not config.webhook:
-                return DeliveryOutcome.DROPPED
-            try:
-                response = await self._post(config.webhook, message_of(alert, public_origin(config)))
-            except aiohttp.ClientConnectorError:
-                problem, asked = "ConnectError", 0.0
-            except Exception as error:
-                problem, asked = type(error).__name__, 0.0
-            else:
-                if response.status < 300:
-                    return DeliveryOutcome.DELIVERED
-                problem = f"HTTP {response.status}"
-                asked = min(retry_after(response.headers.get("retry-after", "")), MAX_PAUSE)
-                if not is_transient(response.status):
-                    break
-            if pause is not None:
-                await asyncio.sleep(max(pause, asked))
+        import stamina  # it takes a noticeable part of the start of `loopstop run`, and most runs have no alert
+        from stamina.exceptions import TryAgain
+
+        stamina.instrumentation.set_on_retry_hooks(())  # they would log each retry, and add a metric
+        attempts = stamina.retry_context(
+            on=(),
+            attempts=ATTEMPTS,
+            timeout=None,
+            wait_initial=FIRST_PAUSE,
+            wait_max=MAX_PAUSE,
+            wait_jitter=FIRST_PAUSE,
+            wait_exp_base=GROWTH,
+        )
+        with suppress(TryAgain):  # raised by the last attempt
+            async for attempt in attempts:
+                config = self._source.current  # a reload can mend the URL between attempts
+                if not config.webhook:
+                    return DeliveryOutcome.DROPPED
+                with attempt:
+                    try:
+                        response = await self._post(config.webhook, message_of(alert, public_origin(config)))
+                    except Exception as error:
+                        problem = (
+                            "ConnectError" if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
+                        )
+                        raise TryAgain from None
+                    if response.status < 300:
+                        return DeliveryOutcome.DELIVERED
+                    problem = f"HTTP {response.status}"
+                    if is_transient(response.status):
+                        raise TryAgain(after=min(retry_after(response.headers.get("retry-after", "")), MAX_PAUSE))
         log.warning("the webhook did not take an alert", kind=alert.kind.value, run=str(alert.run), problem=problem)
         return DeliveryOutcome.FAILED
 

@@ -12,7 +12,7 @@ from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.routing.credentials import admin_token_of
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
 from loopstop.store import Store
-from loopstop.telemetry.sites import site_problem
+from loopstop.telemetry.urls import site_problem
 
 KEY_HEADER = "x-loopstop-key"
 

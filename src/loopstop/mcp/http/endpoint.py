@@ -4,15 +4,20 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from math import inf
 
+from cachetools import LRUCache
+
 from loopstop.config import Config, ConfigSource
 from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
 from loopstop.mcp.http import access
 from loopstop.mcp.http.exchange import Exchange
-from loopstop.mcp.http.session import McpSessions
+from loopstop.mcp.http.outbox import McpSession
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import INTERNAL_ERROR, INVALID_REQUEST, error_response
 from loopstop.mcp.recorder import Recorder
+from loopstop.mcp.relay import ToolRelay
+from loopstop.mcp.server import Server
+from loopstop.mcp.tool_list import ToolList
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
 from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
 from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
@@ -22,6 +27,7 @@ from loopstop.proxy.routing.keys import DeniedError
 from loopstop.store import Store
 
 PREFIX = "/mcp/"
+MAX_SESSIONS = 10_000  # also the most clients without a session whose lists of tools are kept
 END_RESPONSE_SECONDS = 1.0  # that an interrupted request gets at shutdown to end its response
 _SHUTTING_DOWN = "Loopstop is shutting down, and did not wait for the answer."
 
@@ -35,9 +41,10 @@ class Endpoint:
         self._store = store
         self._client = client
         self._recorder = Recorder(opened)
-        breakers = SharedBreakers(store)
-        self._sharing = asyncio.create_task(breakers.keep_in_sync(lambda: bool(source.current.mcp)))
-        self._sessions = McpSessions(self._recorder, breakers)
+        self._breakers = SharedBreakers(store)
+        self._sharing = asyncio.create_task(self._breakers.keep_in_sync(lambda: bool(source.current.mcp)))
+        self._tools: LRUCache[str, ToolList] = LRUCache(MAX_SESSIONS)  # by client, for requests without a session
+        self._sessions: LRUCache[tuple[str, str], McpSession] = LRUCache(MAX_SESSIONS)
         self._scopes = CancelScopes()
         self._held = HeldBytes()
         self._exchanges: set[Exchange] = set()
@@ -87,9 +94,18 @@ class Endpoint:
         policy = await access.policy_for(config, headers, self._store)
         name, url = _server_at(config, scope)
         client = access.client_of(name, url, raw_headers)
-        session = self._sessions.find(name, client, headers.get("mcp-session-id", ""))
+        session = self._session_of(name, client, headers.get("mcp-session-id", ""))
         upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers), name)
         return Exchange(policy, session, upstream, self._in_background)
+
+    def _session_of(self, name: str, client: str, session_id: str) -> McpSession:
+        """A request without a session's id gets one to itself, since other clients use the same request ids."""
+        server = Server(name, self._recorder, self._breakers, client)
+        if not session_id:
+            return McpSession(ToolRelay(server, self._tools.setdefault(client, ToolList())))
+        if (key := (client, session_id)) not in self._sessions:  # each session may have other tools
+            self._sessions[key] = McpSession(ToolRelay(server, ToolList()))
+        return self._sessions[key]
 
     async def _respond(self, exchange: Exchange, response: ClientResponse, cancel_scope: CancelScope) -> bytes:
         self._exchanges.add(exchange)

@@ -2,23 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
 
 import structlog
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import network
 from loopstop.dialects import sse
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
-from loopstop.mcp.http.events import fields_of, with_data
+from loopstop.mcp.http.outbox import Outbox, WholeResponse, fields_of, with_data
 from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, parse
-from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
+from loopstop.proxy.http.replies import Reply, UpstreamError
 from loopstop.proxy.http.response import JSON
-
-if TYPE_CHECKING:
-    from loopstop.mcp.http.exchange import Exchange
 
 log = structlog.get_logger()
 
@@ -28,14 +23,6 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 SendRequest = Callable[[], Awaitable[Reply]]
 
 
-class WholeResponse(Struct, frozen=True):
-    """A response that is no stream."""
-
-    status: int
-    headers: Headers
-    body: bytes
-
-
 class _UnusableError(Exception):
     """The reply cannot be passed on, and another try would bring the same. The message is for the client."""
 
@@ -43,7 +30,8 @@ class _UnusableError(Exception):
 class Fetch:
     def __init__(
         self,
-        exchange: "Exchange",
+        outbox: Outbox,
+        on_end: Callable[["Fetch"], None],
         send: SendRequest,
         ids: Sequence[Id],
         *,
@@ -55,8 +43,9 @@ class Fetch:
         self.waiting = set(ids)
         self._is_hidden = is_hidden
         self._has_stray_answer = False
-        self._exchange = exchange
-        self._relay = exchange.session.relay
+        self._outbox = outbox
+        self._on_end = on_end
+        self._relay = outbox.session.relay
         self._last_event_id = resumes
         self._resume_after = RESUME_AFTER
         self._task = asyncio.create_task(self._run(send))
@@ -64,7 +53,7 @@ class Fetch:
     def close(self) -> None:
         """Before the end, this closes the connection, which since 2026-07-28 cancels the request."""
         self._task.cancel()
-        self._exchange.fetch_ended(self)
+        self._on_end(self)
 
     async def _run(self, send: SendRequest) -> None:
         try:
@@ -83,7 +72,7 @@ class Fetch:
             log.exception("the MCP relay failed on a reply")
             self._fail("Loopstop had an internal error while it read the MCP server's reply.", None)
         finally:
-            self._exchange.fetch_ended(self)
+            self._on_end(self)
 
     async def _read(self, reply: Reply) -> None:
         try:
@@ -99,7 +88,7 @@ class Fetch:
     async def _resume(self) -> None:
         """A server may close a call's stream at any time, to be polled. Doing that here keeps the call's timeout."""
         await asyncio.sleep(self._resume_after)
-        reply = await self._exchange.upstream.resume(self._last_event_id)
+        reply = await self._outbox.upstream.resume(self._last_event_id)
         if reply.status != 200 or not reply.is_stream(asked=False):
             reply.close()
             raise UpstreamError(f"The MCP server broke off, and its stream could not be resumed: HTTP {reply.status}")
@@ -108,7 +97,7 @@ class Fetch:
     async def _read_stream(self, reply: Reply) -> None:
         splitter, unsplit = sse.EventSplitter(), 0
         if not self._is_hidden:
-            self._exchange.begin_stream(reply.headers)
+            self._outbox.begin_stream(reply.headers)
         try:
             while data := await reply.read():
                 events = [event for event, _, _ in splitter.events(data)]
@@ -117,19 +106,19 @@ class Fetch:
                     raise _UnusableError(wording.ANSWER_TOO_LARGE)
                 for event in events:
                     self._take_event(event)
-                await self._exchange.written()
+                await self._outbox.written()
         except UpstreamError:
             if not self._can_resume():
                 raise
-        if not self._exchange.has_had_calls:
+        if not self._outbox.has_had_calls:
             self._refuse_endpoint(fields_of(rest := splitter.rest()[0]))
-            self._exchange.add_event(rest)
+            self._outbox.add_event(rest)
 
     def _refuse_endpoint(self, fields: dict[bytes, bytes]) -> None:
         """A client would post to the path in such an event, which here leads to the model's upstream."""
         if fields.get(b"event", b"").strip() == b"endpoint":
             log.warning("an MCP server cannot be relayed", problem=wording.OLD_TRANSPORT)
-            self._exchange.add_event(with_data(b"event: error", wording.OLD_TRANSPORT.encode()))
+            self._outbox.add_event(with_data(b"event: error", wording.OLD_TRANSPORT.encode()))
             raise _UnusableError(wording.OLD_TRANSPORT)
 
     def _take_event(self, event: bytes) -> None:
@@ -143,19 +132,19 @@ class Fetch:
         parsed = self._parse(data)
         passed = self._passed(data, parsed)
         if passed is data and not self._is_hidden:
-            self._exchange.add_event(event, event_id)
+            self._outbox.add_event(event, event_id)
         elif passed and not self._is_hidden:
-            self._exchange.add_event(with_data(event, passed), event_id)
+            self._outbox.add_event(with_data(event, passed), event_id)
 
     def _take_whole(self, whole: WholeResponse) -> None:
         parsed = self._parse(whole.body)
         if whole.status == 200 and any(message.id in self.waiting for message in parsed):
             if passed := self._passed(whole.body, parsed):
-                self._exchange.add_response(passed, whole.headers)
+                self._outbox.add_response(passed, whole.headers)
         elif not self._is_hidden:
             # The client acts on a status such as 401 or 404, so it gets this very reply unless its response has begun.
             call = self._relay.call_sent_as(parsed[0].id)
-            self._exchange.error_reply = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
+            self._outbox.error_reply = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
         if self.waiting:
             outcome = Outcome.OUTAGE if network.is_transient(whole.status) else Outcome.FAILURE
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
@@ -174,12 +163,12 @@ class Fetch:
         }
         self._has_stray_answer |= not answered.issubset(self.ids)
         self.waiting.difference_update(answered)
-        return joined(data, parsed, self._relay.from_server(parsed, self._exchange))
+        return joined(data, parsed, self._relay.from_server(parsed, self._outbox))
 
     def _fail(self, text: str, outcome: Outcome | None) -> None:
-        if not self._exchange.has_had_calls:
+        if not self._outbox.has_had_calls:
             id = next(iter(self.waiting), None)
-            self._exchange.error_reply = WholeResponse(502, JSON, error_response(id, text).data)
+            self._outbox.error_reply = WholeResponse(502, JSON, error_response(id, text).data)
         self._end_requests(text, outcome)
 
     def _end_requests(self, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> None:
@@ -187,7 +176,7 @@ class Fetch:
             is_followed = self._relay.fail(id, f"{text} {wording.MAY_HAVE_RUN}", outcome, retry_after)
             # Any other request's stream is the client's to resume, if it can be.
             if not is_followed and not self._last_event_id:
-                self._exchange.answer(error_response(id, text))
+                self._outbox.answer(error_response(id, text))
 
     def _has_calls(self) -> bool:
         return any(map(self._relay.call_sent_as, self.waiting))

@@ -1,1 +1,1 @@
-"""The stdio transport: a `bridge` between our standard streams and those of a `child`, over `pipes` of `lines`."""
+"""The stdio transport: a `bridge` between our standard streams and those of a `child`, over `pipes`."""

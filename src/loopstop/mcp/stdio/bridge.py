@@ -15,15 +15,13 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Channel
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, mapping, parse
+from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage, error_response, joined, mapping, parse
 from loopstop.mcp.recorder import Recorder
-from loopstop.mcp.relay import MAX_REMEMBERED, ToolRelay
+from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.stdio.child import Child, shell_status
-from loopstop.mcp.stdio.lines import Oversized
-from loopstop.mcp.stdio.pipes import PipeReader, PipeWriter
+from loopstop.mcp.stdio.pipes import Oversized, PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
-from loopstop.proxy.recent import Recent
 from loopstop.store import Store, open_store
 
 log = structlog.get_logger()
@@ -65,7 +63,6 @@ class StdioBridge(Channel):
         self._server = server
         self._relay = ToolRelay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
-        self._open_requests: Recent[Id, None] = Recent(MAX_REMEMBERED)  # unanswered requests other than calls
         self._is_client_behind = False  # it has left so much unread that the server is not read either
         self._paused: set[Clock] = set()
         self._to_client = PipeWriter(STDOUT, self._regulate)
@@ -96,12 +93,6 @@ class StdioBridge(Channel):
     def cancel(self, request: RpcMessage, reason: str) -> None:
         self.send(messages.cancellation(request.id, reason))
 
-    def drop(self, id: Id | None) -> None:
-        """All answers come through the same pipe, so there is nothing to close."""
-
-    def call_ended(self) -> None:
-        """Nothing to do: `_let_server_exit` polls `calls`."""
-
     def _client_line(self, line: bytes | Oversized) -> None:
         if isinstance(line, Oversized):
             self._refuse_from_client(line.envelope)
@@ -110,9 +101,6 @@ class StdioBridge(Channel):
             passed = self._relay.from_client(parsed, self)
             self._pause_clocks(passed)
             _pass_on(line, joined(line, parsed, passed), self._to_server)
-            for message in parsed:
-                if message.id is not None and message.method not in ("", messages.CALL, messages.LISTEN):
-                    self._open_requests.put(message.id, None)
 
     def _server_line(self, line: bytes | Oversized) -> None:
         if isinstance(line, Oversized):
@@ -120,10 +108,7 @@ class StdioBridge(Channel):
         else:
             parsed = parse(line)
             for message in parsed:
-                self._relay.match_id(message)
-                if not message.method and message.id is not None:
-                    self._open_requests.pop(message.id, None)
-                    self._learn_name(message.result)
+                self._learn_name(message.result)
             _pass_on(line, joined(line, parsed, self._relay.from_server(parsed, self)), self._to_client)
 
     def _refuse_from_client(self, envelope: RpcMessage) -> None:
@@ -190,13 +175,13 @@ class StdioBridge(Channel):
             if self._from_server.has_ended:
                 await asyncio.wait([self._child.exited], timeout=CLOSED_EXIT_SECONDS)
                 return
-            if not self._to_client.has_reader():
+            if not (has_reader := self._to_client.has_reader()):
                 self._relay.forget_calls(self)
-                self._open_requests.clear()
                 self._close_input()
             elif self.calls or self._to_client.unsent:
                 idle_since = time.monotonic()
-            if time.monotonic() - idle_since > (SLOW_EXIT_SECONDS if self._open_requests else EXIT_SECONDS):
+            is_awaited = has_reader and self._relay.has_other_requests()
+            if time.monotonic() - idle_since > (SLOW_EXIT_SECONDS if is_awaited else EXIT_SECONDS):
                 return
             await asyncio.wait([self._child.exited], timeout=CHECK_EVERY)
 

@@ -1,8 +1,9 @@
-"""What the two engines share."""
+"""What the two engines share: tracking outages, and the statements that bring a store up to date."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from loopstop.store import schema
 from loopstop.store.base import StatementError, Store, StoreError
 
 LOCK_TIMEOUT = 2.0  # seconds that a write waits for a store that has been working
@@ -53,4 +54,22 @@ def storable(arguments: Sequence[object]) -> list[object]:
         if type(each) is str and ("\0" in each or not each.isascii())
         else each
         for each in arguments
+    ]
+
+
+def latest_version() -> int:
+    return len(schema.MIGRATIONS)
+
+
+def statements_from(version: int, *, store: str, id_type: str, blob_type: str) -> list[str]:
+    """Each engine runs them in one transaction, under a lock."""
+    if version > latest_version():
+        raise StoreError(
+            f"{store} was written by a newer version of Loopstop (schema {version}; this one knows "
+            f"{latest_version()}): upgrade Loopstop, or choose another store with --db"
+        )
+    return [
+        statement.replace("{id}", id_type).replace("{blob}", blob_type)
+        for migration in schema.MIGRATIONS[version:]
+        for statement in migration
     ]

@@ -11,8 +11,7 @@ import asyncpg
 
 from loopstop.store import schema
 from loopstop.store.base import Row, StoreError, T, Transaction, Work
-from loopstop.store.engines.engine import LOCK_TIMEOUT, PROBE_EVERY, Engine
-from loopstop.store.engines.migrate import latest_version, statements_from
+from loopstop.store.engines.engine import LOCK_TIMEOUT, PROBE_EVERY, Engine, latest_version, statements_from
 from loopstop.store.engines.postgres_pool import Pool, fetch
 
 WRITERS = 8

@@ -14,8 +14,7 @@ import aiosqlite
 from msgspec import Struct
 
 from loopstop.store.base import Row, StoreError
-from loopstop.store.engines.engine import storable
-from loopstop.store.engines.migrate import latest_version, statements_from
+from loopstop.store.engines.engine import latest_version, statements_from, storable
 
 READERS = 4  # so that a request's look-up need not wait for a dashboard's query
 OPEN_TIMEOUT = 10.0  # seconds; another process may be migrating

@@ -11,4 +11,8 @@ STATEMENTS = (
     evidence {blob} NOT NULL)""",
     # The dashboard refuses the cookies of these browsers.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
+    # The MCP relay's breakers join the proxy's, with an empty key.
+    """INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)
+    SELECT '', owner, circuit, tool, outages, since, open_until, probing FROM tool_breakers""",
+    "DROP TABLE tool_breakers",
 )

@@ -1,1 +1,1 @@
-"""The proxy's `breakers`, and the breakers and counts of the MCP relay."""
+"""The `breakers` of the proxy and the MCP relay, and the relay's counts in `tool_events`."""

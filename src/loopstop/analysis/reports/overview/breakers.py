@@ -10,6 +10,7 @@ from loopstop.analysis.reports.key_names import NamedKey
 from loopstop.analysis.reports.units import moment
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.store.base import Store
+from loopstop.store.tools.breakers import RELAY
 from loopstop.store.turns import ACTIVE_FOR
 
 MAX_BREAKERS = 50
@@ -31,49 +32,27 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
 
 async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: float) -> list[OpenBreaker]:
     """A breaker whose probe has long been due is left out: nobody is calling that tool."""
-    since = now - ACTIVE_FOR
-    breakers = [*await _in_proxy(store, names, since), *await _in_relays(store, since)]
-    return sorted(breakers, key=lambda each: (each.tool, each.target, each.server or "", each.session_name))
-
-
-async def _in_proxy(store: Store, names: Mapping[str, NamedKey], since: float) -> list[OpenBreaker]:
-    rows = await store.read(
-        f"""SELECT tool, circuit, key, owner, (SELECT name FROM sessions WHERE id = owner), outages, open_until
-        FROM breakers WHERE open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
-        since,
-    )
-    return [
-        OpenBreaker(
-            tool=tool,
-            target=_target(tool, circuit),
-            key=names.get(key, NamedKey(key)).label,
-            session=None if owner == key else owner,
-            session_name=session_name or "",
-            outages=outages,
-            open_until=moment(open_until),
+    found: dict[tuple[str | None, str, int], OpenBreaker] = {}
+    for whose in ("key <> ?", "key = ?"):  # so that neither kind crowds the other out
+        rows = await store.read(
+            f"""SELECT tool, circuit, key, owner, (SELECT name FROM sessions WHERE id = owner), outages, open_until
+            FROM breakers WHERE {whose} AND open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
+            *(RELAY, now - ACTIVE_FOR),
         )
-        for tool, circuit, key, owner, session_name, outages, open_until in rows
-    ]
-
-
-async def _in_relays(store: Store, since: float) -> list[OpenBreaker]:
-    """An owner is a client's id, a slash and the server's name. A server's clients share one row for each circuit."""
-    rows = await store.read(
-        f"""SELECT owner, tool, circuit, outages, open_until FROM tool_breakers
-        WHERE open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
-        since,
-    )
-    found: dict[tuple[str, int], OpenBreaker] = {}
-    for owner, tool, circuit, outages, until in rows:
-        server = owner.partition("/")[2]
-        if latest := found.get((server, circuit)):
-            found[server, circuit] = replace(latest, clients=latest.clients + 1)
-        else:
-            found[server, circuit] = OpenBreaker(
-                tool=tool, target=_target(tool, circuit), server=server, outages=outages, open_until=moment(until)
+        for tool, circuit, key, owner, session_name, outages, open_until in rows:
+            server = owner.partition("/")[2] if key == RELAY else None
+            place = server, owner if server is None else "", circuit  # a server's clients share one entry
+            if latest := found.get(place):
+                found[place] = replace(latest, clients=latest.clients + 1)
+                continue
+            found[place] = OpenBreaker(
+                tool=tool,
+                target="" if circuit == tool_key(tool) else f"{circuit % 16**4:04x}",
+                key=names.get(key, NamedKey(key)).label,
+                session=None if key in (owner, RELAY) else owner,
+                session_name=session_name or "",
+                server=server,
+                outages=outages,
+                open_until=moment(open_until),
             )
-    return list(found.values())
-
-
-def _target(tool: str, circuit: int) -> str:
-    return "" if circuit == tool_key(tool) else f"{circuit % 16**4:04x}"
+    return sorted(found.values(), key=lambda each: (each.tool, each.target, each.server or "", each.session_name))
