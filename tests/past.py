@@ -17,7 +17,7 @@ from loopstop.guard.progress.assessments import (
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
 from loopstop.store.accounts import day_of
-from loopstop.store.ids import first_id_at
+from loopstop.store.base import first_id_at
 from loopstop.store.links import encode_turn_state
 
 DAY = 86_400

@@ -23,9 +23,9 @@ from aiohttp.test_utils import TestServer
 from bench.rescue.provider import Provider
 from bench.rescue.tasks import ANSWER_TOOL, Task, generate
 from loopstop.config import Options
+from loopstop.guard.lineage.matching import session_id
 from loopstop.guard.records import ENDINGS, Record
 from loopstop.proxy.server import serving
-from loopstop.proxy.sessions.matching import session_id
 from loopstop.telemetry.log import configure_logging
 from tests.clients.llama import llama_server
 

@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from loopstop.guard.turn import Turn
-from loopstop.proxy.http.replies import Reply as UpstreamReply
+from loopstop.guard.steering import Steering
+from loopstop.proxy.http.upstream import HttpReply
 from tests.dialects.wire import answered
 from tests.provider import Call, Reply
 
@@ -30,7 +30,7 @@ def at_every_split(provider, make_agent, dialect, monkeypatch):
 
     `before` is what the model answers up to then, and `after` what it answers if it is asked again.
     """
-    read, sizes = UpstreamReply.read, deque()
+    read, sizes = HttpReply.read, deque()
 
     async def read_divided(reply, most=None):
         """TCP may join or divide any writes, so the division is made where the proxy reads."""
@@ -41,7 +41,7 @@ def at_every_split(provider, make_agent, dialect, monkeypatch):
             data += await read(reply, size - len(data))
         return data
 
-    monkeypatch.setattr(UpstreamReply, "read", read_divided)
+    monkeypatch.setattr(HttpReply, "read", read_divided)
 
     async def at_every_split(proxy, events, before=(), after=()):
         for split in range(1, len(events) + 1):
@@ -139,7 +139,7 @@ async def test_a_refused_answer_leaves_no_trace(start_proxy, at_every_split, dia
 
 
 async def test_a_second_answer_continues_a_stream_that_has_begun(start_proxy, at_every_split, dialect, monkeypatch):
-    monkeypatch.setattr(Turn, "_may_refuse", lambda _: False)  # so that the refusal comes unforeseen
+    monkeypatch.setattr(Steering, "_may_refuse", lambda _: False)  # so that the refusal comes unforeseen
     proxy = await start_proxy(policy={"tools": {"search": {"attempts": 1}}})
     before, after = [Reply(calls=[Call(SEARCH.name, SEARCH.arguments)])], [Reply("Another way.", [READ])]
     async for is_one_read, heard in at_every_split(proxy, events_of(dialect, calls=[SEARCH]), before, after):

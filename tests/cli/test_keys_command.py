@@ -73,8 +73,8 @@ async def test_nothing_but_an_issued_key_on_a_metered_path_reaches_the_provider(
     assert (await http.post(f"{proxy.url}/v1/embeddings", json=body)).status_code == 401
     assert (await http.post(f"{proxy.url}/v1/batches", json=body, headers=issued)).status_code == 403
     assert (await http.get(f"{proxy.url}/v1/chat/completions", headers=issued)).status_code == 403
-    unpriced = await http.post(f"{proxy.url}/v1/embeddings", json=body | {"model": "unheard-of"}, headers=issued)
-    assert 'prices."unheard-of"' in unpriced.json()["error"]["message"]
+    unpriced = await http.post(f"{proxy.url}/v1/embeddings", json=body | {"model": "gpt-99"}, headers=issued)
+    assert 'prices."gpt-99"' in unpriced.json()["error"]["message"]
     assert not provider.asked
     assert (await http.post(f"{proxy.url}/v1/embeddings", json=body, headers=issued)).status_code == 200
 

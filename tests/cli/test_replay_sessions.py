@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from loopstop.cli import main
 from loopstop.cli.reading import workers
+from loopstop.guard.lineage.position import LOCK_SECONDS
 from tests import saved
 from tests.commands import LOOPSTOP, environment, loopstop
 from tests.guard.scripts import prose
@@ -125,7 +126,7 @@ def test_a_loop_through_a_hook_is_stopped(folder, rows):
 def test_a_healthy_task_after_many_stops_is_not_counted_as_saved(folder, rows):
     session = ClaudeCode()
     for _ in range(5):
-        session.task(saved.TASK, loop(30))
+        session.task(saved.TASK, loop(30)).time(LOCK_SECONDS)
     session.save(folder)
     [before] = rows(*STUCK)
     session.task(NEXT, HEALTHY).save(folder)
@@ -133,6 +134,21 @@ def test_a_healthy_task_after_many_stops_is_not_counted_as_saved(folder, rows):
     [after] = rows(*STUCK)
 
     assert (len(after["runs"]), after["saved_steps"]) == (5, before["saved_steps"])
+
+
+def test_the_lock_turns_away_a_task_straight_after_three_stops_and_that_saves_nothing(folder, rows):
+    session = ClaudeCode()
+    for _ in range(3):
+        session.task(saved.TASK, loop(30))
+    session.save(folder)
+    [before] = rows(*STUCK)
+    session.task(NEXT, HEALTHY).save(folder)
+
+    [after] = rows(*STUCK)
+
+    locked = after["runs"][3]
+    assert locked["stop"] == locked["start"] and "3 times in a row" in locked["finding"]
+    assert after["saved_steps"] == before["saved_steps"]
 
 
 def test_a_sessions_budget_ends_it_once(folder, rows):

@@ -5,9 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from loopstop.analysis.replay import KnownHistory
 from loopstop.guard.commands import Answered, Ask, Ending, Failed, GetOpinion, Release, Reserve, Synthesize
-from loopstop.guard.guard import Guard
+from loopstop.guard.guard import Guard, Recalled
 from loopstop.guard.history.steps import Answer, Call
+from loopstop.guard.lineage.linking import Linker
+from loopstop.guard.lineage.matching import Matcher
 from loopstop.guard.lineage.position import IncomingRequest
 from loopstop.guard.lineage.stored import StoredSession
 from loopstop.guard.policy import BALANCED, PROFILES, Limits, Scope
@@ -16,7 +19,7 @@ from loopstop.guard.signals import SIGNALS
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.spending.budgets import Account, Allowance, allow
 from loopstop.guard.spending.spend import Spend
-from loopstop.guard.turn import RequestTraits
+from loopstop.guard.steering import RequestTraits
 from loopstop.guard.verdicts import Reason
 from tests.guard.scripts import conversation, step
 
@@ -25,14 +28,14 @@ SESSION = StoredSession("s", "s")
 
 
 def guard_of(steps, policy=BALANCED, session=SESSION, **traits):
-    messages = conversation("Refund it.", steps)[:-1]
-    request = IncomingRequest(messages=messages, history=messages.copy, traits=RequestTraits(**traits), size=400)
-    return Guard(policy, request, None, session, new_run=1, now=0.0)
+    matcher = Matcher(KnownHistory(conversation("Refund it.", steps)[:-1]), "key", None, "", now=0.0)
+    request = IncomingRequest(history=matcher.messages, traits=RequestTraits(**traits), size=400)
+    return Guard(policy, Linker(policy, request, matcher, turn=1).after(None, session))
 
 
 def commands_of(guard, answer, allowance=Allowance()):  # noqa: B008
     """All of them, where the model always gives `answer()`."""
-    commands, given, reply = guard.run(None, allowance, {}), [], None
+    commands, given, reply = guard.run(Recalled(), allowance, {}), [], None
     while not given or not isinstance(given[-1], Ending):
         given.append(command := commands.send(reply))
         reply = (
@@ -59,7 +62,7 @@ def test_under_observe_a_request_goes_up_once_as_it_came_and_its_answer_is_relea
         [ask] = [command for command in earlier if isinstance(command, Ask)]
         assert (replace(ask, is_cut=None), ending) == (Ask(whole_calls=False), Release())
         assert not (ask.is_cut and ask.is_cut(10**9, 0, str))
-        assert not guard.faults and not guard.turn.refusals
+        assert not guard.faults and not guard.steering.refusals
 
 
 @pytest.mark.parametrize("method", ["to_embed", "add", "verdicts", "delay"])
@@ -67,7 +70,7 @@ def test_a_signal_that_raises_costs_only_that_signal(monkeypatch, method):
     monkeypatch.setitem(SIGNALS, "drift", type("Broken", (Signal,), {method: lambda *_: 1 / 0}))
     looping = guard_of([REFUND] * 30)
     assert isinstance(commands_of(looping, stubbornly)[-1], Synthesize)
-    assert looping.turn.run_state.reason is Reason.LOOP
+    assert looping.steering.run_state.reason is Reason.LOOP
 
     held = guard_of([REFUND], session=replace(SESSION, held=True))
     assert "operator" in commands_of(held, stubbornly)[-1].mark

@@ -33,12 +33,15 @@ async def test_counts_wait_for_a_store_that_is_down(store, monkeypatch):
     assert (report.total, [(each.timeouts, each.calls) for each in report.tools]) == (301, [(1, 0), (0, 2)])
 
 
-async def test_old_days_are_pruned_and_the_totals_stay(store):
+async def test_daily_counts_outlive_the_retention(store):
     today = time.strftime("%Y-%m-%d", time.gmtime())
     await tool_events.add(store, {Counted(day, "a", "b", ToolEvent.RETRY, True): 2 for day in ("2020-01-01", today)})
     assert (await read_tools(store, time.time(), 7)).tools[0].retries == 2
 
     await prune(store, load(Options()), time.time())
 
-    assert [tuple(row) for row in await store.read("SELECT day FROM tool_days")] == [(today,)]
+    assert [tuple(row) for row in await store.read("SELECT day FROM tool_days ORDER BY day")] == [
+        ("2020-01-01",),
+        (today,),
+    ]
     assert await tool_events.totals(store) == {("retry", True): 4}

@@ -18,7 +18,7 @@ from tests.processes import Served, until
 from tests.provider import Call, Reply, diligent, stubborn
 
 
-async def take_turns(agent, proxies, limit=30):
+async def take_turns(agent, proxies, limit=80):
     path = agent.client.base_url.path
     agent.say("Find the quarterly report.")
     for proxy in itertools.islice(itertools.cycle(proxies), limit):
@@ -31,7 +31,8 @@ async def take_turns(agent, proxies, limit=30):
 @pytest.mark.parametrize(("dialect", "state"), [("chat", "echo"), ("messages", "echo"), ("responses", "chain")])
 async def test_replicas_put_back_each_others_notices(provider, start_proxy, make_agent, db, dialect, state):
     provider.script = stubborn(thinking="Once more.")  # the stand-in rejects thinking whose prefix has changed
-    replicas = [await start_proxy(db=db) for _ in range(2)]
+    # Only the process that has read a chain's task can ask for an opinion on it.
+    replicas = [await start_proxy(db=db, policy={"opinion": {"enabled": state != "chain"}}) for _ in range(2)]
     alone = await take_turns(make_agent(replicas[0], dialect, state=state), replicas[:1])
     notices = [asked.notices for asked in provider.asked]
     provider.asked.clear()

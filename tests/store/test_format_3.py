@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import openai
 import pytest
-from msgspec import to_builtins
+from msgspec import msgpack, to_builtins
 
 from loopstop.analysis.reports.overview import read_overview
 from loopstop.analysis.reports.runs import RunFilter, list_runs
@@ -17,6 +17,8 @@ from loopstop.store.links import decode_turn_state
 from tests.admin import ask, latest_run, named
 from tests.past import DAY, TOKENS, insert, write_run
 from tests.provider import Reply, diligent, stubborn
+
+ASSESSMENT_FIELDS = 21  # in format 2
 
 
 @pytest.fixture
@@ -42,6 +44,8 @@ def rows_in_format_2(path):
         for table in ("sessions", "runs", "turns", "key_days"):
             columns = ", ".join(column[1] for column in old.execute(f"PRAGMA table_info({table})"))
             tables[table] = [dict(row) for row in new.execute(f"SELECT {columns} FROM {table}")]
+    for turn in tables["turns"]:
+        turn["readings"] = msgpack.encode([each[:ASSESSMENT_FIELDS] for each in msgpack.decode(turn["readings"])])
     for run in tables["runs"]:
         first = next(turn for turn in tables["turns"] if turn["id"] == run["id"])
         run["enforced"] = int(decode_turn_state(first["trail"]).enforced)

@@ -44,10 +44,10 @@ async def add_turns(store, crowd, first, last):
 async def search(tx):
     for session in ("", "s1", "new"):
         for prefix in (PROMPT, -1):
-            await links.after_history(tx, prefix, session, REQUEST)
+            await links.Stored(tx).after_history(prefix, session, REQUEST)
             for answer in (ANSWER, -1):
-                await links.exact(tx, prefix, answer, session, REQUEST)
-                await links.alike(tx, answer, session)
+                await links.Stored(tx).exact(prefix, answer, session, REQUEST)
+                await links.Stored(tx).alike(answer, session)
 
 
 async def sqlite_steps(store):
@@ -93,5 +93,5 @@ async def test_four_times_the_turns_take_no_more_work(db, store, crowd):
 
 async def test_a_named_session_finds_its_answer_however_many_others_have_given_it_since(store):
     await add_turns(store, "one prompt and answer", 1, 1000)
-    found = await store.write(lambda tx: links.alike(tx, ANSWER, "s2"))
+    found = await store.write(lambda tx: links.Stored(tx).alike(ANSWER, "s2"))
     assert [link.turn for link in found] == [2]

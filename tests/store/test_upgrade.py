@@ -26,7 +26,7 @@ from loopstop.config import Options, load
 from loopstop.mcp.breakers import SYNC_EVERY
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server.serving import running
-from loopstop.store import ids, open_store, opened_store, schema
+from loopstop.store import base, open_store, opened_store, schema
 from loopstop.store.engines.engine import statements_from
 from tests.mcp.wire import error_text, request
 from tests.past import insert
@@ -61,7 +61,7 @@ async def released_3(db, monkeypatch):
     offset = EXPECTED_3["now"] * 10**9 - time.time_ns()
     monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + offset)
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 10**9)
-    monkeypatch.setattr(ids, "_last", 0)  # or later tests could get ids from this clock
+    monkeypatch.setattr(base, "_last_id", 0)  # or later tests could get ids from this clock
     return await restore(db, FORMAT_3, 3)
 
 

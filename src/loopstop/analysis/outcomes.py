@@ -162,7 +162,7 @@ class _OutcomeBuilder:
         self._run.end, self._last_messages, skipped = assumed.position + 1, turn.messages, 0
         for play, replayed in by_play.items():
             if replayed.is_skipped:
-                skipped |= play
+                skipped |= 0 if replayed.is_locked else play
             elif replayed.run_state.state or replayed.asked or replayed.notices:
                 self.add_act(play, replayed)
         outcome.keys.append(turn.key)

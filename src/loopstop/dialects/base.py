@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
@@ -23,9 +23,6 @@ from loopstop.dialects.usage import service_in
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import USERS_SIDE, Answer, Message, Role
 from loopstop.guard.spending.spend import Service, Usage
-
-if TYPE_CHECKING:
-    from loopstop.dialects.questions import Question
 
 _CACHE_CONTROL = re.compile(rb'"cache_control":(?:null|(?:"(?:type|ttl|scope)":"\w*")*)')
 _ANYTHING = Decoder(Raw)
@@ -300,6 +297,15 @@ class Request(ABC):
         return self._history
 
 
+class OwnRequest(Protocol):
+    """A request that the proxy makes for itself. See `questions.Question`."""
+
+    service: Service
+    reader: Callable[[bool], Reader]
+
+    def body(self, host: str, rejection: bytes | None = None) -> bytes: ...
+
+
 class Dialect(Struct, frozen=True, kw_only=True):
     """One wire format, and all that depends on it."""
 
@@ -308,7 +314,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     path: str  # where a request of the proxy's own goes at another upstream
     framing: Framing
     request_type: type[Request]
-    question_type: "type[Question]"
+    question_type: Callable[["Dialect", str, str, Request | None], OwnRequest]
     reader: Callable[[bool], Reader]  # for the answer, streamed or not, to a request that was not read
     error: Callable[[int, str, str], Json]  # from a status, a code and a message
     keep_alive: bytes  # for a stream whose first event has passed...
@@ -322,7 +328,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
         """Raises `UnreadableError` or `TooDeepError`."""
         return self.request_type(self, path, body)
 
-    def question(self, text: str, model: str, original: Request | None) -> "Question":
+    def question(self, text: str, model: str, original: Request | None) -> OwnRequest:
         """`original` is the request whose privacy and routing fields it keeps."""
         return self.question_type(self, text, model, original)
 

@@ -1,7 +1,7 @@
-"""What the guard tells its driver to do, and what the driver sends back."""
+"""What the guard tells the engine to do, and what the engine sends back."""
 
 from collections.abc import Callable, Generator, Sequence
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct
@@ -51,12 +51,14 @@ class CountOutages(Struct, frozen=True):
     """Take these results into the shared breakers. Send back all breakers by circuit, or None."""
 
     calls: Sequence[CallAssessment]
+    run: int
 
 
 class TakeProbes(Struct, frozen=True):
     """Ask to be the probe of these open circuits. Send back the breakers that stay shut."""
 
     circuits: set[int]
+    run: int
 
 
 class Reserve(Struct, frozen=True):
@@ -73,12 +75,17 @@ class Offer(Enum):
     NONE = auto()
 
 
-class Placement(IntEnum):
-    """Where a turn's notices go. Each is tried when the upstream rejects the one before."""
+class Fallback(Enum):
+    """What can be given up when a provider rejects a request. `fallbacks` has the order."""
 
-    USUAL = 0  # for this dialect and provider
-    JOINED = 1  # inside the last message, even a tool's result, so that the order of roles stays
-    NOWHERE = 2
+    OTHER_MODELS_TRACES = auto()  # after a rescue: the reasoning and the settings that this model cannot read
+    USAGE_OPTION = auto()  # asking a stream for its usage
+    RESCUE = auto()
+    TRIMMED_TOOLS = auto()  # they are forbidden instead
+    NOTICE_PLACE = auto()  # notices go inside the last message, even a tool's result, so that the order of roles stays
+    OUTPUT_LIMIT = auto()
+    NOTICES = auto()
+    EVERYTHING = auto()  # the request goes as the client wrote it
 
 
 class Ask(Struct, frozen=True):
@@ -86,7 +93,7 @@ class Ask(Struct, frozen=True):
 
     model: str | None = None  # in place of the client's, for a rescue
     notices: tuple[str, ...] = ()  # for the end of the request
-    placement: Placement = Placement.USUAL
+    given_up: frozenset[Fallback] = frozenset()
     offer: Offer = Offer.OWN
     add_finish: bool = False  # declare `finish` beside the agent's own tools
     hold: bool = False  # let nothing pass until the answer has been judged
@@ -95,7 +102,6 @@ class Ask(Struct, frozen=True):
     tight: bool = False  # the answer could well outrun its budget
     whole_calls: bool = True  # a stream that ends inside a call becomes an error
     is_cut: CutTest | None = None
-    is_last_try: bool = True  # if the upstream rejects it, send the request as the client wrote it
 
 
 class Answered(Struct, frozen=True):
@@ -111,6 +117,9 @@ class Failed(Struct, frozen=True):
     """The upstream sent an error, or none that could be read (502)."""
 
     status: int
+    is_amended: bool = False  # the request was not the client's own
+    may_be_switch: bool = False  # more of another model's traces could be left out
+    blames_usage_option: bool = False
 
 
 class Interrupted(Struct, frozen=True):

@@ -1,33 +1,53 @@
-"""What to give up, and in which order, when the upstream rejects a request that the guard has amended."""
+"""What is given up, and in which order, when a provider rejects a request that we have changed."""
 
-from loopstop.guard.commands import REJECTED, Ask, Offer, Placement
+from collections.abc import Callable
+from enum import Enum, auto
+
+from loopstop.guard.commands import REJECTED, Ask, Failed, Fallback, Offer
 
 SAFE_OUTPUT = 4096  # every model accepts a limit this low, so a rejection has another cause
 TEMPLATE_ERROR = 500  # how llama.cpp and Ollama report a message that the chat template refuses
 
 
-class Fallbacks:
-    def __init__(self, placement: Placement, *, may_trim: bool) -> None:
-        self.placement = placement
-        self.may_trim = may_trim  # the tools
-        self.may_limit = True  # the output
+class Remember(Enum):
+    """For whom a fallback that has worked is used at once from then on."""
 
-    @staticmethod
-    def is_last_try(ask: Ask) -> bool:
-        return not (ask.notices or ask.model) and ask.offer is Offer.OWN and (ask.max_output or 0) <= SAFE_OUTPUT
+    MODEL = auto()  # at that upstream
+    KEY = auto()  # with that model: one key's odd request must not turn the notices off for all
 
-    def fall_back(self, ask: Ask, status: int) -> bool:
-        """Give up one thing that may have caused this error. False if there is none."""
-        is_rejected = status in REJECTED
-        may_be_notice = bool(ask.notices) and (is_rejected or status == TEMPLATE_ERROR)
-        if is_rejected and ask.offer is Offer.ONLY_FINISH:
-            self.may_trim = False
-        elif may_be_notice and self.placement is Placement.USUAL:
-            self.placement = Placement.JOINED
-        elif is_rejected and (ask.max_output or 0) > SAFE_OUTPUT:
-            self.may_limit = False
-        elif may_be_notice:
-            self.placement = Placement.NOWHERE
-        else:
-            return False
-        return True
+
+def _may_be_notice(ask: Ask, failed: Failed) -> bool:
+    return bool(ask.notices) and failed.status in (*REJECTED, TEMPLATE_ERROR)
+
+
+def _may_be_trimming(ask: Ask, failed: Failed) -> bool:
+    return ask.offer is Offer.ONLY_FINISH and failed.status in REJECTED
+
+
+def _may_be_limit(ask: Ask, failed: Failed) -> bool:
+    return (ask.max_output or 0) > SAFE_OUTPUT and failed.status in REJECTED
+
+
+def _may_be_anything(ask: Ask, failed: Failed) -> bool:
+    return failed.is_amended and ask.offer is Offer.OWN and failed.status in REJECTED
+
+
+# In order: what is given up, when it may be the cause, and for whom that is remembered.
+FALLBACKS: tuple[tuple[Fallback, Callable[[Ask, Failed], bool], Remember | None], ...] = (
+    (Fallback.OTHER_MODELS_TRACES, lambda _, failed: failed.may_be_switch, None),
+    (Fallback.USAGE_OPTION, lambda _, failed: failed.blames_usage_option, Remember.MODEL),
+    (Fallback.RESCUE, lambda ask, _: ask.model is not None, None),
+    (Fallback.TRIMMED_TOOLS, _may_be_trimming, None),
+    (Fallback.NOTICE_PLACE, _may_be_notice, Remember.MODEL),
+    (Fallback.OUTPUT_LIMIT, _may_be_limit, None),
+    (Fallback.NOTICES, _may_be_notice, Remember.KEY),
+    (Fallback.EVERYTHING, _may_be_anything, None),
+)
+
+
+def next_fallback(ask: Ask, failed: Failed) -> Fallback | None:
+    """The first that may be the cause. Another model's traces go bit by bit, so that one can come again."""
+    for fallback, may_be_cause, _ in FALLBACKS:
+        if (fallback not in ask.given_up or fallback is Fallback.OTHER_MODELS_TRACES) and may_be_cause(ask, failed):
+            return fallback
+    return None

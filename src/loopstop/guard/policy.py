@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.guard.history.fingerprints import arguments_of, strings_in
 from loopstop.guard.history.steps import Call
@@ -137,6 +138,10 @@ class Policy(Struct, frozen=True):
     def is_default(self, limit: LimitName) -> bool:
         """Whether nobody has set this limit of a run. One that was set is no default, even at the default's value."""
         return limit not in self.written_limits
+
+    def for_subscription(self) -> "Policy":
+        """Its dollars are notional, so only a limit that somebody has set ends its runs."""
+        return replace(self, run=replace(self.run, money=None)) if self.is_default("money") else self
 
     def limits(self, scope: Scope) -> Limits:
         limits: Limits = getattr(self, scope)

@@ -24,6 +24,14 @@ class Action(StrEnum):
 ENDINGS = frozenset({Action.FINISH, Action.STOP})
 
 
+class Shown(Struct, frozen=True):
+    """What the client is told has been done, and why."""
+
+    action: Action
+    reason: Reason
+    session: str  # its name
+
+
 class Failure(StrEnum):
     """What went wrong in a turn, if anything did."""
 

@@ -9,7 +9,7 @@ from loopstop.guard.history.fingerprints import circuit_of, strings_in
 from loopstop.guard.policy import Policy
 from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import Id, RpcMessage, arguments_of
-from loopstop.store.ids import new_id
+from loopstop.store.base import new_id
 
 
 class Channel(ABC):

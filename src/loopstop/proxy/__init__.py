@@ -1,5 +1,4 @@
-"""The reverse proxy. It decides nothing about a run.
+"""The reverse proxy: transport, keys and routes. It carries bytes and events, and knows nothing of runs.
 
-The `gateway` takes each request. A conversation goes to the `relay`, which carries out the guard's commands. Other
-requests that can cost money are `metered`, and the rest `passthrough`.
+The `gateway` takes each request, and gives the engine a source and a sink for it. What costs nothing passes unread.
 """

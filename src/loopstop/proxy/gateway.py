@@ -1,8 +1,9 @@
-"""Takes each request of an agent: checks its key, and hands it to the relay or passes it through."""
+"""Takes each request of an agent: checks its key, and hands it to the engine or passes it through."""
 
 import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
@@ -13,19 +14,25 @@ from loopstop.config import ConfigSource
 from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, fetched_response, path_kind_of
-from loopstop.proxy.context import MAX_NAME_LENGTH, RequestContext, Services, error_response
+from loopstop.engine.bill import MAX_NAME_LENGTH
+from loopstop.engine.cancellation import CancelScope, CancelScopes, wait_until
+from loopstop.engine.engine import Engine
+from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, Problem, problem_of
+from loopstop.engine.metered import Metered, relay_fetch, relay_metered
+from loopstop.engine.ownership import Ownership
+from loopstop.engine.ports import Context
+from loopstop.engine.relay.relay import begin
+from loopstop.engine.turn import Turn
 from loopstop.proxy.http import bodies
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
-from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
-from loopstop.proxy.http.replies import UpstreamError
-from loopstop.proxy.http.response import ClientResponse
-from loopstop.proxy.metered import relay_fetch, relay_metered
-from loopstop.proxy.passthrough import relay_free
-from loopstop.proxy.relay import Relay
+from loopstop.proxy.http.response import JSON, ClientResponse
+from loopstop.proxy.http.source import HttpSource
+from loopstop.proxy.http.upstream import Body, UpstreamClient
 from loopstop.proxy.routing import keys
-from loopstop.proxy.routing.keys import DeniedError
 from loopstop.proxy.routing.mcp_clients import refuse_mcp_message, refuse_mcp_request
 from loopstop.proxy.routing.router import Router
+from loopstop.store import Store
+from loopstop.telemetry.log import log_gap
 
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 LARGE_BODY = 2**20  # bytes
@@ -37,10 +44,10 @@ log = structlog.get_logger()
 
 
 class Gateway:
-    def __init__(self, source: ConfigSource, services: Services) -> None:
-        self._source = source
-        self._services = services
-        self._router = Router(services.ledger.store)
+    def __init__(self, source: ConfigSource, engine: Engine, store: Store, upstream: UpstreamClient) -> None:
+        self._source, self._engine, self._upstream = source, engine, upstream
+        self._ownership = Ownership(engine.ledger)
+        self._router = Router(store)
         self._scopes = CancelScopes()
         self._held = bodies.HeldBytes()
 
@@ -48,40 +55,49 @@ class Gateway:
         config, method, raw_headers = self._source.current, scope["method"], list(scope["headers"])
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw_headers}
         path, name = scope["raw_path"].decode("latin-1"), frameworks.session_name(headers)
-        query = scope["query_string"].decode("latin-1")
         if named := _NAMED.fullmatch(path):
             path, name = named[2], unquote(named[1])
         meant = unquote(path)  # as the provider will read it
-        kind = dialect_at(meant) if method == "POST" else None
-        dialect = kind or DIALECTS["messages" if "anthropic-version" in headers else "chat"]
+        posted = dialect_at(meant) if method == "POST" else None
+        dialect = posted or DIALECTS["messages" if "anthropic-version" in headers else "chat"]  # for errors
         response = ClientResponse(send, partial(_keep_alive, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)
         try:
             self._check(headers, raw_headers)
-            if not kind:
+            if not posted:
                 refuse_mcp_request(meant, headers, config.mcp)
-            caller, destination = await self._router.route(config, method, path, query, headers)
-            name = name and name[:MAX_NAME_LENGTH]
-            context = RequestContext(
-                self._services,
-                config,
-                caller,
-                destination,
-                method,
-                meant,
-                raw_headers,
-                headers,
-                name,
-                dialect,
-                response,
-                cancel_scope,
+            caller, to = await self._router.route(
+                config, method, path, scope["query_string"].decode("latin-1"), headers
             )
-            await _dispatch(context, kind, body)
-        except (DeniedError, TooDeepError, UpstreamError, InterruptError) as error:
-            if not response.begun:  # otherwise the server closes the connection, so that the client sees the break
-                await response.end(error_response(error).prepare(response, dialect))
+            kind = PathKind.CONVERSATION if posted else path_kind_of(method, meant)
+            is_upload = (kind in _FREE or kind is PathKind.UNKNOWN) and not caller.issued and _is_upload(headers)
+            sent, plain = (b"", b"") if is_upload else await body.read(headers)
+            if caller.issued:
+                await self._ownership.check(caller.key, method, meant, plain)
+            source = HttpSource(self._upstream, to, to.target, method, raw_headers, headers, plain, sent)
+            name = name and name[:MAX_NAME_LENGTH]
+            context = Context(
+                self._engine, self._ownership, config, caller, meant, headers, name, source, response, cancel_scope
+            )
+            if posted and (turn := await _begin(context, posted, plain)):
+                delivery = (await turn.run()).delivery
+                if delivery.own and delivery.status >= 300:
+                    response.fail(delivery.status)
+                elif delivery.own:
+                    response.replace_body(_stream_type(posted) if delivery.is_stream else JSON)
+                rest = delivery.body
+            else:
+                relayed = await _relay_unguarded(context, source, response, kind, body.chunks() if is_upload else sent)
+                if relayed.problem:
+                    await _refuse(response, dialect, relayed.problem)
+                    return
+                rest = relayed.rest
+            with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
+                await response.end(rest)
+        except REQUEST_ERRORS as error:
+            await _refuse(response, dialect, problem_of(error))
         except bodies.ClientLeftError:
             pass
         finally:
@@ -101,7 +117,7 @@ class Gateway:
         if headers.get("upgrade", "").lower() == "websocket":
             # Clients that try a WebSocket first fall back to HTTP at once on this status.
             raise DeniedError(426, "websocket_unsupported", "Loopstop does not relay WebSockets. Use HTTP.")
-        if "via" in headers and self._services.upstream.has_relayed(raw_headers):
+        if "via" in headers and self._upstream.has_relayed(raw_headers):
             message = "Loopstop's upstream is Loopstop itself. Start it with --upstream set to the provider's URL."
             raise DeniedError(508, "upstream_is_loopstop", message)
         if len(headers) < len(raw_headers):
@@ -115,25 +131,8 @@ def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) 
     return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
 
 
-async def _dispatch(context: RequestContext, kind: Dialect | None, body: bodies.RequestBody) -> None:
-    method, path = context.method, context.path
-    path_kind = PathKind.CONVERSATION if kind else path_kind_of(method, path)
-    is_free = path_kind in _FREE
-    if (is_free or path_kind is PathKind.UNKNOWN) and not context.caller.issued and _is_upload(context.headers):
-        await (relay_free(context, body.chunks()) if is_free else relay_metered(context, path_kind, body.chunks()))
-        return
-    sent, plain = await body.read(context.headers)
-    await context.services.ownership.check(context.caller, method, path, plain)
-    if kind and (relay := await _relay_for(context, kind, sent, plain)):
-        await relay.run()
-        return
-    refuse_mcp_message(plain)
-    if is_free:
-        await relay_free(context, sent)
-    elif fetched := fetched_response(method, path):
-        await relay_fetch(context, sent, fetched)
-    else:
-        await relay_metered(context, path_kind, sent, plain)
+def _stream_type(dialect: Dialect) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", dialect.stream_type), (b"cache-control", b"no-cache")]
 
 
 def _is_upload(headers: Mapping[str, str]) -> bool:
@@ -143,15 +142,16 @@ def _is_upload(headers: Mapping[str, str]) -> bool:
     return "transfer-encoding" in headers or size > (bodies.MAX_BYTES if is_json else 0)
 
 
-async def _relay_for(context: RequestContext, kind: Dialect, sent: bytes, plain: bytes) -> Relay | None:
-    """The relay for a request that can be guarded."""
+async def _begin(context: Context, dialect: Dialect, body: bytes) -> Turn | None:
+    """None for a request that cannot be guarded."""
     try:
-        request = frameworks.as_it_happened(kind.read(context.path, plain))
-        await _make_way(plain)
-        relay = Relay(context, request, sent)
-        await _make_way(plain)
-        await relay.load()
-        await _make_way(plain)
+        request = frameworks.as_it_happened(dialect.read(context.path, body))
+        # Each pass over a large body takes milliseconds, so other streams get their turn in between.
+        if len(body) > LARGE_BODY:
+            await asyncio.sleep(0.001)
+        turn = await begin(context, request)
+        if len(body) > LARGE_BODY:
+            await asyncio.sleep(0.001)
     except UnreadableError:
         return None
     except (DeniedError, TooDeepError):
@@ -159,10 +159,49 @@ async def _relay_for(context: RequestContext, kind: Dialect, sent: bytes, plain:
     except Exception:
         log.exception("the guard failed on a request, which is relayed unguarded")
         return None
-    return relay
+    return turn
 
 
-async def _make_way(body: bytes) -> None:
-    """Each pass over a large body takes milliseconds, so other streams get their turn in between."""
-    if len(body) > LARGE_BODY:
-        await asyncio.sleep(0.001)
+async def _relay_unguarded(
+    context: Context, source: HttpSource, response: ClientResponse, kind: PathKind, body: Body
+) -> Metered:
+    refuse_mcp_message(source.plain)
+    pass_unread = partial(_pass_unread, source, response, context.cancel_scope, body)
+    if kind in _FREE:  # it passes whatever has been spent or stopped
+        with context.cancel_scope:
+            await pass_unread()
+        return Metered(b"", None)
+    if isinstance(body, bytes) and (fetched := fetched_response(source.method, context.path)):
+        return await relay_fetch(context, source.plain, fetched)
+    relayed = await relay_metered(context, kind, source.plain if isinstance(body, bytes) else pass_unread)
+    if relayed.gap:
+        log_gap(*relayed.gap, source.method, context.path[:MAX_NAME_LENGTH])
+    return relayed
+
+
+async def _pass_unread(source: HttpSource, response: ClientResponse, cancel_scope: CancelScope, body: Body) -> None:
+    """Stream both ways, whatever the size. The response is left to be ended."""
+
+    async def upload(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            cancel_scope.moved()
+            yield chunk
+
+    body = body if isinstance(body, bytes) else upload(body)
+    reply = response.reply = await source.client.send(
+        source.method, source.destination, source.raw_headers, body, readable=False
+    )
+    try:
+        await response.begin(as_it_is=True)
+        while data := await reply.read():
+            cancel_scope.moved()
+            await response.write(data)
+    finally:
+        reply.close()
+
+
+async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem) -> None:
+    """Once a response has begun, the server closes its connection, so that the client sees the break."""
+    if not response.begun:
+        response.fail(problem.status)
+        await response.end(dialect.error_body(problem.status, problem.code, problem.message))

@@ -2,21 +2,21 @@
 
 import time
 import unicodedata
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
-from enum import IntEnum
+from enum import StrEnum
 from functools import lru_cache
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.lineage.stored import StoredRun, StoredSession
-from loopstop.guard.policy import POLICY_SCOPES, UNLIMITED, Policy, Scope
+from loopstop.guard.policy import UNLIMITED, Policy, Scope
 from loopstop.guard.records import Failure, Record
-from loopstop.guard.spending.budgets import Account
-from loopstop.guard.spending.spend import Spend
-from loopstop.store.base import Transaction
-from loopstop.store.ids import first_id_at
+from loopstop.guard.spending.budgets import Account, Reservation, ReservationState
+from loopstop.guard.spending.spend import NOTHING, Spend
+from loopstop.store.base import Transaction, first_id_at
 from loopstop.store.links import SPEND
 
 DAY = 86_400.0  # seconds
@@ -47,10 +47,11 @@ _CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enfo
     last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
 
 
-class ReservationState(IntEnum):
-    IN_FLIGHT = 0
-    WAITING = 1  # for others to settle; it counts only against requests that came later
-    OWED = 2  # a background response whose cost is not known yet; it counts as spent
+class Gap(StrEnum):
+    """What we could not do for a request that passed. Each value is an event of the log, and a column of `key_days`."""
+
+    UNMETERED = "unmetered"  # it may have cost money that no budget counts
+    UNGUARDED = "unguarded"  # a conversation that was charged, but not watched for loops
 
 
 class Payer(Struct, frozen=True):
@@ -63,14 +64,23 @@ class Payer(Struct, frozen=True):
     is_issued: bool = False  # its day and month then belong to its name, with those of revoked keys
     session: StoredSession | None = None
     run: StoredRun | None = None
+    gap: float = 0.0  # seconds before the request that count as its own
 
     @property
     def has_key_budget(self) -> bool:
         return self.policy.day != UNLIMITED or self.policy.month != UNLIMITED
 
-    @property
-    def has_shared_budget(self) -> bool:
-        return self.has_key_budget or self.policy.session != UNLIMITED
+    def accounts(self, now: float) -> list[Account]:
+        """Those that have limits, from the innermost owner outwards. Only `read` knows the spend of a period."""
+        policy, found = self.policy, []
+        for scope, limits, owner in ((Scope.RUN, policy.run, self.run), (Scope.SESSION, policy.session, self.session)):
+            if owner and limits != UNLIMITED:
+                found.append(Account(scope, limits, owner.spend, owner=owner.id))
+        for scope, limits in ((Scope.DAY, policy.day), (Scope.MONTH, policy.month)):
+            if limits != UNLIMITED:
+                key, (begins, resets) = self.key_name if self.is_issued else self.key, _period(scope, now)
+                found.append(Account(scope, limits, NOTHING, owner=key, begins=str(begins), resets=str(resets)))
+        return found
 
 
 def day_of(at: float) -> str:
@@ -100,17 +110,13 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
-async def read(tx: Transaction | None, payer: Payer, now: float) -> list[Account]:
-    """The payer's limited accounts. Without a transaction, only the run's and the session's, as they were last read."""
-    owners: dict[Scope, StoredRun | StoredSession | None] = {Scope.RUN: payer.run, Scope.SESSION: payer.session}
-    scopes = [scope for scope in POLICY_SCOPES if owners.get(scope, tx) and payer.policy.limits(scope) != UNLIMITED]
-    if tx is None:
-        return [Account(scope, payer.policy.limits(scope), owner.spend) for scope in scopes if (owner := owners[scope])]
+async def read(tx: Transaction, payer: Payer, accounts: Sequence[Account], now: float) -> list[Account]:
+    """The payer's accounts as they are now. No other request of its key can reserve until the transaction ends."""
     await tx.lock(digest(payer.key_name if payer.is_issued else payer.key))
-    return [await _account(tx, payer, scope, owners.get(scope), now) for scope in scopes]
+    return [await _read(tx, payer, account, now) for account in accounts]
 
 
-async def is_held(tx: Transaction, session: StoredSession) -> bool:
+async def is_stopped(tx: Transaction, session: StoredSession) -> bool:
     """Whether an operator has stopped it by now."""
     return bool(await tx.fetch("SELECT 1 FROM sessions WHERE id = ? AND held = 1", session.id))
 
@@ -125,35 +131,24 @@ async def reserve(tx: Transaction, payer: Payer, spend: Spend, state: Reservatio
     )
 
 
-async def _account(
-    tx: Transaction, payer: Payer, scope: Scope, owner: StoredRun | StoredSession | None, now: float
-) -> Account:
-    whose: str | int
-    if owner:
-        belongs, whose, owed_since = f"{scope} = ?", owner.id, 0
-    else:
+async def _read(tx: Transaction, payer: Payer, account: Account, now: float) -> Account:
+    if account.begins:
         belongs = "key IN (SELECT sha256 FROM issued_keys WHERE name = ?)" if payer.is_issued else "key = ?"
-        whose, (start, end) = payer.key_name if payer.is_issued else payer.key, _period(scope, now)
-        owed_since = first_id_at(datetime(start.year, start.month, start.day, tzinfo=UTC).timestamp())
+        spent, period = f"SELECT {SUMS} FROM key_days WHERE {belongs} AND day >= ?", [account.begins]
+        first_turn = first_id_at(datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp())
+    else:
+        belongs, spent = f"{account.scope} = ?", f"SELECT {COLUMNS} FROM {account.scope}s WHERE id = ?"
+        first_turn, period = 0, []
     # Reservations first: a request that settles between the two reads is then counted twice, not missed.
     rows = await tx.fetch(
-        f"""SELECT state, COUNT(*), SUM(tokens), SUM(money) FROM reservations
-        WHERE {belongs} AND turn <> ? AND expires_at > ?
-        AND (state <> {ReservationState.WAITING:d} OR turn < ?) AND (state <> {ReservationState.OWED:d} OR turn >= ?)
-        GROUP BY state""",
-        *(whose, payer.turn, now, payer.turn, owed_since),
+        f"""SELECT state, MIN(turn), COUNT(*), SUM(tokens), SUM(money) FROM reservations
+        WHERE {belongs} AND turn <> ? AND expires_at > ? AND (state <> {ReservationState.OWED:d} OR turn >= ?)
+        GROUP BY state, turn < ?""",
+        *(account.owner, payer.turn, now, first_turn, payer.turn),
     )
-    owed = reserved = Spend()
-    for state, rounds, tokens, money in rows:
-        if state == ReservationState.OWED:
-            owed = Spend(tokens=tokens, money=money)
-        else:
-            reserved += Spend(rounds, 0, tokens, money)
-    if owner:
-        rows = await tx.fetch(f"SELECT {COLUMNS} FROM {scope}s WHERE id = ?", owner.id)
-        return Account(scope, payer.policy.limits(scope), (Spend(*rows[0]) if rows else owner.spend) + owed, reserved)
-    [sums] = await tx.fetch(f"SELECT {SUMS} FROM key_days WHERE {belongs} AND day >= ?", whose, str(start))
-    return Account(scope, payer.policy.limits(scope), Spend(*sums) + owed, reserved, str(end))
+    others = [Reservation(ReservationState(row[0]), row[1], Spend(row[2], 0, row[3], row[4])) for row in rows]
+    rows = await tx.fetch(spent, account.owner, *period)
+    return replace(account, spent=Spend(*rows[0]) if rows else account.spent).with_reservations(others, payer.turn)
 
 
 def _period(scope: Scope, now: float) -> tuple[date, date]:
@@ -175,7 +170,7 @@ async def is_first_charge(tx: Transaction, turn: int) -> bool:
     return await tx.change("INSERT INTO charges (turn) VALUES (?) ON CONFLICT (turn) DO NOTHING", turn)
 
 
-async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:
+async def settle(tx: Transaction, payer: Payer, record: Record, now: float, gap: Gap | None = None) -> None:
     """Charge the key and the session, and free the reservation."""
     charged = totals(record)
     if session := payer.session:
@@ -185,11 +180,14 @@ async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> N
     failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
     # Last, because all the key's other requests wait for this row until the commit.
     await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *charged)
+    if gap:
+        await tx.fetch(f"UPDATE key_days SET {gap} = {gap} + 1 WHERE key = ? AND day = ?", payer.key, day_of(now))
 
 
 async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: float) -> bool:
     """If the key's day or month is used up, note that. True only for the first request of the day to find it so."""
-    if not (await _account(tx, payer, scope, None, now)).is_used_up:
+    account = next((each for each in payer.accounts(now) if each.scope is scope and each.begins), None)
+    if not account or not (await _read(tx, payer, account, now)).is_used_up:
         return False
     sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0"
     return await tx.change(sql, payer.key, day_of(now))

@@ -18,7 +18,7 @@ _version = cache(lambda: version("loopstop"))
 class Ancestor(Struct, frozen=True):
     turn: int
     parent: int | None
-    turn_state: TurnState
+    state: TurnState
     assessments: bytes
     snapshot: bytes | None  # of the evidence after this turn
 

@@ -1,11 +1,17 @@
-"""What both databases offer. SQL is written once, with `?` for each argument."""
+"""What both databases offer. SQL is written once, with `?` for each argument, and we make the ids."""
 
+import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Row = Sequence[Any]
+
+_TAG_BITS = 11
+_tag = secrets.randbits(_TAG_BITS)
+_last_id = 0
 
 
 class StoreError(Exception):
@@ -38,7 +44,7 @@ class Store(ABC):
         """Run `work` atomically, and return once it is committed. Raises `StoreError`.
 
         `work` may be run again after a rollback, so it awaits nothing but the transaction and changes
-        nothing else. Cancelling the caller does not cancel it.
+        nothing else that a second run would not overwrite. Cancelling the caller does not cancel it.
         """
 
     @abstractmethod
@@ -53,3 +59,15 @@ class Store(ABC):
 def among(values: Sequence[object]) -> str:
     """An IN clause with a placeholder for each value."""
     return f"IN ({', '.join('?' * len(values))})"
+
+
+def new_id() -> int:
+    """For a run or a turn: the time in microseconds, and a tag that tells processes apart."""
+    global _last_id
+    _last_id = max(_last_id + 1, time.time_ns() // 1000)
+    return _last_id << _TAG_BITS | _tag
+
+
+def first_id_at(seconds: float) -> int:
+    """No id made from this time on is lower."""
+    return int(seconds * 1_000_000) << _TAG_BITS

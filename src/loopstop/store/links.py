@@ -9,36 +9,15 @@ from collections.abc import Sequence
 from functools import cache
 
 import msgspec
-from msgspec import Struct
 
-from loopstop.guard.lineage.stored import StoredRun, StoredSession, TurnState
+from loopstop.guard.lineage.stored import GIVEN_BACK, UNCLAIMED, Link, StoredRun, StoredSession, TurnState
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 from loopstop.guard.wording.notices import Notice
-from loopstop.store.base import Row, Transaction
+from loopstop.store.base import Row, Transaction, among
 
-# `turns.continued` holds one of these, or the positive digest of the request that claimed the answer.
-UNCLAIMED = 0
-GIVEN_BACK = -1  # a request claimed it and got no answer, so its retry may claim it again
 MAX_CANDIDATES = 128
 _MAX_DIGEST = 2**63 - 1
-
-
-class Link(Struct, frozen=True):
-    """A turn that has an answer, with its run and session as they are now."""
-
-    turn: int
-    lineage: int
-    prefix: int
-    answer_digest: int
-    opening: int
-    preceding: int
-    position: int
-    continued: int
-    step: int
-    turn_state: TurnState
-    run: StoredRun
-    session: StoredSession
 
 
 encode_turn_state = msgspec.msgpack.Encoder().encode
@@ -86,72 +65,62 @@ def _first_sql(condition: str, order: str, *, named: bool) -> str:
     return f"{_LINKS.format(turns=turns)} AND s.id = ? ORDER BY {outer_order} LIMIT 1"
 
 
-async def _first(tx: Transaction, search: tuple[str, str], session: str, *arguments: int) -> Link | None:
-    rows = await tx.fetch(_first_sql(*search, named=bool(session)), *arguments, *filter(None, [session]))
-    return _link(rows[0]) if rows else None
+class Stored:
+    """The `Links` in the store."""
 
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
 
-async def exact(tx: Transaction, prefix: int, answer_digest: int, session: str, request: int) -> Link | None:
-    """This answer to this very history: one that nobody has continued, or else the one that this request did.
+    async def exact(self, prefix: int, answer_digest: int, session: str, request: int) -> Link | None:
+        """One that nobody has continued, or else the one that this request did, or else any."""
+        return (
+            await self._first(_EXACT, session, prefix, answer_digest, GIVEN_BACK, UNCLAIMED)
+            or await self._first(_EXACT, session, prefix, answer_digest, request, request)
+            or await self._first(_EXACT, session, prefix, answer_digest, UNCLAIMED + 1, _MAX_DIGEST)
+        )
 
-    `session` is empty where the client named none.
-    """
-    return (
-        await _first(tx, _EXACT, session, prefix, answer_digest, GIVEN_BACK, UNCLAIMED)
-        or await _first(tx, _EXACT, session, prefix, answer_digest, request, request)
-        or await _first(tx, _EXACT, session, prefix, answer_digest, UNCLAIMED + 1, _MAX_DIGEST)
-    )
+    async def alike(self, answer_digest: int, session: str) -> list[Link]:
+        answer = answer_digest, answer_digest
+        if session:
+            rows = await self._tx.fetch(_ALIKE_IN_SESSION, *answer, session, *answer, session, session)
+        else:
+            rows = await self._tx.fetch(_ALIKE, *answer, session)
+        by_turn = {row[0]: row for row in rows}
+        return [_link(by_turn[turn]) for turn in sorted(by_turn, reverse=True)]
 
+    async def after_history(self, prefix: int, session: str, request: int) -> Link | None:
+        free = await self._first(_AFTER_HISTORY, session, prefix, GIVEN_BACK, UNCLAIMED)
+        return free or await self._first(_AFTER_HISTORY, session, prefix, request, request)
 
-async def alike(tx: Transaction, answer_digest: int, session: str) -> list[Link]:
-    """The latest turns that gave this answer, whatever their history, newest first."""
-    answer = answer_digest, answer_digest
-    if session:
-        rows = await tx.fetch(_ALIKE_IN_SESSION, *answer, session, *answer, session, session)
-    else:
-        rows = await tx.fetch(_ALIKE, *answer, session)
-    by_turn = {row[0]: row for row in rows}
-    return [_link(by_turn[turn]) for turn in sorted(by_turn, reverse=True)]
+    async def by_handle(self, handle: int) -> Link | None:
+        rows = await self._tx.fetch(_BY_HANDLE, handle)
+        return _link(rows[0]) if rows else None
 
+    async def turns_of(self, handles: Sequence[int]) -> dict[int, int]:
+        # Few lengths, so that few statements are prepared.
+        padded = [*handles, *[0] * (2 ** (len(handles) - 1).bit_length() - len(handles))]
+        rows = await self._tx.fetch(f"SELECT handle, turn FROM handles WHERE handle {among(padded)}", *padded)
+        return {row[0]: row[1] for row in rows}
 
-async def after_history(tx: Transaction, prefix: int, session: str, request: int) -> Link | None:
-    """An answer to this very history, whatever it said, that no other request has continued."""
-    free = await _first(tx, _AFTER_HISTORY, session, prefix, GIVEN_BACK, UNCLAIMED)
-    return free or await _first(tx, _AFTER_HISTORY, session, prefix, request, request)
+    async def owner_of(self, handles: Sequence[int]) -> tuple[str, str] | None:
+        known = await self.turns_of(handles) if handles else {}
+        sql = """SELECT key, id FROM sessions
+            WHERE id = (SELECT session FROM runs WHERE id = (SELECT run FROM turns WHERE id = ?))"""
+        rows = await self._tx.fetch(sql, next(known[handle] for handle in handles if handle in known)) if known else ()
+        return (rows[0][0], rows[0][1]) if rows else None
 
+    async def session(self, session_id: str) -> StoredSession | None:
+        rows = await self._tx.fetch(f"SELECT {_SESSION} FROM sessions s WHERE s.id = ?", session_id)
+        return _session(rows[0]) if rows else None
 
-async def by_handle(tx: Transaction, handle: int) -> Link | None:
-    rows = await tx.fetch(_BY_HANDLE, handle)
-    return _link(rows[0]) if rows else None
+    async def claim(self, link: Link, request: int) -> bool:
+        sql = "UPDATE turns SET continued = ? WHERE id = ? AND continued = ?"
+        return await self._tx.change(sql, request, link.turn, link.continued)
 
-
-async def owner_of(tx: Transaction, handles: Sequence[int]) -> tuple[str, str] | None:
-    """The key and the id of the session in which the first known one of these handles was given."""
-    known = await turns_of(tx, handles) if handles else {}
-    sql = """SELECT key, id FROM sessions
-        WHERE id = (SELECT session FROM runs WHERE id = (SELECT run FROM turns WHERE id = ?))"""
-    rows = await tx.fetch(sql, next(known[handle] for handle in handles if handle in known)) if known else ()
-    return (rows[0][0], rows[0][1]) if rows else None
-
-
-async def turns_of(tx: Transaction, handles: Sequence[int]) -> dict[int, int]:
-    """The turn of each of these handles that is known."""
-    # Few lengths, so that few statements are prepared.
-    padded = [*handles, *[0] * (2 ** (len(handles) - 1).bit_length() - len(handles))]
-    rows = await tx.fetch(f"SELECT handle, turn FROM handles WHERE handle IN ({', '.join('?' * len(padded))})", *padded)
-    return {row[0]: row[1] for row in rows}
-
-
-async def claim(tx: Transaction, link: Link, request: int) -> bool:
-    """False means that another request got there first."""
-    sql = "UPDATE turns SET continued = ? WHERE id = ? AND continued = ?"
-    return await tx.change(sql, request, link.turn, link.continued)
+    async def _first(self, search: tuple[str, str], session: str, *arguments: int) -> Link | None:
+        rows = await self._tx.fetch(_first_sql(*search, named=bool(session)), *arguments, *filter(None, [session]))
+        return _link(rows[0]) if rows else None
 
 
 async def set_continued(tx: Transaction, turn: int, continued: int) -> None:
     await tx.fetch("UPDATE turns SET continued = ? WHERE id = ?", continued, turn)
-
-
-async def session(tx: Transaction, session_id: str) -> StoredSession | None:
-    rows = await tx.fetch(f"SELECT {_SESSION} FROM sessions s WHERE s.id = ?", session_id)
-    return _session(rows[0]) if rows else None

@@ -11,8 +11,7 @@ from contextlib import suppress
 
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
-from loopstop.store.base import Row, Store, Transaction, among
-from loopstop.store.ids import first_id_at
+from loopstop.store.base import Row, Store, Transaction, among, first_id_at
 
 GROUP = 50  # sessions, or runs, dealt with together
 BATCH = 200  # rows in a transaction

@@ -3,37 +3,19 @@
 from collections.abc import Sequence
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.guard.lineage.stored import StoredRun, StoredSession
-from loopstop.guard.progress.assessments import Opinion, StepAssessment, encode_assessments
-from loopstop.guard.records import ENDINGS, Record
+from loopstop.guard.lineage.stored import Link, StoredRun
+from loopstop.guard.outcome import Outcome
+from loopstop.guard.progress.assessments import Opinion, encode_assessments
+from loopstop.guard.records import ENDINGS, Alert, AlertKind, Record
 from loopstop.guard.verdicts import State
-from loopstop.guard.wording.notices import Notice
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, totals
 from loopstop.store.base import Transaction
-from loopstop.store.links import Link, encode_turn_state
+from loopstop.store.links import encode_turn_state
 
 ACTIVE_FOR = 600.0  # seconds without a request, or past a tool's timeout, after which an unfinished run is idle
 NOTE_PRIOR = ", ".join(f"prior_{measure} = {measure}" for measure in MEASURES)
-
-
-class TurnRow(Struct, frozen=True, kw_only=True):
-    """All that the store keeps of one turn."""
-
-    record: Record
-    link: Link
-    answered: bool  # the client has an answer that it can continue
-    parent: int | None
-    run: StoredRun  # as the request found it
-    assessments: Sequence[StepAssessment]
-    notices: Sequence[Notice]
-    excerpts: str | None
-    judgments: str
-    handles: Sequence[int] = ()
-    owed: bool = False  # a background response, to be charged when it is fetched
-    awaited: tuple[str, float] | None = None  # a tool with a timeout, and when its result is due
 
 
 _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, opening, preceding, position, trail, readings,
@@ -56,12 +38,12 @@ _PLAN = """INSERT INTO plan_trace (run, semantic_hash, step, status, tool, resul
     result_similarity = excluded.result_similarity, times = plan_trace.times + 1"""
 
 
-async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> None:
+async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) -> Sequence[Alert]:
     """Write the turn, and add it to its run. `replacing` says that it was written before, with no status yet.
 
     A turn that is settled twice, because a commit went unconfirmed, fails on its id and so is charged once.
     """
-    record, link, run = row.record, row.link, row.run
+    record, link, run, answered = outcome.record, outcome.link, outcome.run, outcome.delivery.answer is not None
     if replacing:
         await tx.fetch("DELETE FROM turns WHERE id = ? AND status = 0", record.turn)
     spend, unpriced, notional = record.spend, record.unpriced_tokens, record.notional_money
@@ -71,38 +53,57 @@ async def save(tx: Transaction, row: TurnRow, *, replacing: bool = False) -> Non
         notional += min(run.spend.money, sum(row[1] for row in of_parent))
     # fmt: off
     await tx.fetch(
-        _TURN, record.turn, record.run, record.at, link.lineage, row.parent,
-        link.prefix if row.answered else None, link.answer_digest if row.answered else None,
+        _TURN, record.turn, record.run, record.at, link.lineage, outcome.parent,
+        link.prefix if answered else None, link.answer_digest if answered else None,
         link.opening, link.preceding, link.position,
-        encode_turn_state(link.turn_state), encode_assessments(row.assessments),
-        row.excerpts, record.step, int(record.state), str(record.action), str(record.reason), record.finding,
-        msgspec.json.encode(row.notices).decode() if row.notices else None,
+        encode_turn_state(link.state), encode_assessments(outcome.assessments),
+        outcome.excerpts, record.step, int(record.state), str(record.action), str(record.reason), record.finding,
+        msgspec.json.encode(outcome.notices).decode() if outcome.notices else None,
         record.refusals, str(record.failure), record.status, int(record.estimated), *astuple(record.spend),
     )
     await tx.fetch(
         _RUN_FOR_SIDE if record.side else _RUN,
         run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
-        run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, row.judgments,
-        *(row.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, notional,
+        run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, outcome.judgments,
+        *(outcome.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, notional,
     )
     # fmt: on
-    for handle in row.handles:
-        await give_handle(tx, handle, record.turn, owed=row.owed)
-    if (rescue := record.rescue) and record.status:
+    if not record.status:
+        return ()
+    for handle in outcome.handles:
+        # Requests for one task that overlap are samples, not a loop, so none of them keeps the task's handle.
+        is_task = outcome.found_task and outcome.found_task[0] == handle
+        if not is_task or (handle, await take_handle(tx, handle)) == outcome.found_task:
+            await give_handle(tx, handle, record.turn, owed=outcome.delivery.owed)
+    for step in outcome.assessments if answered or outcome.has_ended else ():
+        for call in step.calls:  # a plan that the run has made before keeps its first step, and is counted
+            await tx.fetch(
+                _PLAN, run.id, call.semantic_hash, step.number, str(step.progress), call.tool, call.similarity
+            )
+    if rescue := record.rescue:
         flags, spent = (int(record.enforced), int(rescue.has_begun)), (rescue.steps, rescue.tokens, rescue.money)
         await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
     if not record.enforced and record.opinion is Opinion.NOT_ASKED:
         sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
         await tx.fetch(sql, record.step, run.id)
-    if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(row):
+    if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(outcome):
         sql = """UPDATE runs SET followed_by = ? WHERE id = (SELECT run FROM turns WHERE id = ?)
             AND stopped_at IS NOT NULL AND enforced = 1 AND followed_by IS NULL"""
-        await tx.fetch(sql, run.id, row.parent)
+        await tx.fetch(sql, run.id, outcome.parent)
+    if outcome.counts_stop or outcome.clears_stops:
+        sql = """INSERT INTO sessions (id, key, name, last_at, stops) VALUES (?, ?, ?, 0, ?)
+            ON CONFLICT (id) DO UPDATE SET stops = sessions.stops * ? + excluded.stops"""
+        counts = int(outcome.counts_stop), int(not outcome.clears_stops)
+        await tx.fetch(sql, link.session.id, record.key, link.session.name, *counts)
+    may_move = not record.side and (record.state is not run.state or outcome.has_ended)
+    return (
+        [Alert.about(record, AlertKind.STOP)] if may_move and await _move(tx, run, record) and outcome.is_stop else ()
+    )
 
 
-def _goes_on_from_another_run(row: TurnRow) -> bool:
-    begins_run = row.run.id == row.record.turn and row.parent and not row.run.forked_from
-    return bool(begins_run) and row.record.state is not State.STOPPED
+def _goes_on_from_another_run(outcome: Outcome) -> bool:
+    begins_run = outcome.run.id == outcome.record.turn and outcome.parent and not outcome.run.forked_from
+    return bool(begins_run) and outcome.record.state is not State.STOPPED
 
 
 async def give_handle(tx: Transaction, handle: int, turn: int, *, owed: bool = False) -> None:
@@ -111,22 +112,20 @@ async def give_handle(tx: Transaction, handle: int, turn: int, *, owed: bool = F
     await tx.fetch(sql, handle, turn, int(owed))
 
 
+async def claim_handle(tx: Transaction, handle: int, turn: int) -> bool:
+    """False if another turn has it."""
+    return await tx.change(
+        "INSERT INTO handles (handle, turn) VALUES (?, ?) ON CONFLICT (handle) DO NOTHING", handle, turn
+    )
+
+
 async def take_handle(tx: Transaction, handle: int) -> int | None:
     """Remove a handle, and return the turn that had it."""
     rows = await tx.fetch("DELETE FROM handles WHERE handle = ? RETURNING turn", handle)
     return int(rows[0][0]) if rows else None
 
 
-async def trace(tx: Transaction, run: int, assessments: Sequence[StepAssessment]) -> None:
-    """Insert each plan. One that the run has made before keeps its first step, and is counted."""
-    for assessment in assessments:
-        for call in assessment.calls:
-            await tx.fetch(
-                _PLAN, run, call.semantic_hash, assessment.number, str(assessment.progress), call.tool, call.similarity
-            )
-
-
-async def move(tx: Transaction, run: StoredRun, record: Record) -> bool:
+async def _move(tx: Transaction, run: StoredRun, record: Record) -> bool:
     """Take the run to the record's state. False means that it was there, or that another request got there first."""
     if record.state is run.state:
         # A run that was only observed is in that state already when it is really ended.
@@ -151,13 +150,6 @@ async def _note_stop(tx: Transaction, record: Record, condition: str) -> bool:
     return await tx.change(sql, *stop, record.reason.value, record.finding, record.reason.value, record.run)
 
 
-async def count_stops(tx: Transaction, session: StoredSession, key: str, *, stopped: bool, forgiven: bool) -> None:
-    """Add to the session's stops in a row. `forgiven` clears the earlier ones."""
-    sql = """INSERT INTO sessions (id, key, name, last_at, stops) VALUES (?, ?, ?, 0, ?)
-        ON CONFLICT (id) DO UPDATE SET stops = sessions.stops * ? + excluded.stops"""
-    await tx.fetch(sql, session.id, key, session.name, int(stopped), int(not forgiven))
-
-
 async def collect(tx: Transaction, handle: int) -> bool:
     """Take on the charge for a background response. True only for the first request to fetch it whole."""
     return await tx.change("UPDATE handles SET owed = 0 WHERE handle = ? AND owed = 1", handle)
@@ -167,6 +159,6 @@ async def complete(tx: Transaction, link: Link, record: Record) -> None:
     """Give a background turn the answer and the spend that came later."""
     added = ", ".join(f"{column} = {column} + ?" for column in COLUMNS.split(", "))
     sql = f"UPDATE turns SET mark = ?, trail = ?, {added} WHERE id = ?"
-    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.turn_state), *astuple(record.spend), link.turn)
+    await tx.fetch(sql, link.answer_digest, encode_turn_state(link.state), *astuple(record.spend), link.turn)
     sql = f"UPDATE runs SET {added}, unpriced = unpriced + ?, notional = notional + ? WHERE id = ?"
     await tx.fetch(sql, *totals(record), link.run.id)

@@ -9,7 +9,7 @@ from loopstop.guard.policy import BALANCED
 from loopstop.guard.progress.assess import assess_task
 from loopstop.guard.progress.seen import Seen
 from loopstop.guard.signals.babble import DATA_LIMIT, FIRST_LOOK, LONG_LIMIT, PROSE_LIMIT, Babble
-from loopstop.guard.turn import CHECK_EVERY
+from loopstop.guard.steering import CHECK_EVERY
 from tests.guard.scripts import prose
 
 LENGTH = LONG_LIMIT + 12_000

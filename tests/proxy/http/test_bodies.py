@@ -8,8 +8,8 @@ import zlib
 import pytest
 import zstandard
 
+from loopstop.engine.cancellation import CancelScope
 from loopstop.proxy.http import bodies, protocol
-from loopstop.proxy.http.cancellation import CancelScope
 from tests.provider import Reply
 
 CHAT = "/v1/chat/completions"

@@ -1,6 +1,7 @@
 import pytest
 
-from loopstop.proxy.routing.keys import DeniedError, identify, new_key, sha256_of
+from loopstop.engine.errors import DeniedError
+from loopstop.proxy.routing.keys import identify, new_key, sha256_of
 from loopstop.store import issued_keys, open_store
 from loopstop.store.issued_keys import IssuedKey
 

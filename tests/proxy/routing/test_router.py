@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
+from loopstop.engine.errors import DeniedError
 from loopstop.proxy.routing import credentials
-from loopstop.proxy.routing.keys import DeniedError, identify, new_key, sha256_of
+from loopstop.proxy.routing.keys import identify, new_key, sha256_of
 from loopstop.proxy.routing.router import Router
 from loopstop.proxy.routing.routes import destination
 from loopstop.store import issued_keys

@@ -3,8 +3,9 @@
 import pytest
 
 from loopstop.dialects.quirks import quirks_of
+from loopstop.engine.caller import Caller
+from loopstop.engine.errors import DeniedError
 from loopstop.guard.policy import BALANCED
-from loopstop.proxy.routing.keys import Caller, DeniedError
 from loopstop.proxy.routing.routes import destination
 
 CHAT = "/v1/chat/completions"
@@ -182,11 +183,11 @@ def test_an_issued_key_without_a_proper_upstream_falls_back_on_no_other(holding,
 )
 def test_an_issued_key_works_only_where_usage_is_metered(holding, method, path):
     assert denial(holding, path, caller=ISSUED, method=method).code == "unmetered_path"
-    assert route(holding, "/v1/responses/resp_1", caller=ISSUED, method="GET").host == "api.openai.com"
+    assert route(holding, "/v1/responses/resp_1", caller=ISSUED, method="GET").target.host == "api.openai.com"
 
 
 SIGNED_IN = bearer("e30.e30.c2ln") | {"chatgpt-account-id": "account"}
-SUBSCRIBER = Caller("hash", "", BALANCED, is_subscription=True)
+SUBSCRIBER = Caller("hash", "", BALANCED, account="account")
 
 
 @pytest.mark.parametrize(
@@ -203,11 +204,11 @@ def test_a_chatgpt_sign_in_goes_to_its_backend_unless_an_upstream_is_set(configu
 
 def test_no_api_key_goes_to_the_chatgpt_backend(configure, holding):
     account = {"chatgpt-account-id": "account"}
-    assert route(holding, "/v1/responses", bearer("lsk-1") | account, ISSUED).host == "api.openai.com"
-    assert route(configure(""), "/v1/responses", bearer("sk-proj-marker") | account).host == "api.openai.com"
+    assert route(holding, "/v1/responses", bearer("lsk-1") | account, ISSUED).target.host == "api.openai.com"
+    assert route(configure(""), "/v1/responses", bearer("sk-proj-marker") | account).target.host == "api.openai.com"
     assert route(holding, "/v1/responses", SIGNED_IN, SUBSCRIBER).credentials is None
 
 
 def test_a_providers_quirks_are_looked_up_with_its_port(configure):
-    address = route(configure('upstream = "http://localhost:11434/v1"')).address
+    address = route(configure('upstream = "http://localhost:11434/v1"')).target.address
     assert quirks_of(address, "my-model").only_limit_field

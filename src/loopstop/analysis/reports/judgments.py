@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from loopstop.analysis.judgments import Chance, Delta, History, delta, finishing_by_streak
 from loopstop.analysis.reports.units import first_day, midnight
-from loopstop.store.base import Row, Store
-from loopstop.store.ids import first_id_at
+from loopstop.store.base import Row, Store, first_id_at
 
 
 class Judgments(Struct, frozen=True):

@@ -14,9 +14,8 @@ from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
-from loopstop.store.base import Row, Store
+from loopstop.store.base import Row, Store, first_id_at
 from loopstop.store.controls import Mark
-from loopstop.store.ids import first_id_at
 from loopstop.store.turns import ACTIVE_FOR
 
 PAGE = 50

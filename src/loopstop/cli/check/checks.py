@@ -17,11 +17,12 @@ from loopstop.config.spelling import policy_as_toml
 from loopstop.config.tables import dotted
 from loopstop.config.values import suggestion
 from loopstop.embeddings.embedder import Embedder
-from loopstop.proxy.billing.prices import is_provider, published_rate, rate_of
-from loopstop.proxy.http.replies import ERRORS, cause_of
+from loopstop.engine.billing.prices import is_provider, published_rate, rate_of, target_of
+from loopstop.engine.errors import DeniedError
+from loopstop.proxy.http.upstream import ERRORS, cause_of
 from loopstop.proxy.routing.credentials import provider_key
-from loopstop.proxy.routing.keys import DeniedError, sha256_of
-from loopstop.proxy.routing.routes import destination_at, url_at
+from loopstop.proxy.routing.keys import sha256_of
+from loopstop.proxy.routing.routes import destination_at
 from loopstop.store import StoreError, issued_keys, opened_store
 from loopstop.store.engines.engine import printable_name
 from loopstop.store.issued_keys import IssuedKey
@@ -108,7 +109,7 @@ def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
     for place, policy, chosen in [(("policy",), config.policy, None), *own]:
         upstreams = [config.upstreams[chosen]] if chosen else [config.upstream, config.anthropic_upstream]
         for _, model in policy.rescue.model:
-            is_priced = any(rate_of(config, destination_at(upstream), model) for upstream in upstreams)
+            is_priced = any(rate_of(config, target_of(upstream), model) for upstream in upstreams)
             if not is_priced and (model, policy.needs_price) not in reported:
                 reported.add((model, policy.needs_price))
                 effect = "no rescue will begin" if policy.needs_price else "its steps count as $0"
@@ -141,7 +142,7 @@ async def _upstream(client: aiohttp.ClientSession, config: Config, upstream: Ups
     try:
         if upstream.key:
             headers |= provider_key(upstream, "/models", anthropic)
-        url = URL(url_at(upstream, "/v1/models", "", anthropic), encoded=True)
+        url = URL(destination_at(upstream, "/v1/models", anthropic=anthropic).url, encoded=True)
         async with client.get(url, headers=headers, proxy=proxy_for(url), allow_redirects=False) as answer:
             status = answer.status
     except DeniedError as error:

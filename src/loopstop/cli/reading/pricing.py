@@ -9,7 +9,7 @@ from loopstop.config import Config
 from loopstop.guard.spending.spend import Service, Usage
 
 if TYPE_CHECKING:
-    from loopstop.proxy.billing.prices import Rate
+    from loopstop.engine.billing.prices import Rate
 
 MAX_RATES = 256
 
@@ -22,7 +22,7 @@ class RecordedPrices:
         self._rate: Callable[[str, Service], Rate | None] | None = None
 
     def __call__(self, model: str, usage: Usage) -> Charge:
-        from loopstop.proxy.billing.prices import cache_saving, cost_of, token_prices
+        from loopstop.engine.billing.prices import cache_saving, cost_of, token_prices
 
         self._rate = self._rate or lru_cache(MAX_RATES)(self._look_up)
         rate = self._rate(model, usage.service)
@@ -35,7 +35,6 @@ class RecordedPrices:
         return charge.input_price, charge.output_price
 
     def _look_up(self, model: str, service: Service) -> "Rate | None":
-        from loopstop.proxy.billing.prices import rate_of
-        from loopstop.proxy.routing.routes import destination_at
+        from loopstop.engine.billing.prices import rate_of, target_of
 
-        return rate_of(self._config, destination_at(self._config.upstream), model, service)
+        return rate_of(self._config, target_of(self._config.upstream), model, service)

@@ -20,9 +20,9 @@ from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.embeddings.encoders import missing_library
+from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.policy import Limits
 from loopstop.mcp.http.endpoint import Endpoint
-from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging, flush_log
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from loopstop.analysis.wording import count, dollars, duration, plural, printable
+from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action, Record
 from loopstop.guard.spending.spend import DOLLAR
-from loopstop.proxy.billing.command_budget import CommandBudget
 
 MAX_STOPS_SHOWN = 5
 

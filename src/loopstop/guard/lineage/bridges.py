@@ -1,7 +1,7 @@
 """Links a request to an earlier answer that is not in its history, as after a summary.
 
 A turn leaves keys in the store, and such a request looks them up: sentences of the answer that it may quote and, in a
-named session, keys for the latest turn and for the task. A key only finds a candidate, and `bridge_to` decides.
+named session, keys for the latest turn and for the task. A key only finds a candidate, and `_bridge_to` decides.
 
 One API key may serve thousands of strangers whose prompts share sentences. A missed link costs a late stop and a wrong
 one a stranger's run, so a request starts a new lineage when in doubt.
@@ -11,7 +11,7 @@ from binascii import crc32, crc_hqx
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from operator import eq
 
 from msgspec import Struct
@@ -19,15 +19,16 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text
-from loopstop.guard.history.fingerprints import encoded, fingerprint, without_text
+from loopstop.guard.history.fingerprints import digest, encoded, fingerprint, without_text
 from loopstop.guard.history.sentences import REACH, ends_of, sentences_in, texts_in
 from loopstop.guard.history.steps import ATTACHMENT, Answer, Message, Role
+from loopstop.guard.lineage.matching import LONG_TEXT, Matcher
 from loopstop.guard.lineage.position import PAUSE, IncomingRequest, RunPosition
-from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, TurnState
+from loopstop.guard.lineage.stored import UNCLAIMED, Bridge, Continuation, Link, Links, Match, TurnState
 from loopstop.guard.progress.words import packed, unpacked
 from loopstop.guard.verdicts import State
 
-LONG_TEXT = 200  # bytes; a text this long is no stock phrase
+MAX_TRIED = 6  # quoted turns that one request is compared with
 MAX_SENTENCES = 512  # of a request that are looked up
 MAX_REMEMBERED = 32  # sentences of an answer, the longest, that a request is compared with
 MAX_QUOTES = 3  # sentences of an answer, the longest, that become keys
@@ -42,29 +43,53 @@ _DIGITS = b"0123456789"
 
 
 class Key(Struct, frozen=True):
-    """The driver stores a digest of it, together with the API key, the session's name and the end user."""
+    """It is stored as a handle: a digest of it, together with the API key, the session's name and the end user."""
 
     kind: str
     quote: str = ""
 
 
-LATEST, TASK = Key("latest"), Key("task")  # the driver adds the task's text to the digest of `TASK`
-WITHOUT_CALLS = "without calls"  # a kind of key, to which the driver adds the history before the last answer
+LATEST, TASK = Key("latest"), Key("task")  # the handle of `TASK` includes the task's text
+WITHOUT_CALLS = "without calls"  # a kind of key, whose handle includes the history before the last answer
 
 
 class Bridges:
     """The keys that one request looks up, and those that its turn leaves."""
 
-    def __init__(self, request: IncomingRequest, *, is_matched: bool) -> None:
+    def __init__(self, request: IncomingRequest, matcher: Matcher, *, is_matched: bool) -> None:
         """`is_matched` says that its history has an answer of ours."""
-        self._request = request
+        self._request, self._matcher = request, matcher
+        self.found_task: tuple[int, int | None] | None = None  # the handle of `TASK` and its turn, if it was looked up
         self._is_matched = is_matched or request.chained
         self._has_history = self._is_matched or any(message.role is Role.ASSISTANT for message in request.messages)
 
-    def keys_to_find(self) -> list[Key]:
+    async def find(self, links: Links) -> Match | None:
+        keys = {self._handle(key): key for key in self._keys_to_find()}
+        known = await links.turns_of(list(keys)) if keys else {}
+        self.found_task = next(((handle, known.get(handle)) for handle, key in keys.items() if key == TASK), None)
+        # A history quotes many answers, and continues the latest.
+        quoted = {turn: handle for handle, turn in known.items() if keys[handle].quote}
+        latest = [quoted[turn] for turn in sorted(quoted, reverse=True)[:MAX_TRIED]]
+        for handle in [*latest, *(handle for handle, key in keys.items() if handle in known and not key.quote)]:
+            link = await links.by_handle(handle)
+            if link and link.continued <= UNCLAIMED and (bridge := self._bridge_to(keys[handle], link)):
+                is_same_request = bridge is Bridge.RESENT and link.prefix == self._matcher.prefix
+                return Match(link, None, bridge, is_guess=not is_same_request)
+        return None
+
+    def _handle(self, key: Key) -> int:
+        matcher, text = self._matcher, key.quote
+        if key == TASK:  # all that the user's side says first, since its first message may be the same for every task
+            messages = map(matcher.message, range(matcher.length))
+            text = user_text(takewhile(lambda message: message.role is not Role.ASSISTANT, messages))
+        elif key.kind == WITHOUT_CALLS:
+            text += str(matcher.history_before_last_answer())
+        return digest(matcher.key, matcher.session + matcher.user, key.kind, text)
+
+    def _keys_to_find(self) -> list[Key]:
         keys = []
         if not self._is_matched:
-            shortest = MIN_FIELD if self._request.answers_in_json and not self._has_history else MIN_QUOTE
+            shortest = MIN_FIELD if not self._has_history and self._request.answers_in_json() else MIN_QUOTE
             quotes = [each for each in islice(self._counts, MAX_SENTENCES) if _size(each) >= shortest]
             keys += [self._key_for(each, repeated=False) for each in quotes]
             keys += [self._key_for(each, repeated=True) for each in quotes if self._counts[each] > 1]
@@ -74,9 +99,9 @@ class Bridges:
             keys += [TASK] if self._has_history else [TASK, LATEST]
         return keys
 
-    def bridge_to(self, key: Key, previous: PreviousTurn, now: float) -> Bridge | None:
+    def _bridge_to(self, key: Key, link: Link) -> Bridge | None:
         """How the request continues the turn that left this key, if it does."""
-        state, request, waited = previous.state, self._request, now - previous.run.last_at
+        state, request, waited = link.state, self._request, self._matcher.now - link.run.last_at
         if waited < 0:  # the request began before that answer was given
             return None
         if key.kind == WITHOUT_CALLS:
@@ -92,17 +117,10 @@ class Bridges:
         return Bridge.REBUILT if waited < PAUSE and self._is_rebuilt(state, is_quoted=bool(key.quote)) else None
 
     def left_by_turn(
-        self, state: TurnState, answer: Answer, position: RunPosition, previous: PreviousTurn | None, *, finished: bool
-    ) -> tuple[TurnState, list[Key]]:
-        """The turn's state with all that a later link needs, and the keys by which the turn can be found."""
+        self, state: TurnState, answer: Answer, position: RunPosition, previous: Match | None, *, finished: bool
+    ) -> tuple[TurnState, list[int]]:
+        """The turn's state with what only a bridge needs, and the handles of the keys by which it can be found."""
         request, keys = self._request, []
-        state = replace(
-            state,
-            user=request.user,
-            first_call=without_text(answer.calls[:1]),
-            text_ends=ends_of(answer.text),
-            was_summarised=bool(previous and (previous.bridge is Bridge.SUMMARY or previous.state.was_summarised)),
-        )
         may_be_resent = not finished and self._may_be_resent(answer, previous)
         if request.is_named and not position.side and (state.failed or may_be_resent):
             keys.append(TASK)
@@ -113,28 +131,28 @@ class Bridges:
         is_mid_task = position.steps and not position.between_tasks
         if is_mid_task and position.uses_tools and not answer.calls and is_asked:
             state, quotes = self._as_summary(state, answer)
-            return state, keys + quotes
+            return state, [*map(self._handle, keys + quotes)]
         if not (request.is_named or position.uses_tools) and _size(answer.text) >= LONG_TEXT:
             own = self._own_sentences(answer)
             state = replace(state, is_original=len(own) > 1 and 2 * _size(*own) > _size(*_longest([answer.text])))
-        if self._has_history:
-            return state, keys
-        state, quotes = self._as_step_to_rebuild(state, answer, previous)
-        return state, keys + quotes
+        if not self._has_history:
+            state, quotes = self._as_step_to_rebuild(state, answer, previous)
+            keys += quotes
+        return state, [*map(self._handle, keys)]
 
-    def _may_be_resent(self, answer: Answer, previous: PreviousTurn | None) -> bool:
+    def _may_be_resent(self, answer: Answer, previous: Match | None) -> bool:
         """Whether the same request, sent again, would be a loop. If it gets different answers, it is being sampled."""
-        if previous and previous.bridge is Bridge.RESENT and previous.state.planned:
-            return list(map(fingerprint, answer.calls)) == list(map(fingerprint, previous.state.planned))
+        if previous and previous.bridge is Bridge.RESENT and previous.link.state.planned:
+            return list(map(fingerprint, answer.calls)) == list(map(fingerprint, previous.link.state.planned))
         is_repeated = previous and (previous.continuation is not Continuation.FIRST or previous.bridge)
         return bool(is_repeated) or not self._has_history
 
-    def _has_lost_calls(self, previous: PreviousTurn) -> bool:
+    def _has_lost_calls(self, previous: Match) -> bool:
         """Whether the request has the text of the answer that it continues, but not its calls."""
-        if previous.bridge or not previous.state.first_call:
+        if previous.bridge or not previous.link.state.first_call:
             return previous.bridge is Bridge.WITHOUT_CALLS
         answer = self._last_answer
-        return answer is not None and not answer.calls and ends_of(answer.text) == previous.state.text_ends
+        return answer is not None and not answer.calls and ends_of(answer.text) == previous.link.state.text_ends
 
     def _as_summary(self, state: TurnState, answer: Answer) -> tuple[TurnState, list[Key]]:
         """For an answer in the middle of a task, which the client may put in place of its history."""
@@ -148,13 +166,13 @@ class Bridges:
         return replace(state, is_summary=bool(keys), written=written, written_size=_size(*own)), keys
 
     def _as_step_to_rebuild(
-        self, state: TurnState, answer: Answer, previous: PreviousTurn | None
+        self, state: TurnState, answer: Answer, previous: Match | None
     ) -> tuple[TurnState, list[Key]]:
         """For an answer to a request without history. The client may add it to that request's one message."""
         request, texts = self._request, texts_in(answer)
         times = {sentence: self._times_in_prompt(sentence) for sentence in _longest(texts)}
         quotes = [each for each in islice(times, MAX_QUOTES) if _size(each) >= MIN_QUOTE]
-        if request.answers_in_json:
+        if request.answers_in_json():
             quotes += [each for text in texts[:MAX_FIELDS] for each in _longest([text])[:1] if each not in quotes]
         keys = [self._key_for(each, repeated=bool(times.get(each))) for each in quotes]
         if request.is_named and len(self._counts) < MAX_SENTENCES and len(self._text) < REACH:
@@ -162,9 +180,9 @@ class Bridges:
         # The longest of several texts is often the model's thoughts, which clients leave out.
         thoughts = set(sentences_in(max(texts, key=len))) if len(texts) > 1 else set()
         if previous and previous.bridge is Bridge.REBUILT:
-            end = max((self._text.rfind(each) + len(each) for each in self._added(previous.state)), default=0)
+            end = max((self._text.rfind(each) + len(each) for each in self._added(previous.link.state)), default=0)
             history = (end, _code(self._text[:end])) if end else None
-            state = replace(state, rebuilt=previous.state.rebuilt + 1, rebuilt_history=history)
+            state = replace(state, rebuilt=previous.link.state.rebuilt + 1, rebuilt_history=history)
         return replace(
             state,
             action=without_text(planned_in(answer)[0]),

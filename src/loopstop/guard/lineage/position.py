@@ -11,11 +11,11 @@ from loopstop.guard.history.fingerprints import without_text
 from loopstop.guard.history.sentences import limited_to, sentences_in
 from loopstop.guard.history.steps import Answer, Message, Step, Task
 from loopstop.guard.ladder import RunState
-from loopstop.guard.lineage.stored import Bridge, Continuation, PreviousTurn, StoredRun, StoredSession, TurnState
+from loopstop.guard.lineage.stored import Bridge, Continuation, Match, StoredRun, StoredSession, TurnState
 from loopstop.guard.policy import Policy
 from loopstop.guard.rescue import RescueModel
-from loopstop.guard.spending.budgets import MAX_GAP
-from loopstop.guard.turn import RequestTraits
+from loopstop.guard.spending.budgets import MAX_GAP, Prices
+from loopstop.guard.steering import RequestTraits
 from loopstop.guard.verdicts import BUDGET_REASONS, OPERATORS_STOP, Finding, Reason, State, Verdict
 
 MAX_STOPS = 3  # in a row lock a lineage, so that it gets errors: some frameworks never stop asking
@@ -26,7 +26,7 @@ PAUSE = 600.0  # seconds without a request that end a run which has no tool call
 class IncomingRequest(Struct, frozen=True, kw_only=True):
     """What the guard needs to know of a request, whatever its wire format."""
 
-    messages: Sequence[Message]  # from the answer that it continues, or else from its start
+    messages: Sequence[Message] = ()  # once it is linked: from the answer that it continues, or else from its start
     history: Callable[[], Sequence[Message]]  # decodes all of its messages, which is slower
     traits: RequestTraits
     size: int  # in bytes of text
@@ -36,10 +36,12 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     agent: int = 0  # a digest of the name that the client gives this sub-agent; 0 for its main agent
     setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools and output fields, and of its system prompt
     instructions: Callable[[], str] = str  # its system prompt
-    user: int = 0  # a digest of the end user that it names, or 0
-    answers_in_json: bool = False  # it has a response schema, or asks for a JSON object
+    answers_in_json: Callable[[], bool] = bool  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # the judge may be sent a copy of it
+    account: str | None = None  # for a subscription: what stays the same when its token rotates
+    prices: Prices = lambda _: (0.0, 0.0)
+    cache_saving: float = 0.0  # see `CostEstimate`
     rescue_model: Callable[[], RescueModel | None] = lambda: None
     is_named: bool = False  # the client names its session
 
@@ -80,7 +82,7 @@ class RunPosition(Struct, frozen=True):
 def locate(
     policy: Policy,
     request: IncomingRequest,
-    previous: PreviousTurn | None,
+    previous: Match | None,
     session: StoredSession,
     new_run: int,
     now: float,
@@ -91,7 +93,7 @@ def locate(
 
     `sent_back` says that its user message only tells the agent to go on, and is no new task.
     """
-    before, bridge = (previous.state, previous.bridge) if previous else (TurnState(), None)
+    before, bridge = (previous.link.state, previous.bridge) if previous else (TurnState(), None)
     messages = request.messages
     uses_tools = before.uses_tools or request.traits.has_tools or any(message.calls for message in messages)
     items = _new_items(messages, bridge, uses_tools)
@@ -109,9 +111,9 @@ def locate(
         # A sub-agent may begin with a copy of its parent's history, and still has a lineage of its own.
         position = replace(position, items=[Task(messages[-1].text or user_text(messages))], claims=False)
     elif previous:
-        waited = now - previous.run.last_at
+        waited = now - previous.link.run.last_at
         position = _with_stops(position, previous, policy, waited)
-        is_over = previous.run.resumed or (not uses_tools and waited >= PAUSE)
+        is_over = previous.link.run.resumed or (not uses_tools and waited >= PAUSE)
         if side and not is_over:
             position = _place_side_request(position, request, previous, waited)
         else:
@@ -119,9 +121,9 @@ def locate(
     return replace(position, steps=position.earlier_steps + sum(isinstance(item, Step) for item in position.items))
 
 
-def _with_stops(position: RunPosition, previous: PreviousTurn, policy: Policy, waited: float) -> RunPosition:
+def _with_stops(position: RunPosition, previous: Match, policy: Policy, waited: float) -> RunPosition:
     """Adds what the lineage carries from run to run: the state after its last turn, its stops and the lock."""
-    before, run = previous.state, previous.run
+    before, run = previous.link.state, previous.link.run
     run_state = _run_state(previous, policy, bool(position.said) and not position.uses_tools)
     after_stop = run_state.state is State.STOPPED and not run.resumed
     is_forgiven = run.resumed or run.last_at < position.session.resumed_at
@@ -132,13 +134,13 @@ def _with_stops(position: RunPosition, previous: PreviousTurn, policy: Policy, w
 
 
 def _place_in_run(
-    position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float, *, is_over: bool
+    position: RunPosition, request: IncomingRequest, previous: Match, waited: float, *, is_over: bool
 ) -> RunPosition:
     """Places the request in a new run, in a fork or in the previous turn's run.
 
     `is_over` says that a long pause or an operator's resume has ended the previous run.
     """
-    before, items, said, starts_task = previous.state, position.items, position.said, position.starts_task
+    before, items, said, starts_task = previous.link.state, position.items, position.said, position.starts_task
     fresh = is_over or (starts_task and waited >= PAUSE)
     if not starts_task:
         if before.enforced and before.run_state.state is State.STOPPED and not said:
@@ -153,36 +155,39 @@ def _place_in_run(
         return replace(position, items=items, fresh=fresh, run_state=run_state)
     if previous.continuation is Continuation.FORK or (before.is_branch and not previous.bridge):
         # It inherits the spend, or forking would reset the budget.
-        run = StoredRun(position.run.id, spend=before.spent, forked_from=previous.run.id)
-        return replace(position, items=items, fresh=False, run=run, earlier_steps=previous.step)
+        run = StoredRun(position.run.id, spend=before.spent, forked_from=previous.link.run.id)
+        return replace(position, items=items, fresh=False, run=run, earlier_steps=previous.link.step)
     if len(items) == 1 and isinstance(items[0], Step) and previous.continuation is Continuation.FIRST:
         items = [replace(items[0], seconds=max(waited, 0.0))]
     return replace(
-        position, items=items, fresh=False, run=previous.run, earlier_steps=previous.step, gap=_counted_gap(waited)
+        position,
+        items=items,
+        fresh=False,
+        run=previous.link.run,
+        earlier_steps=previous.link.step,
+        gap=_counted_gap(waited),
     )
 
 
-def _place_side_request(
-    position: RunPosition, request: IncomingRequest, previous: PreviousTurn, waited: float
-) -> RunPosition:
+def _place_side_request(position: RunPosition, request: IncomingRequest, previous: Match, waited: float) -> RunPosition:
     """A side request is charged to the run. Its own words are no task and no evidence."""
     steps = [item for item in position.items if isinstance(item, Step)]
     has_ended = position.starts_task or (request.traits.has_tools and not any(step.results for step in steps))
-    between_tasks = has_ended or previous.run.state is State.STOPPED
+    between_tasks = has_ended or previous.link.run.state is State.STOPPED
     is_latest = previous.continuation is not Continuation.FORK and not between_tasks
     run_state = position.run_state
     return replace(
         position,
-        run=previous.run,
+        run=previous.link.run,
         run_state=run_state if run_state.state < State.FINISHING else RunState(contract=run_state.contract),
         items=[
             replace(step, reply="") if step.results else step for step in steps if step.results or not between_tasks
         ],
         fresh=False,
-        earlier_steps=previous.step,
+        earlier_steps=previous.link.step,
         gap=_counted_gap(waited) if is_latest else 0.0,
         between_tasks=between_tasks,
-        stops=position.stops if position.locked else previous.state.stops,  # the next task adds the latest stop
+        stops=position.stops if position.locked else previous.link.state.stops,  # the next task adds the latest stop
     )
 
 
@@ -190,14 +195,14 @@ def _counted_gap(waited: float) -> float:
     return min(max(waited, 0.0), MAX_GAP)
 
 
-def _is_branch(request: IncomingRequest, previous: PreviousTurn | None, said: str) -> bool:
+def _is_branch(request: IncomingRequest, previous: Match | None, said: str) -> bool:
     """Whether the request adds a message to an earlier history, which is how coding agents ask for a summary.
 
     They keep the tools for the sake of the cache. If a later request continues the answer, it was a fork after all.
     """
     if not (previous and previous.continuation is Continuation.FORK and said and request.is_named):
         return False
-    return previous.state.agent == request.agent and any(message.results for message in request.messages)
+    return previous.link.state.agent == request.agent and any(message.results for message in request.messages)
 
 
 def _new_items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: bool) -> list[Task | Step]:
@@ -224,15 +229,15 @@ def _new_items(messages: Sequence[Message], bridge: Bridge | None, uses_tools: b
             return [Task(text, Answer(), is_feedback)]
 
 
-def _run_state(previous: PreviousTurn, policy: Policy, chatting: bool) -> RunState:
+def _run_state(previous: Match, policy: Policy, chatting: bool) -> RunState:
     """The state in which the request finds its run."""
-    run, run_state = previous.run, previous.state.run_state
+    run, run_state = previous.link.run, previous.link.state.run_state
     # A stop that was sent as an error leaves no turn to link to, so only the run's own row shows it.
     if run.state is State.STOPPED and previous.continuation is not Continuation.FORK:
         run_state = replace(run_state, state=State.STOPPED, reason=run.reason, finding=run.finding)
     # A stop lapses when the policy changes between observing and enforcing. A budget's stop of a chat lapses with each
     # message, which is weighed against the budget again.
-    lapsed = previous.state.enforced != policy.enforce or (chatting and run_state.reason in BUDGET_REASONS)
+    lapsed = previous.link.state.enforced != policy.enforce or (chatting and run_state.reason in BUDGET_REASONS)
     return RunState(contract=run_state.contract) if lapsed and run_state.state is State.STOPPED else run_state
 
 

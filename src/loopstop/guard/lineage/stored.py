@@ -1,6 +1,8 @@
-"""What the store knows of a session, a run and a turn."""
+"""What is kept of a session, a run and a turn, and how a turn is looked up."""
 
+from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -39,7 +41,7 @@ class NoticePosition(Struct, frozen=True, array_like=True):
     turn: int
     index: int  # of the answer that follows them
     answer_digest: int
-    joined: bool = False  # see `Placement.JOINED`
+    joined: bool = False  # see `Fallback.NOTICE_PLACE`
     by_rescue: bool = False  # it stands for no notices, but marks the answer as the stronger model's
 
 
@@ -101,7 +103,7 @@ class TurnState(Struct, frozen=True, array_like=True):
     switch: Switch = Switch()
 
     # For linking a request whose history differs from the one that this turn answered.
-    user: int = 0  # see `IncomingRequest.user`
+    user: int = 0  # a digest of the end user that the request named, or 0
     first_call: tuple[Call, ...] = ()  # of its answer, without arguments
     text_ends: tuple[int, ...] = ()  # of its answer: see `ends_of`
     is_original: bool = False  # its answer is a long text, most of which was not in the prompt
@@ -129,12 +131,59 @@ class Bridge(Enum):
     RESTARTED = auto()  # it starts a task again that has just failed
 
 
-class PreviousTurn(Struct, frozen=True):
+# `Link.continued` holds one of these, or the positive identity of the request that claimed the answer.
+UNCLAIMED = 0
+GIVEN_BACK = -1  # a request claimed it and got no answer, so its retry may claim it again
+
+
+class Link(Struct, frozen=True):
+    """A turn as a later request finds it, with its run and session as they are now."""
+
+    turn: int
+    lineage: int
+    prefix: int  # this and the next three are digests; see `Matcher`
+    answer_digest: int
+    opening: int
+    preceding: int
+    position: int  # the index of its answer in the history
+    continued: int
+    step: int  # how many steps its run had behind it
+    state: TurnState
+    run: StoredRun
+    session: StoredSession
+
+
+class Match(Struct, frozen=True):
     """The turn whose answer a request continues."""
 
-    state: TurnState
-    step: int  # how many steps its run had behind it
-    run: StoredRun  # as it is now
-    continuation: Continuation = Continuation.FIRST
+    link: Link
+    index: int | None  # where its answer stands in this history; None if the provider holds it, or over a bridge
     bridge: Bridge | None = None
     is_guess: bool = False  # the link rests on a likeness, so that turn may be a stranger's
+    continuation: Continuation = Continuation.FIRST
+
+
+class Links(Protocol):
+    """Where earlier turns are looked up: in the store, or in one process's memory. An empty `session` means any."""
+
+    async def exact(self, prefix: int, answer_digest: int, session: str, request: int) -> Link | None:
+        """A short cut to the best of `alike` that answered this very history."""
+
+    async def alike(self, answer_digest: int, session: str) -> list[Link]:
+        """The latest turns that gave this answer, whatever their history, newest first."""
+
+    async def after_history(self, prefix: int, session: str, request: int) -> Link | None:
+        """An answer to this very history, whatever it said, that no other request has continued."""
+
+    async def by_handle(self, handle: int) -> Link | None: ...
+
+    async def turns_of(self, handles: Sequence[int]) -> dict[int, int]:
+        """The turn of each of these handles that is known."""
+
+    async def owner_of(self, handles: Sequence[int]) -> tuple[str, str] | None:
+        """The key and the id of the session in which the first known one of these handles was given."""
+
+    async def session(self, session_id: str) -> StoredSession | None: ...
+
+    async def claim(self, link: Link, request: int) -> bool:
+        """Note that this request continues the answer. False means that another got there first."""

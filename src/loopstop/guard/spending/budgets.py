@@ -1,13 +1,14 @@
 """Whether a request fits its budgets, and how much it may then use."""
 
 from collections.abc import Callable, Iterable
+from enum import IntEnum
 from math import ceil, inf
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, Spend, dollars_of
+from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, dollars_of
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
 MAX_GAP = 600.0  # seconds: the most that the wait between two requests counts for
@@ -47,12 +48,40 @@ _AMOUNTS: dict[Reason, Callable[[float], str]] = {
 }
 
 
+class ReservationState(IntEnum):
+    IN_FLIGHT = 0
+    WAITING = 1  # for others to settle; it counts only against requests that came later
+    OWED = 2  # a background response whose cost is not known yet; it counts as spent
+
+
+class Reservation(Struct, frozen=True):
+    """What another request has set aside, or several in one state."""
+
+    state: ReservationState
+    turn: int  # of the earliest
+    spend: Spend
+
+
 class Account(Struct, frozen=True):
+    """One owner's spend in one period. Owners nest, and a request must fit the account of each of its owners."""
+
     scope: Scope
     limits: Limits
     spent: Spend
     reserved: Spend = Spend()  # by other requests in flight, and by those that wait ahead of this one
-    resets: str = ""  # the day on which it starts again, if it does
+    owner: str | int = ""  # the id of a run or a session; a key's hash, or its name if it was issued
+    begins: str = ""  # the period's first day; empty if the account lasts as long as its owner
+    resets: str = ""  # the first day of the next period
+
+    def with_reservations(self, others: Iterable[Reservation], turn: int) -> "Account":
+        """As the request `turn` finds it."""
+        spent, reserved = self.spent, NOTHING
+        for other in others:
+            if other.state is ReservationState.OWED:
+                spent += replace(other.spend, rounds=0)
+            elif other.state is ReservationState.IN_FLIGHT or other.turn < turn:
+                reserved += other.spend
+        return replace(self, spent=spent, reserved=reserved)
 
     @property
     def is_used_up(self) -> bool:

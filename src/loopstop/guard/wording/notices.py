@@ -11,6 +11,9 @@ FINISH_ARGUMENT = "answer"
 FINISH_DESCRIPTION = (
     "End the task. Give the best answer that you have, and say plainly what you could not do or find out."
 )
+JUDGES_QUESTION = (
+    "Pause the task. Did the latest result bring anything that helps with it? Answer with one word: USEFUL or USELESS."
+)
 
 _HEADING = "[Loopstop notice]"
 _CONTRACT = (

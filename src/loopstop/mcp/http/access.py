@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from loopstop.config import Config
+from loopstop.engine.errors import DeniedError
 from loopstop.guard.policy import Policy
-from loopstop.proxy.http.replies import Headers
+from loopstop.proxy.http.upstream import Headers
 from loopstop.proxy.routing.credentials import admin_token_of
-from loopstop.proxy.routing.keys import ISSUED_PREFIX, DeniedError, identify
+from loopstop.proxy.routing.keys import ISSUED_PREFIX, identify
 from loopstop.store import Store
 from loopstop.telemetry.urls import site_problem
 

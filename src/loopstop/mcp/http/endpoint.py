@@ -7,6 +7,8 @@ from math import inf
 from cachetools import LRUCache
 
 from loopstop.config import Config, ConfigSource
+from loopstop.engine.cancellation import CancelScope, CancelScopes, wait_until
+from loopstop.engine.errors import Cause, DeniedError, InterruptError
 from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
 from loopstop.mcp.http import access
@@ -20,10 +22,8 @@ from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
 from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
-from loopstop.proxy.http.cancellation import CancelScope, CancelScopes, Cause, InterruptError, wait_until
 from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.http.upstream import UpstreamClient
-from loopstop.proxy.routing.keys import DeniedError
 from loopstop.store import Store
 
 PREFIX = "/mcp/"

@@ -8,19 +8,20 @@ from msgspec.structs import replace
 
 from loopstop.config import network
 from loopstop.dialects import sse
+from loopstop.engine.errors import UpstreamError
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.mcp import wording
 from loopstop.mcp.http.outbox import Outbox, WholeResponse, fields_of, with_data
 from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, parse
-from loopstop.proxy.http.replies import Reply, UpstreamError
 from loopstop.proxy.http.response import JSON
+from loopstop.proxy.http.upstream import HttpReply
 
 log = structlog.get_logger()
 
 RESUME_AFTER = 1.0  # seconds, if the server names no time; the SDKs wait as long
 _REDIRECTS = (301, 302, 303, 307, 308)
 
-SendRequest = Callable[[], Awaitable[Reply]]
+SendRequest = Callable[[], Awaitable[HttpReply]]
 
 
 class _UnusableError(Exception):
@@ -74,7 +75,7 @@ class Fetch:
         finally:
             self._on_end(self)
 
-    async def _read(self, reply: Reply) -> None:
+    async def _read(self, reply: HttpReply) -> None:
         try:
             if reply.status in _REDIRECTS:  # a client that followed it would leave the relay, and take its key along
                 raise _UnusableError(_redirected(reply))
@@ -94,7 +95,7 @@ class Fetch:
             raise UpstreamError(f"The MCP server broke off, and its stream could not be resumed: HTTP {reply.status}")
         await self._read(reply)
 
-    async def _read_stream(self, reply: Reply) -> None:
+    async def _read_stream(self, reply: HttpReply) -> None:
         splitter, unsplit = sse.EventSplitter(), 0
         if not self._is_hidden:
             self._outbox.begin_stream(reply.headers)
@@ -186,7 +187,7 @@ class Fetch:
         return bool(self._last_event_id) and any(not call.request.is_stateless for call in calls)
 
 
-async def _body_of(reply: Reply) -> bytes:
+async def _body_of(reply: HttpReply) -> bytes:
     parts, size = [], 0
     while part := await reply.read():
         parts.append(part)
@@ -195,6 +196,6 @@ async def _body_of(reply: Reply) -> bytes:
     return b"".join(parts)
 
 
-def _redirected(reply: Reply) -> str:
+def _redirected(reply: HttpReply) -> str:
     location = dict(reply.headers).get(b"location", b"").partition(b"?")[0].decode(errors="replace")
     return f"The MCP server redirects to {location}. Loopstop follows no redirect: put that URL in its configuration."

@@ -14,8 +14,8 @@ from loopstop.mcp.calls import Channel
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import RpcMessage
 from loopstop.mcp.relay import ToolRelay
-from loopstop.proxy.http.replies import Headers
 from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
+from loopstop.proxy.http.upstream import Headers
 
 MAX_EVENT_IDS = 100  # of one stream, from which a client can resume with its call still followed
 

@@ -9,9 +9,10 @@ from urllib.parse import quote
 from msgspec import Struct
 from yarl import URL
 
+from loopstop.engine.billing.prices import Target
+from loopstop.engine.errors import UpstreamError
 from loopstop.mcp.messages import RpcMessage
-from loopstop.proxy.http.replies import Headers, Reply, UpstreamError
-from loopstop.proxy.http.upstream import UpstreamClient
+from loopstop.proxy.http.upstream import Headers, HttpReply, UpstreamClient
 from loopstop.proxy.routing.routes import Destination
 
 NOTIFY_SECONDS = 5.0
@@ -27,10 +28,10 @@ class McpUpstream(Struct, frozen=True):
     headers: Headers  # of the client's request
     name: str
 
-    async def pass_on(self, method: str, body: bytes) -> Reply:
+    async def pass_on(self, method: str, body: bytes) -> HttpReply:
         return await self._send(method, self.headers, body)
 
-    async def post(self, body: bytes, method: str) -> Reply:
+    async def post(self, body: bytes, method: str) -> HttpReply:
         """A body that the relay wrote, with the headers of the client's call. `method` is the one in that body."""
         headers = self._without(b"content-encoding")
         if method and (named := dict(headers).get(b"mcp-method")) and named != method.encode():
@@ -38,7 +39,7 @@ class McpUpstream(Struct, frozen=True):
             headers.append((b"mcp-method", method.encode()))
         return await self._send("POST", headers, body)
 
-    async def resume(self, event_id: bytes) -> Reply:
+    async def resume(self, event_id: bytes) -> HttpReply:
         """The rest of a stream, after this event."""
         headers = self._without(b"content-", b"accept", b"last-event-id")
         return await self._send("GET", [*headers, (b"accept", b"text/event-stream"), (b"last-event-id", event_id)], b"")
@@ -51,7 +52,7 @@ class McpUpstream(Struct, frozen=True):
     def _without(self, *prefixes: bytes) -> list[tuple[bytes, bytes]]:
         return [(name, value) for name, value in self.headers if not name.startswith(prefixes)]
 
-    async def _send(self, method: str, headers: Headers, body: bytes) -> Reply:
+    async def _send(self, method: str, headers: Headers, body: bytes) -> HttpReply:
         reply = await self.client.send(method, _destination(self.url), headers, body, readable=True)
         reply.headers = [(name, self._scoped(text) if name == b"set-cookie" else text) for name, text in reply.headers]
         return reply
@@ -64,4 +65,4 @@ class McpUpstream(Struct, frozen=True):
 @lru_cache(maxsize=256)
 def _destination(url: str) -> Destination:
     parsed = URL(url)
-    return Destination(str(parsed), parsed.host_port_subcomponent or "", None, "")
+    return Destination(str(parsed), None, Target("", host=parsed.host_port_subcomponent or ""))

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 
 from loopstop.dialects.zstd import ZstdError, ZstdFile
+from loopstop.engine.cancellation import CancelScope
+from loopstop.engine.errors import DeniedError
 from loopstop.proxy.http.asgi import Receive
-from loopstop.proxy.http.cancellation import CancelScope
-from loopstop.proxy.routing.keys import DeniedError
 
 MAX_BYTES = 64 * 2**20  # of one body, as sent and after decompression
 MAX_TOTAL = 256 * 2**20  # of all bodies, counting a compressed one in both forms

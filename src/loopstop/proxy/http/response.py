@@ -1,31 +1,31 @@
 """The response to the client: begun as late as possible, and kept alive while its answer is held."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+from loopstop import frameworks
 from loopstop.dialects.base import Reader
+from loopstop.engine.ports import Reply
+from loopstop.guard.records import Shown
 from loopstop.proxy.http.asgi import Send
-from loopstop.proxy.http.replies import Headers
+from loopstop.proxy.http.upstream import Headers
 
 KEEP_ALIVE_SECONDS = 5.0
 JSON = ((b"content-type", b"application/json"),)
 EVENT_STREAM = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"))
 
 
-def with_type(headers: Headers, content_type: Headers) -> Headers:
-    """The upstream's headers, such as its rate limits, for a body of ours."""
-    replaced = {name for name, _ in content_type}
-    return [*((name, value) for name, value in headers if name not in replaced), *content_type]
-
-
 class ClientResponse:
+    """It is the engine's `Sink`."""
+
     def __init__(self, send: Send, keep_alive: Callable[[bool], bytes] = lambda _: b"") -> None:
         """`keep_alive` is told whether part of the answer has passed, and returns the bytes to send."""
-        self.status = 200
+        self.reply: Reply | None = None
+        self.status = 200  # this and `headers`: where there is no reply
         self.headers: Headers = ()
-        self.own_headers: Callable[[], Sequence[tuple[bytes, bytes]]] = tuple  # called when the response begins
+        self.shown: Callable[[], Shown] | None = None
         self.begun = False
-        self.stream: Reader | None = None  # the one whose events the client is getting; any ending must go through it
+        self.stream: Reader | None = None
         self._send = send
         self._keep_alive = keep_alive
         self._unsent = b""  # what an interrupted write left
@@ -47,22 +47,34 @@ class ClientResponse:
         return len(events)
 
     async def end(self, data: bytes = b"") -> None:
-        self.stop_keeping_alive()
+        if self._timer:
+            self.stop_keeping_alive()
         data = self._unsent + data
         if not self.begun:
             await self.begin(len(data))
         await self._send({"type": "http.response.body", "body": data, "more_body": False})
 
+    def replace_body(self, content_type: Headers) -> None:
+        """For an answer of ours. It keeps the upstream's other headers, such as its rate limits."""
+        kept = [header for header in self.reply.headers if header[0] not in dict(content_type)] if self.reply else []
+        self.reply, self.status, self.headers = None, 200, [*kept, *content_type]
+
+    def fail(self, status: int) -> None:
+        """For an error of ours. A fault may pass. Anything else would be refused again, so it is not to be retried."""
+        self.reply, self.status = None, status
+        self.headers = JSON if status in (502, 503, 504) else (*JSON, (b"x-should-retry", b"false"))
+
     async def begin(self, length: int | None = None, *, as_it_is: bool = False) -> None:
         """`as_it_is` says that the body will be the upstream's, so that its length still holds."""
         self.begun = True
-        own = self.own_headers()
+        status, given = (self.reply.status, self.reply.headers) if self.reply else (self.status, self.headers)
+        own = _headers_for(self.shown()) if self.shown else []
         dropped = dict(own) if as_it_is else {b"content-length", *dict(own)}
-        headers = [header for header in self.headers if header[0] not in dropped]
+        headers = [header for header in given if header[0] not in dropped]
         headers += own
         if length is not None:
             headers.append((b"content-length", b"%d" % length))
-        await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     def keep_alive(self) -> None:
         """Bytes of a stream are being held back. Until more pass, send a keep-alive now and then."""
@@ -79,8 +91,9 @@ class ClientResponse:
 
     def close(self) -> None:
         """Drop the reference to the turn, so that it is freed at once and not by the garbage collector."""
-        self.stop_keeping_alive()
-        self.own_headers = tuple
+        if self._timer:
+            self.stop_keeping_alive()
+        self.shown = None
 
     def _ping(self) -> None:
         self.stop_keeping_alive()
@@ -91,3 +104,9 @@ class ClientResponse:
         if not self.begun:
             await self.begin()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+def _headers_for(shown: Shown) -> list[tuple[bytes, bytes]]:
+    session = frameworks.header_for(shown.session)
+    headers = [(b"x-loopstop-action", shown.action.encode()), (b"x-loopstop-session", session.encode())]
+    return [*headers, (b"x-loopstop-reason", shown.reason.encode())] if shown.reason else headers

@@ -1,27 +1,95 @@
 """The connection to the provider. It adds no header but `via`, keeps no cookie, and follows no redirect."""
 
+import asyncio
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import aiohttp
 from yarl import URL
 
 from loopstop.config.network import proxy_for, ssl_context
-from loopstop.proxy.http.replies import ERRORS, HOP_BY_HOP, Headers, Reply, UpstreamError, cause_of
+from loopstop.engine.errors import UpstreamError
 from loopstop.proxy.routing.keys import CREDENTIAL_HEADERS
 from loopstop.proxy.routing.routes import Destination
 
 CONNECT_SECONDS = 15.0
+CHECK_SECONDS = 0.5  # between checks that an unfinished reply still has its connection
 MAX_HEADER = 2**16  # bytes
 # A probe after each minute of silence, as in Anthropic's SDK. macOS calls the first option TCP_KEEPALIVE.
 TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
+HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding"
+    b" upgrade http2-settings".split()
+)
+_NOT_RETURNED_DECODED = HOP_BY_HOP | {b"content-encoding", b"content-length"}
+ERRORS = (aiohttp.ClientError, OSError, ValueError, RuntimeError)
 _NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session", b"x-loopstop-user"}
 _NOT_SENT_ON_TO_READ = _NOT_SENT_ON | {b"content-length", b"accept-encoding"}
 _CREDENTIALS = frozenset(name.encode() for name in CREDENTIAL_HEADERS)
 
+Headers = Sequence[tuple[bytes, bytes]]
 Body = bytes | AsyncIterator[bytes]
+
+
+def cause_of(error: Exception) -> str:
+    """Without any URL, whose query may hold a secret."""
+    if isinstance(error, TimeoutError):
+        return "the connection timed out"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "the URL is invalid"
+    detail = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
+    return " ".join(detail.partition("://")[0].split())[:200] or type(error).__name__
+
+
+class HttpReply:
+    """A `Reply`, as aiohttp delivers it."""
+
+    def __init__(self, host: str, response: aiohttp.ClientResponse, dropped: frozenset[bytes]) -> None:
+        """`dropped` has the headers that are not for the client."""
+        self.status = response.status
+        self.headers: Headers = [
+            (low, value) for name, value in response.raw_headers if (low := name.lower()) not in dropped
+        ]
+        self._host = host
+        self._response = response
+        self._content = response.content
+        self._timer: asyncio.TimerHandle | None = None
+        self._check_connection()
+
+    def is_stream(self, asked: bool) -> bool:
+        """Some providers send a stream without naming its type, and some send JSON where one was asked for."""
+        content_type = dict(self.headers).get(b"content-type", b"").lower()
+        return b"event-stream" in content_type or (asked and b"json" not in content_type)
+
+    def is_drained(self) -> bool:
+        return self._content.at_eof()
+
+    async def read(self, most: int | None = None) -> bytes:
+        """What has arrived; nothing at the end."""
+        try:
+            return await (self._content.read(most) if most else self._content.readany())
+        except Exception as error:
+            closed = isinstance(error, aiohttp.ClientConnectionError | RuntimeError)  # see `_check_connection`
+            cause = "it was not valid HTTP" if closed else cause_of(error)
+            raise UpstreamError(f"The answer from {self._host} broke off: {cause}") from None
+
+    def close(self) -> None:
+        """Before the end, this closes the connection, which cancels the request."""
+        if self._timer:
+            self._timer.cancel()
+        self._response.release()
+
+    def _check_connection(self) -> None:
+        """On a malformed chunk aiohttp drops the connection, and leaves the reader waiting for ever."""
+        connection = self._response.connection
+        if connection is None or self._content.is_eof():
+            return
+        if connection.transport is None:
+            self._response.close()
+        else:
+            self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._check_connection)
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -52,7 +120,7 @@ class UpstreamClient:
 
     async def send(
         self, method: str, destination: Destination, headers: Headers, body: Body, *, readable: bool
-    ) -> Reply:
+    ) -> HttpReply:
         """Raises `UpstreamError`. A `readable` reply comes without a content encoding."""
         dropped = _NOT_SENT_ON_TO_READ if readable else _NOT_SENT_ON
         if destination.credentials is not None:
@@ -73,8 +141,8 @@ class UpstreamClient:
                 proxy=proxy_for(url),
             )
         except ERRORS as error:
-            raise UpstreamError(f"Loopstop could not reach {destination.host}: {cause_of(error)}") from None
-        return Reply(destination.host, response, decoded=readable)
+            raise UpstreamError(f"Loopstop could not reach {destination.target.host}: {cause_of(error)}") from None
+        return HttpReply(destination.target.host, response, _NOT_RETURNED_DECODED if readable else HOP_BY_HOP)
 
     async def close(self) -> None:
         await self._session.close()

@@ -8,8 +8,10 @@ from pathlib import Path
 from loopstop.config import Config, ConfigError, Upstream
 from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
 from loopstop.dashboard.token import read_admin_token
-from loopstop.proxy.routing.azure import deployment_in
-from loopstop.proxy.routing.keys import ISSUED_PREFIX, Caller, DeniedError
+from loopstop.engine.billing.prices import deployment_in
+from loopstop.engine.caller import Caller
+from loopstop.engine.errors import DeniedError
+from loopstop.proxy.routing.keys import ISSUED_PREFIX
 from loopstop.proxy.routing.subscriptions import CHATGPT
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from urllib.parse import parse_qs
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import Config
-from loopstop.guard.policy import Policy
+from loopstop.engine.caller import Caller
+from loopstop.engine.errors import DeniedError
 from loopstop.proxy.routing import subscriptions
 from loopstop.store import Store, StoreError, issued_keys
 from loopstop.store.engines.engine import LOCK_TIMEOUT
@@ -23,25 +23,6 @@ ISSUED_PREFIX = "lsk-"
 
 # The issued keys that were valid when they were last looked up. They go on working while the store is down.
 _last_seen: WeakKeyDictionary[Store, dict[str, IssuedKey]] = WeakKeyDictionary()
-
-
-class DeniedError(Exception):
-    """The request must not go upstream. The message is for the client."""
-
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-        self.message = message
-
-
-class Caller(Struct, frozen=True):
-    key: str  # its SHA-256; that of the empty string if the client sent none
-    name: str  # empty for a key that is neither configured nor issued
-    policy: Policy
-    issued: bool = False
-    upstream: str | None = None
-    is_subscription: bool = False
 
 
 def new_key() -> str:
@@ -67,7 +48,7 @@ async def identify(headers: Mapping[str, str], config: Config, store: Store, que
             return await _issued_caller(sha256_of(key), config, store)
     caller = _own_caller([sha256_of(key) for key in keys or [""]], config)
     if subscriptions.is_subscription(headers, keys):
-        return replace(caller, policy=subscriptions.policy_for(caller.policy), is_subscription=True)
+        return replace(caller, policy=caller.policy.for_subscription(), account=subscriptions.account_of(headers))
     return caller
 
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable
 import msgspec
 
 from loopstop.dialects import codec
-from loopstop.proxy.routing.keys import DeniedError
+from loopstop.engine.errors import DeniedError
 
 # OAuth's discovery, the paths that clients assume when that finds nothing, and the transports' usual ones.
 _OWN_PATH = re.compile(r"/\.well-known/(oauth|openid|mcp)|^/+(authorize|token|register|sse|mcp)(/|$)")

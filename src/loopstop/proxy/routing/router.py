@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from hashlib import sha256
 
+from cachetools import FIFOCache
 from msgspec import msgpack
 
 from loopstop.config import Config
-from loopstop.proxy.recent import Recent
+from loopstop.engine.caller import Caller
 from loopstop.proxy.routing import keys, routes, subscriptions
 from loopstop.proxy.routing.credentials import admin_token_of
-from loopstop.proxy.routing.keys import Caller
 from loopstop.proxy.routing.routes import Destination
 from loopstop.store import Store
 
@@ -23,14 +23,14 @@ class Router:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._config: Config | None = None  # under which the known routes were found
-        self._known: Recent[bytes, tuple[Caller, Destination]] = Recent(MAX_REMEMBERED)
+        self._known: FIFOCache[bytes, tuple[Caller, Destination]] = FIFOCache(MAX_REMEMBERED)
 
     async def route(
         self, config: Config, method: str, path: str, query: str, headers: Mapping[str, str]
     ) -> tuple[Caller, Destination]:
         """Raises `DeniedError`. `path` and `query` are as the client sent them."""
         if config is not self._config:
-            self._config, self._known = config, Recent(MAX_REMEMBERED)
+            self._config, self._known = config, FIFOCache(MAX_REMEMBERED)
         known, values = self._known, tuple(map(headers.get, _HEADERS))
         inputs = sha256(msgpack.encode((method, path, query, values, admin_token_of(config)))).digest()
         if found := known.get(inputs):
@@ -41,5 +41,5 @@ class Router:
         destination = routes.destination(config, caller, path, query, headers, method)
         # An issued key may be revoked at any time. A destination that holds a key is not kept in memory.
         if not (caller.issued or destination.credentials or "key=" in query) and len(destination.url) <= MAX_URL:
-            known.put(inputs, (caller, destination))
+            known[inputs] = caller, destination
         return caller, destination

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from loopstop.config import Config, Upstream
 from loopstop.config.providers import OPENAI
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
-from loopstop.proxy.routing.azure import deployment_in
+from loopstop.engine.billing.prices import Target, deployment_in
+from loopstop.engine.caller import Caller
+from loopstop.engine.errors import DeniedError
 from loopstop.proxy.routing.credentials import client_keys, provider_key, refuse_own_secrets
-from loopstop.proxy.routing.keys import Caller, DeniedError, keys_in
+from loopstop.proxy.routing.keys import keys_in
 from loopstop.proxy.routing.subscriptions import CHATGPT, CHATGPT_ACCOUNT
 
 _ANTHROPIC_PATH = re.compile(r"(/v1)?/messages(/|$)")
@@ -26,15 +28,8 @@ _AZURE_ROOT = "/openai/"
 
 class Destination(Struct, frozen=True):
     url: str
-    host: str
     credentials: Mapping[str, str] | None  # if given, they replace all of the client's `CREDENTIAL_HEADERS`
-    provider: str  # as genai-prices names it, if known
-    base_url: str = ""
-
-    @property
-    def address(self) -> str:
-        """The host, with its port if the URL has one."""
-        return self.url.split("/", 3)[2]
+    target: Target
 
 
 def destination(
@@ -56,25 +51,28 @@ def destination(
         credentials: Mapping[str, str] | None = provider_key(upstream, path, anthropic, keys)
     else:
         credentials = client_keys(config, caller, upstream, keys, headers)
-    url = url_at(upstream, path, query, anthropic)
-    return Destination(url, upstream.host, credentials, upstream.provider, upstream.url)
+    return destination_at(upstream, path, query, credentials, anthropic=anthropic)
 
 
-def destination_at(upstream: Upstream) -> Destination:
-    """For looking up prices, without a request."""
-    return Destination(upstream.url, upstream.host, None, upstream.provider, upstream.url)
-
-
-def url_at(upstream: Upstream, path: str, query: str, anthropic: bool) -> str:
-    return upstream.origin + _joined_path(upstream.path, path, anthropic) + _joined_query(upstream.query, query)
+def destination_at(
+    upstream: Upstream,
+    path: str,
+    query: str = "",
+    credentials: Mapping[str, str] | None = None,
+    *,
+    anthropic: bool = False,
+) -> Destination:
+    url = upstream.origin + _joined_path(upstream.path, path, anthropic) + _joined_query(upstream.query, query)
+    target = Target(upstream.url, upstream.provider, upstream.host, url.split("/", 3)[2], deployment_in(url))
+    return Destination(url, credentials, target)
 
 
 def for_model(destination: Destination, model: str) -> Destination:
     """The same upstream and key, for another model."""
-    if not (deployment := deployment_in(destination.url)):
+    if not (deployment := destination.target.deployment):
         return destination
     url = destination.url.replace(f"/deployments/{deployment}/", f"/deployments/{quote(model, safe='')}/", 1)
-    return replace(destination, url=url)
+    return replace(destination, url=url, target=replace(destination.target, deployment=deployment_in(url)))
 
 
 def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:

@@ -4,12 +4,9 @@ import base64
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from loopstop.config import Upstream
 from loopstop.config.providers import OPENAI, issuer_of
 from loopstop.dialects.codec import object_of, string
-from loopstop.guard.policy import Policy
 
 CHATGPT_ACCOUNT = "chatgpt-account-id"
 CHATGPT = Upstream("chatgpt", "https://chatgpt.com", "chatgpt.com", "/backend-api/codex", provider=OPENAI.id)
@@ -36,11 +33,6 @@ def may_be_subscription(headers: Mapping[str, str], keys: Iterable[str], host: s
         or "oauth-" in headers.get("anthropic-beta", "")
         or host.endswith(_HOSTS)
     )
-
-
-def policy_for(policy: Policy) -> Policy:
-    """Its dollars are notional, so only a limit that somebody has set ends its runs."""
-    return replace(policy, run=replace(policy.run, money=None)) if policy.is_default("money") else policy
 
 
 def account_of(headers: Mapping[str, str]) -> str:

@@ -7,18 +7,17 @@ from typing import Protocol
 
 from loopstop.config import ConfigSource
 from loopstop.embeddings.embedder import Embedder
+from loopstop.engine.billing.command_budget import CommandBudget
+from loopstop.engine.billing.ledger import Ledger
+from loopstop.engine.cache import LineageCache
+from loopstop.engine.engine import Engine
 from loopstop.guard.records import Record
-from loopstop.proxy.billing.command_budget import CommandBudget
-from loopstop.proxy.billing.ledger import Ledger
-from loopstop.proxy.context import Services
 from loopstop.proxy.gateway import Gateway
 from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.proxy.http.upstream import UpstreamClient
-from loopstop.proxy.routing.ownership import Ownership
 from loopstop.proxy.server.housekeeping import run_housekeeping
 from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
 from loopstop.proxy.server.warm_up import WarmUp
-from loopstop.proxy.sessions.cache import LineageCache
 from loopstop.store import Store, opened_store
 from loopstop.telemetry import Telemetry
 from loopstop.telemetry.health import Health, OpinionHealth
@@ -74,9 +73,8 @@ async def running_app(
                 on_record(record)
 
         operator_routes = OperatorRoutes(source, store, telemetry, health)
-        cache = LineageCache(config.cache_bytes)
-        services = Services(ledger, Ownership(ledger), cache, upstream, embedder, publish, command_budget)
-        gateway = Gateway(source, services)
+        engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget)
+        gateway = Gateway(source, engine, store, upstream)
         tools = mcp(source, store, upstream) if mcp else gateway
         stack.push_async_callback(_drain, {gateway, tools})
         warm_up = WarmUp(embedder)

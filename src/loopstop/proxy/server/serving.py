@@ -15,8 +15,8 @@ import uvicorn
 from msgspec import Struct
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
+from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.records import Record
-from loopstop.proxy.billing.command_budget import CommandBudget
 from loopstop.proxy.http.asgi import App
 from loopstop.proxy.http.protocol import NoUpgradeProtocol
 from loopstop.proxy.server.app import McpFactory, running_app

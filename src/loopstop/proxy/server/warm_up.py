@@ -3,7 +3,7 @@
 import asyncio
 
 from loopstop.embeddings.embedder import Embedder
-from loopstop.proxy.billing.prices import published_providers
+from loopstop.engine.billing.prices import published_providers
 
 # Loading competes with the rest of the process, so it waits until the command of `loopstop run` has started.
 DELAY = 0.1  # seconds

@@ -15,8 +15,7 @@ from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
 from loopstop.guard.verdicts import Reason
-from loopstop.store.base import Store
-from loopstop.store.ids import first_id_at
+from loopstop.store.base import Store, first_id_at
 
 DAYS = 7
 MAX_DAYS = 3_660

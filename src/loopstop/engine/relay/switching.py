@@ -1,0 +1,81 @@
+"""Switches a conversation to a rescue's model and back, leaving out what one model cannot read of the other's.
+
+A request first goes as it is, since Anthropic and OpenAI themselves skip reasoning that a model cannot read. Where an
+upstream rejects that, the request goes without the other model's reasoning, and so do all later ones to that model.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from msgspec.structs import replace
+
+from loopstop.dialects.base import Amendments, Request
+from loopstop.dialects.switching import output_limit_in
+from loopstop.engine.billing.prices import Rate, cache_saving, token_prices
+from loopstop.engine.meter import Meter
+from loopstop.engine.ports import Context
+from loopstop.guard.commands import REJECTED
+from loopstop.guard.history.steps import Role
+from loopstop.guard.lineage.stored import NoticePosition, Stripped, Switch
+from loopstop.guard.rescue import RescueEnd, RescueModel
+
+MAY_BE_SWITCH = (*REJECTED, 404)  # the last is for reasoning that the provider has not stored
+
+
+class Switching:
+    """For one request."""
+
+    def __init__(self, context: Context, request: Request, meter: Meter) -> None:
+        self.rate: Rate | None = None  # the stronger model's
+        self._context, self._request, self._meter = context, request, meter
+        self._rescued: frozenset[int] = frozenset()  # the answers of the stronger model in the history
+        self._way_round = b""  # a detour past those of its answers that the provider holds
+
+    def load(self, positions: Sequence[NoticePosition], way_round: bytes) -> None:
+        self._rescued = frozenset(at.index for at in positions if at.by_rescue and at.index >= 0)
+        self._way_round = way_round
+
+    @cached_property
+    def model(self) -> RescueModel | None:
+        source, request, policy = self._context.source, self._request, self._context.caller.policy
+        if not (name := policy.rescue.model_for(source.target.deployment or request.model)):
+            return None
+        rate = self.rate = self._meter.rate_of(name, request.service, source.for_model(name).target)
+        obstacle = RescueEnd.NONE
+        if request.stored or request.background:
+            obstacle = RescueEnd.STORED
+        elif policy.needs_price and (rate is None or rate.missing):
+            obstacle = RescueEnd.NO_PRICE
+        return RescueModel(name, partial(token_prices, rate), cache_saving(rate), obstacle)
+
+    def amended(self, amendments: Amendments, switch: Switch) -> Amendments:
+        """`amendments.model` says that the request goes to the stronger model."""
+        if amendments.model:
+            limit = min(filter(None, (amendments.max_output, switch.max_output)), default=None)
+            foreign = self._answers() - self._rescued if switch.plain else frozenset()
+            return replace(amendments, max_output=limit, untuned=switch.plain, foreign=foreign)
+        if switch.stripped and self._is_mixed:
+            foreign = self._answers() if switch.stripped is Stripped.ALL else self._rescued
+            return replace(amendments, foreign=foreign, detour=self._way_round or amendments.detour)
+        return amendments
+
+    def after_rejection(self, amendments: Amendments, switch: Switch, status: int, error: bytes) -> Switch | None:
+        """What to try next, if the switch may be the cause."""
+        if status not in MAY_BE_SWITCH:
+            return None
+        if not amendments.model:
+            may_help = self._is_mixed and switch.stripped < Stripped.ALL
+            return replace(switch, stripped=Stripped(switch.stripped + 1)) if may_help else None
+        if switch.max_output is None and (limit := output_limit_in(error, self._request.max_output)):
+            return replace(switch, max_output=limit)
+        # Its thinking is then signed with a history that the run's own model does not get.
+        stripped = switch.stripped if self._request.previous else max(switch.stripped, Stripped.RESCUERS)
+        return None if switch.plain else replace(switch, plain=True, stripped=stripped)
+
+    @property
+    def _is_mixed(self) -> bool:
+        return bool(self._rescued or self._way_round)
+
+    def _answers(self) -> frozenset[int]:
+        request = self._request
+        return frozenset(index for index in range(len(request)) if request.message(index).role is Role.ASSISTANT)

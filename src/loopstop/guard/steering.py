@@ -1,0 +1,366 @@
+"""Steers one turn, once the run's new steps are in its evidence: what to ask for, and what to do with the answer.
+
+    decide      -> Ask | Synthesize | Fail | Again
+    is_cut      -> whether to cut the answer, while it arrives
+    interrupted -> Synthesize
+    wants_opinion, opined                                        once the answer is whole
+    answered    -> Release | Substitute | Synthesize | Again     after Again, decide once more
+    failed      -> Release | Synthesize | Again
+
+Afterwards `run_state`, `action`, `notices`, `opinion`, `rescue` and `added` say what was decided.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loopstop.guard.commands import Ask, Fail, Failed, Fallback, Offer, Release, Substitute, Synthesize
+from loopstop.guard.confirmation import only_advising
+from loopstop.guard.evidence import Evidence
+from loopstop.guard.fallbacks import next_fallback
+from loopstop.guard.history.fingerprints import call_keys
+from loopstop.guard.history.steps import Answer
+from loopstop.guard.ladder import RunState, climb, highest
+from loopstop.guard.policy import Policy, Scope
+from loopstop.guard.progress.assessments import Opinion, StepAssessment
+from loopstop.guard.records import Action
+from loopstop.guard.rescue import Rescue, RescueEnd
+from loopstop.guard.spending.budgets import Allowance, Cap
+from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
+from loopstop.guard.wording import notices, partial
+
+MAX_REFUSALS = 3
+CHECK_EVERY = 1_000  # characters of a stream between two looks by the signals
+# With this much room an answer is left unlimited: few are longer, and a limit above the model's own is rejected.
+ROOMY_OUTPUT = 32_000
+
+_TEXT = attrgetter("text")
+
+
+class RequestTraits(Struct, frozen=True):
+    """What matters about the request itself."""
+
+    has_tools: bool = True
+    has_work: bool = True  # there are steps behind it that a partial answer could report
+    streamed: bool = False
+    can_trim: bool = True
+    has_terminal: bool = False  # the agent has a finishing tool of its own; only set where `finish` could be added
+    had_finish: bool | None = None  # whether the conversation's earlier requests got `finish`, if that is known
+    given_up: frozenset[Fallback] = frozenset()  # what this upstream is known to reject
+    holds_tools: bool = False  # the provider keeps the tools, so a request that continues this one declares none
+    kept: bool = False  # the provider keeps the answer whatever we do, so it is never discarded or cut
+    side: bool = False  # a title or a summary: only an exhausted budget touches it
+
+
+class Again(Struct, frozen=True):
+    """Discard any answer, reserve for the model whose turn it is, and decide again."""
+
+
+class Steering:
+    def __init__(
+        self,
+        policy: Policy,
+        evidence: Evidence,
+        run_state: RunState,
+        traits: RequestTraits,
+        rescue: Rescue | None = None,
+    ) -> None:
+        self.evidence = evidence
+        self.run_state = run_state
+        self.action = Action.PASS
+        self.notices: list[notices.Notice] = []
+        self.refusals = 0
+        self.opinion = Opinion.NONE
+        self.added: list[StepAssessment] = []  # refusals and opinions, which are already in the evidence
+        self.scope: Scope | None = None  # of the budget that ended the run, if one did
+        self.given_up = traits.given_up
+        self.rescue = rescue  # None where no rescue is possible
+        self.can_ask_again = True  # the client has time for another answer
+        # Where the upstream takes no notice, nothing is refused and no closing answer is asked for.
+        self._can_tell = not self.given_up or Fallback.NOTICES not in self.given_up
+        self._has_contract_always = policy.contract == "always" and traits.has_tools and not traits.side
+        self._policy = policy
+        self._traits = traits
+        self._allowance = Allowance()
+        self._given: list[Verdict] = []  # by signals, breakers and budgets...
+        self._verdicts: list[Verdict] = []  # ...and as far as they are confirmed
+        self._suspicions: list[Suspicion] = []  # those among the given that may be confirmed
+        self._ask = Ask()
+        self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
+        self._has_told_rescue = False
+        self._check_at = CHECK_EVERY
+
+    @property
+    def repetition(self) -> float:
+        """The most that a suspicion rests on."""
+        return max((suspicion.repetition for suspicion in self._suspicions), default=0.0)
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether what ended the run would also turn away a new one."""
+        return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self._given)
+
+    def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail | Again:
+        """The budgets have been weighed. `others` are the verdicts of breakers and of the session."""
+        if self._discarded:
+            self._count_refusal(*self._discarded)
+        self._allowance = allowance
+        self._take([*others, *self.evidence.verdicts(self._policy), *filter(None, [allowance.verdict])])
+        if self.rescue:
+            self._review_rescue(self.rescue)
+            if self.rescue.is_active != self.rescue.is_reserved:
+                return Again()
+        before = self.run_state
+        if self._verdicts or before.state:
+            self._climb(self._verdicts)
+        if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
+            self.notices.clear()
+            stop = self.stop()
+            return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
+        if self._can_tell and (self._verdicts or self.run_state.state or self._has_contract_always):
+            self._tell(before)
+        if self.rescue and self.rescue.is_active:
+            self.action = Action.RESCUE
+        self._ask = self._asking()
+        return self._ask
+
+    def is_cut(self, output: int, written: int, tail: Callable[[int], str]) -> bool:
+        """A stream has brought `output` tokens so far, in `written` characters."""
+        if self._traits.kept:
+            return False
+        if output > self._allowance.output.amount:
+            self.stop(_exceeded(self._allowance.output))
+        elif written >= self._check_at and not (self._traits.side or self._policy.only_steers):
+            self._check_at = written + CHECK_EVERY
+            if verdict := self.evidence.verdict_on_stream(written, tail, self._policy):
+                self.stop(verdict)
+        return self.run_state.state is State.STOPPED
+
+    def interrupted(self) -> Synthesize:
+        """The answer was cut, or else met its deadline."""
+        return self.stop(None if self.run_state.state is State.STOPPED else _exceeded(self._allowance.seconds))
+
+    def wants_opinion(self, answer: Answer, *, last_word: bool) -> bool:
+        """Whether this is the moment at which the guard would refuse the answer, or end the run, if it were sure."""
+        if not self._suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
+            return False
+        goes_on = bool(answer.calls) or not (self._traits.has_tools and answer.text)
+        for verdict in self._due():
+            if verdict.reason in (Reason.ATTEMPTS, Reason.BREAKER):
+                if answer.calls and all(verdict.futile & call_keys(call) for call in answer.calls):
+                    return True
+            elif (goes_on and verdict.suspicion and verdict.suspicion.is_lasting) or self.evidence.is_more_of_the_same(
+                answer
+            ):
+                return True
+        return False
+
+    def opined(self, opinion: Opinion) -> None:
+        self.opinion = opinion
+        self.added.append(self.evidence.add_opinion(opinion, self.repetition))
+        self._weigh()
+
+    def objects_to(self, answers: Sequence[Answer]) -> bool:
+        return bool(self._verdicts and self._objections(answers, ()))
+
+    def answered(
+        self, answers: Sequence[Answer], *, output: int = 0, last_word: bool = False, others: Sequence[Verdict] = ()
+    ) -> Release | Substitute | Synthesize | Again:
+        """The answer is whole. `last_word` says that it ends the run in the agent's own way."""
+        answer, traits = answers[0], self._traits
+        if self.rescue and self._ask.model and not others:  # with `others`, this answer has been counted already
+            if not (answer.calls or answer.text.strip()):  # it has spent the client's output limit on reasoning
+                return self._give_up_rescue()
+            self.rescue.count_step()
+        if self._ask.max_output is not None and output >= self._ask.max_output and not traits.kept:
+            acts = not traits.has_tools and partial.is_another_action(answer.text, acts_in_text=True)
+            return replace(self.stop(_exceeded(self._allowance.output)), text="" if acts else answer.text.strip())
+        if self.run_state.state is State.FINISHING:
+            return self._close(answer, last_word)
+        if self._ask.add_finish and any(call.tool == notices.FINISH_TOOL for call in answer.calls):
+            return _finish_freely(answer)
+        if not answer.calls or last_word or traits.kept or traits.side or self.run_state.state is State.STOPPED:
+            return Release()
+        if len(answer.calls) > self._allowance.tool_calls.amount:
+            return self.stop(_exceeded(self._allowance.tool_calls))
+        if self.can_ask_again and (self._verdicts or others) and (objections := self._objections(answers, others)):
+            self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
+            self.notices.append(notices.refusal([call.tool for call in answer.calls], objections))
+            if self.rescue:
+                self.rescue.begin()
+                self.action = Action.RESCUE if self.rescue.has_begun else self.action
+            return Again()
+        return Release(self.evidence.delay(answer, self._policy))
+
+    def failed(self, failed: Failed) -> Release | Synthesize | Again:
+        fallback = next_fallback(self._ask, failed)
+        if fallback is None:
+            return self.stop() if self.run_state.state is State.FINISHING else Release()
+        if fallback is Fallback.RESCUE:
+            return self._give_up_rescue()
+        self.given_up |= {fallback}
+        if fallback is Fallback.NOTICES:
+            self._can_tell = False
+            self.notices.clear()
+            self._reset_action()
+        return Again()
+
+    def stop(self, verdict: Verdict | None = None, action: Action = Action.STOP) -> Synthesize:
+        """End the run, for this verdict or for the one that it is finishing for."""
+        if verdict:
+            self._climb([verdict])
+        self.run_state, self.action = replace(self.run_state, state=State.STOPPED), action
+        return Synthesize(partial.mark(self.run_state.finding))
+
+    def _review_rescue(self, rescue: Rescue) -> None:
+        latest = self.evidence.latest
+        has_moved = bool(latest) and latest[-1].leads_on and not (rescue.has_begun or self.refusals)
+        is_ending = self.run_state.state >= State.FINISHING or any(
+            each.state is State.STOPPED for each in self._verdicts
+        )
+        rescue.review(self._verdicts, self._allowance, has_moved=has_moved, is_ending=is_ending)
+        self._verdicts = rescue.softened(self._verdicts)
+        if self.action is Action.RESCUE and not rescue.is_active:
+            self._reset_action()
+
+    def _give_up_rescue(self) -> Again:
+        assert self.rescue
+        self.rescue.give_up(RescueEnd.PROVIDER)
+        return Again()
+
+    def _reset_action(self) -> None:
+        self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.notices else Action.PASS
+
+    def _take(self, given: list[Verdict]) -> None:
+        self._given = [verdict for verdict in given if verdict.state is State.STOPPED] if self._traits.side else given
+        self._suspicions, self._verdicts = [], []
+        if not given:
+            return
+        if not self._policy.only_steers:
+            self._suspicions = [verdict.suspicion for verdict in self._given if verdict.suspicion]
+        if self.evidence.confirmation.needs_no_opinion(self._suspicions, self._policy):
+            self.opined(Opinion.NOT_NEEDED)
+        self._weigh()
+
+    def _weigh(self) -> None:
+        self._verdicts = list(map(self._confirmed, self._given))
+
+    def _confirmed(self, verdict: Verdict) -> Verdict:
+        if self._policy.only_steers and not (verdict.scope or verdict.is_final):
+            return only_advising(verdict)
+        return self.evidence.confirmation.applied(verdict)
+
+    def _due(self) -> list[Verdict]:
+        """The verdicts that are worth an opinion now."""
+        if self.opinion or not self._suspicions or not self.evidence.confirmation.is_due(self.repetition):
+            return []
+        return [verdict for verdict in self._given if verdict.suspicion]
+
+    def _climb(self, verdicts: list[Verdict]) -> None:
+        self.run_state = climb(self.run_state, verdicts)
+        if (cause := highest(verdicts)) and cause.reason is self.run_state.reason:
+            self.scope = cause.scope
+
+    def _tell(self, before: RunState) -> None:
+        """Add the notices that the new state calls for."""
+        run_state = self.run_state
+        if run_state.state is State.FINISHING:
+            if before.state is not State.FINISHING:
+                self.notices.append(notices.closing(run_state.finding))
+            self.action = Action.FINISH
+            return
+        if self.rescue and self.rescue.has_begun and not self._has_told_rescue:
+            self._has_told_rescue = True
+            causes = [verdict for verdict in self._verdicts if verdict.state and not verdict.scope]
+            self.notices.append(notices.rescue(causes, self.evidence.tools_in_vain()))
+            return
+        # A refusal has its own notice.
+        if not self.refusals and (news := list(filter(before.is_news, self._verdicts))):
+            self.notices.append(notices.steering(news, with_contract=not run_state.contract))
+        elif self._has_contract_always and not run_state.contract:
+            self.notices.append(notices.contract())
+        else:
+            return
+        self.run_state = replace(run_state, contract=True)
+        if self.action is Action.PASS:
+            self.action = Action.NOTICE
+
+    def _asking(self) -> Ask:
+        traits, allowance = self._traits, self._allowance
+        finishing = self.run_state.state is State.FINISHING
+        offer = Offer.OWN
+        if finishing and traits.has_tools and not allowance.needs_cache:
+            offer = Offer.ONLY_FINISH if traits.can_trim and Fallback.TRIMMED_TOOLS not in self.given_up else Offer.NONE
+        # Thinking may be signed with the tools, so a conversation has `finish` in all its requests or in none.
+        wants_finish = self._has_contract_always and not traits.has_terminal and not traits.kept
+        always = traits.has_tools and (wants_finish if traits.had_finish is None else traits.had_finish)
+        suspect = bool(self._verdicts) and self._may_refuse()
+        tight = allowance.output.amount < ROOMY_OUTPUT
+        limited = tight and Fallback.OUTPUT_LIMIT not in self.given_up and (traits.kept or not traits.streamed)
+        stronger = self.rescue.model if self.rescue and self.rescue.is_active else None
+        return Ask(
+            model=stronger.name if stronger else None,
+            notices=tuple(map(_TEXT, self.notices)),
+            given_up=self.given_up,
+            offer=offer,
+            add_finish=always and offer is not Offer.ONLY_FINISH,
+            hold=finishing or bool(stronger) or (suspect and traits.has_tools and not traits.kept),
+            max_output=max(1, int(allowance.output.amount)) if limited else None,
+            seconds=allowance.seconds.amount if allowance.seconds.bound and not traits.kept else None,
+            tight=tight,
+        )
+
+    def _may_refuse(self) -> bool:
+        has_objection = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self._verdicts)
+        return has_objection or (self._policy.opinion.enabled and bool(self._due()))
+
+    def _objections(self, answers: Sequence[Answer], others: Sequence[Verdict]) -> list[Verdict]:
+        """The verdicts against an answer that plans only futile calls; none against any other."""
+        verdicts = [verdict for verdict in (*self._verdicts, *map(self._confirmed, others)) if verdict.futile]
+        if not (verdicts and self._traits.has_tools and self._can_tell and all(answer.calls for answer in answers)):
+            return []
+        objections: list[Verdict] = []
+        for call in (call for answer in answers for call in answer.calls):
+            against = [verdict for verdict in verdicts if verdict.futile & call_keys(call)]
+            if not against or self._policy.for_call(call).exempt:
+                return []
+            objections += against
+        return objections
+
+    def _count_refusal(self, answer: Answer, objection: Verdict) -> None:
+        self._discarded, self.given_up = None, self.given_up - {Fallback.EVERYTHING}  # or no notice could tell of it
+        self.refusals += 1
+        self.added.append(self.evidence.add_refusal(answer))
+        if self.refusals >= MAX_REFUSALS:
+            facts = {"cause": objection.finding, "times": MAX_REFUSALS}
+            finding = Finding("{cause} The model asked for the same again {times} times.", facts)
+            self._climb([Verdict(objection.reason, State.FINISHING, finding)])
+            self.notices.append(notices.closing(self.run_state.finding))
+
+    def _close(self, answer: Answer, last_word: bool) -> Synthesize | Release:
+        """Use the model's closing answer, if that is what it gave."""
+        has_tools = self._traits.has_tools
+        if self._traits.kept and (answer.calls or not answer.text):
+            self.stop(action=Action.FINISH)
+            return Release()
+        text = partial.finish_text(answer) or ("" if answer.calls else answer.text.strip())
+        if last_word and (answer.calls or not has_tools):
+            return replace(self.stop(action=Action.FINISH), text=text, closing=answer)
+        if not text or (not answer.calls and partial.is_another_action(text, acts_in_text=not has_tools)):
+            return self.stop()
+        return replace(self.stop(action=Action.FINISH), text=text, closing=Answer(text))
+
+
+def _finish_freely(answer: Answer) -> Substitute | Synthesize:
+    """The model called a `finish` that the client does not know."""
+    if own := tuple(call for call in answer.calls if call.tool != notices.FINISH_TOOL):
+        return Substitute(Answer(answer.text, own))
+    text = partial.finish_text(answer) or answer.text
+    return Synthesize("", text, Answer(text))
+
+
+def _exceeded(cap: Cap) -> Verdict:
+    assert cap.bound, "only a limit can be exceeded"
+    return (cap.bound if cap.bound.reason is Reason.TOOL_CALLS else replace(cap.bound, left=0)).verdict()

@@ -1,1 +1,0 @@
-"""Paying for a request. Its `bill` admits, meters and settles it, at the `prices`, through the `ledger`."""
