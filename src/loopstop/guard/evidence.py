@@ -7,6 +7,7 @@ does one that is restored from a snapshot.
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import takewhile
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from msgspec import Raw, Struct, msgpack
@@ -114,7 +115,7 @@ class Evidence:
     def forget_text(self, task: str) -> None:
         """Drop all the text that is kept in memory, and take this for the task."""
         self.task = task[:TASK_KEPT]
-        self._ask_each(lambda signal: signal.forget_text())
+        self._ask_each(self._signals.values(), methodcaller("forget_text"))
 
     def new_words_in(self, task: Task) -> int:
         return new_words_in(task, self._seen)
@@ -136,14 +137,19 @@ class Evidence:
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
         found: list[Verdict] = []
-        self._ask_each(lambda signal: found.extend(signal.verdicts(policy)), policy)
+        for signal in self._active(policy):
+            try:
+                found += signal.verdicts(policy)
+            except Exception as fault:
+                self.faults.append(fault)
         return found
 
     def verdict_on_stream(self, written: int, tail: Callable[[int], str], policy: Policy) -> Verdict | None:
-        return next(filter(None, self._ask_each(lambda signal: signal.verdict_on_stream(written, tail), policy)), None)
+        verdicts = self._ask_each(self._active(policy), methodcaller("verdict_on_stream", written, tail))
+        return next(filter(None, verdicts), None)
 
     def delay(self, answer: Answer, policy: Policy) -> float:
-        return max(self._ask_each(lambda signal: signal.delay(answer.calls, policy)), default=0.0)
+        return max(self._ask_each(self._signals.values(), methodcaller("delay", answer.calls, policy)), default=0.0)
 
     def _begin_run(self, task: StepAssessment) -> None:
         """What the lineage has seen stays. So does its suspicion, unless the last run was stopped for that."""
@@ -164,17 +170,17 @@ class Evidence:
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)
-        self._ask_each(lambda signal: signal.add(assessment) if signal.spans_runs or not is_task else None)
+        signals = [each for each in self._signals.values() if each.spans_runs] if is_task else self._signals.values()
+        self._ask_each(signals, methodcaller("add", assessment))
 
-    def _active(self, policy: Policy | None) -> Iterable[Signal]:
-        if policy is None or not policy.signals_off:
+    def _active(self, policy: Policy) -> Iterable[Signal]:
+        if not policy.signals_off:
             return self._signals.values()
         return [signal for name, signal in self._signals.items() if name not in policy.signals_off]
 
-    def _ask_each(self, question: Callable[[Signal], T], policy: Policy | None = None) -> list[T]:
-        """Without a policy, even the signals that are turned off are asked."""
+    def _ask_each(self, signals: Iterable[Signal], question: Callable[[Signal], T]) -> list[T]:
         answers = []
-        for signal in self._active(policy):
+        for signal in signals:
             try:
                 answers.append(question(signal))
             except Exception as fault:

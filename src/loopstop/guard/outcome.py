@@ -105,8 +105,10 @@ def outcome_of(
     failed = gave_up or (record.enforced and record.action in ENDINGS)
     is_forgiven = delivery.finished and evidence.has_moved and not failed
 
-    answer_digest = digest_of_answer(matcher.key, answer)
+    planned = without_text(answer.calls)
+    answer_digest = digest_of_answer(matcher.key, replace(answer, calls=planned))
     state = _state(guard, delivery, changes, record, usage, answer_digest, failed=failed, is_forgiven=is_forgiven)
+    state = replace(state, planned=planned if delivery.handles else (), first_call=planned[:1])
     keys: list[int] = []
     if delivery.answer or counts_stop:
         state, keys = linked.bridges.left_by_turn(state, answer, position, previous, finished=delivery.finished)
@@ -227,7 +229,6 @@ def _state(
         prompt=usage.input or guard.estimate.prompt,
         output=usage.output,
         notice_positions=positions,
-        planned=without_text(answer.calls) if delivery.handles else (),
         detour=delivery.lasting_detour,
         spent=record.run_spend,
         stops=0 if is_forgiven else position.stops,
@@ -245,7 +246,6 @@ def _state(
         by_rescue=by_rescue,
         switch=changes.switch,
         user=guard.linked.matcher.user_digest,
-        first_call=without_text(answer.calls[:1]) if answer.calls else (),
         text_ends=ends_of(answer.text),
         was_summarised=before.was_summarised or bool(previous and previous.bridge is Bridge.SUMMARY),
     )

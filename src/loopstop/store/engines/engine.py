@@ -29,10 +29,9 @@ class Engine(Store):
         _log().error("the store refused a transaction", cause=str(error))
         return error
 
-    def _working(self) -> None:
-        if self.problem:
-            self.problem = ""
-            _log().info("the store is back", store=self.name)
+    def _recovered(self) -> None:
+        self.problem = ""
+        _log().info("the store is back", store=self.name)
 
 
 def _log() -> Any:

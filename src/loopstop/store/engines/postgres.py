@@ -116,7 +116,8 @@ class PostgresStore(Engine):
                     raise self._refusal(error) from error
                 # Failing within the short timeout proves nothing, and must not undo a probe that succeeded meanwhile.
                 raise StoreError(known_problem) if known_problem else self._outage(_cause(error)) from error
-        self._working()
+        if self.problem:
+            self._recovered()
         return result
 
     async def _transact(self, work: Work[T]) -> T:

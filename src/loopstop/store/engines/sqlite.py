@@ -14,8 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from loopstop.store.base import Row, StoreError, T, Transaction, Work
 from loopstop.store.engines.engine import LOCK_TIMEOUT, PROBE_EVERY, Engine, storable
 from loopstop.store.engines.sqlite_file import STAMP, SqliteFile, code_of, create, identity_of
@@ -32,30 +30,23 @@ _GONE = "the file is gone; put it back, or restart to begin with an empty store"
 _Write = tuple[Work[Any], asyncio.Future[Any]]
 
 
-class _FailedWrite(Struct):
-    """The result of a write that failed."""
-
-    error: Exception
-
-
 class _SqliteTransaction:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
     async def fetch(self, sql: str, *arguments: object) -> Sequence[Row]:
-        return self._execute(sql, arguments).fetchall()
+        try:
+            return self._connection.execute(sql, arguments).fetchall()
+        except UnicodeEncodeError:
+            return self._connection.execute(sql, storable(arguments)).fetchall()
 
     async def change(self, sql: str, *arguments: object) -> bool:
-        return self._execute(sql, arguments).rowcount > 0
+        before = self._connection.total_changes
+        await self.fetch(sql, *arguments)
+        return self._connection.total_changes > before
 
     async def lock(self, name: int) -> None:
         """The whole file is locked already."""
-
-    def _execute(self, sql: str, arguments: Sequence[object]) -> sqlite3.Cursor:
-        try:
-            return self._connection.execute(sql, arguments)
-        except UnicodeEncodeError:
-            return self._connection.execute(sql, storable(arguments))
 
 
 class SqliteStore(Engine):
@@ -119,8 +110,9 @@ class SqliteStore(Engine):
             queued = len(self._waiting)
             async with self._writing:
                 await self._write_next_group()
-            # Much of a commit's cost is the same however many writes it has, so under load wait for more.
-            await asyncio.sleep(GROUP_DELAY if queued > 1 and len(self._waiting) < MAX_GROUP else 0)
+            if queued > 1 or self._waiting:
+                # Much of a commit's cost is the same however many writes it has, so under load wait for more.
+                await asyncio.sleep(GROUP_DELAY if queued > 1 and len(self._waiting) < MAX_GROUP else 0)
 
     async def _write_next_group(self) -> None:
         group: list[_Write] = []
@@ -130,14 +122,14 @@ class SqliteStore(Engine):
             results = await self._commit(connection, group)
         except (sqlite3.Error, StoreError) as error:
             failure = error if isinstance(error, StoreError) else self._outage(error)
-            results = [_FailedWrite(failure)] * (len(group) + len(self._waiting))
+            results = [failure] * (len(group) + len(self._waiting))
             group += self._waiting
             self._waiting.clear()
         for (_, done), result in zip(group, results, strict=True):
             if done.cancelled():
                 continue
-            if type(result) is _FailedWrite:
-                done.set_exception(result.error)
+            if isinstance(result, Exception):
+                done.set_exception(result)
             else:
                 done.set_result(result)
 
@@ -157,6 +149,7 @@ class SqliteStore(Engine):
                 pause = min(pause * 1.2, MAX_PAUSE)
 
     async def _commit(self, connection: sqlite3.Connection, group: list[_Write]) -> list[object]:
+        """Returns the result of each write, or its exception."""
         transaction = _SqliteTransaction(connection)
         try:
             try:
@@ -173,7 +166,8 @@ class SqliteStore(Engine):
             await self._file.commit()
         finally:
             connection.rollback()  # unless it was committed
-        self._working()
+        if self.problem:
+            self._recovered()
         self._since_checkpoint += len(group)
         if self._since_checkpoint >= CHECKPOINT_AFTER:
             self._checkpoint_due.set()
@@ -188,7 +182,7 @@ class SqliteStore(Engine):
                 raise
             await transaction.fetch("ROLLBACK TO write")
             refused = isinstance(error, sqlite3.Error | OverflowError)
-            result = _FailedWrite(self._refusal(error) if refused else error)
+            result = self._refusal(error) if refused else error
         await transaction.fetch("RELEASE write")
         return result
 
