@@ -6,10 +6,8 @@ import secrets
 import time
 from typing import Any
 
-from litestar import get, post
 from litestar.connection import ASGIConnection
 from litestar.datastructures import Cookie
-from litestar.di import NamedDependency
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
 from litestar.handlers import BaseRouteHandler
 from litestar.params import FromQuery, URLEncodedBody
@@ -35,6 +33,10 @@ HEADERS = {
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
+
+
+class Credentials(Struct):
+    token: str = ""
 
 
 class Access:
@@ -64,7 +66,15 @@ class Access:
         if connection.scope.get("method") != "GET" and "origin" not in connection.headers:
             raise PermissionDeniedException("A change needs an Origin header, or the token itself.")
 
-    async def sign_in(self, connection: Connection, token: str, page: str) -> Redirect:
+    async def follow_link(self, request: AnyRequest, token: FromQuery[str] = "") -> Redirect:
+        return await self._sign_in(request, token, ROOT)
+
+    async def send_form(
+        self, request: AnyRequest, data: URLEncodedBody[Credentials], back: FromQuery[str] = ROOT
+    ) -> Redirect:
+        return await self._sign_in(request, data.token, back)
+
+    async def _sign_in(self, connection: Connection, token: str, page: str) -> Redirect:
         """Trades the admin token for a cookie. It comes from the link on the terminal, or is typed into a form."""
         if not self._is_token(token):
             raise NotAuthorizedException("That is not the admin token.", extra={"rejected": bool(token), "back": page})
@@ -74,8 +84,8 @@ class Access:
         response.set_cookie(self._cookie(connection, browser))
         return response
 
-    async def sign_out(self, connection: Connection) -> Redirect:
-        if browser := await self._signed_in_browser(connection):
+    async def sign_out(self, request: AnyRequest) -> Redirect:
+        if browser := await self._signed_in_browser(request):
             await sign_outs.add(self._store, browser)
         response = return_to(ROOT)
         response.delete_cookie(self._cookie_name(), path=ROOT)
@@ -112,27 +122,6 @@ class Access:
             samesite="lax",  # a link in an alert opens signed in
             secure=behind_tls,
         )
-
-
-class Credentials(Struct):
-    token: str = ""
-
-
-@get("/sign-in")
-async def follow_link(request: AnyRequest, access: NamedDependency[Access], token: FromQuery[str] = "") -> Redirect:
-    return await access.sign_in(request, token, ROOT)
-
-
-@post("/sign-in")
-async def send_form(
-    request: AnyRequest, access: NamedDependency[Access], data: URLEncodedBody[Credentials], back: FromQuery[str] = ROOT
-) -> Redirect:
-    return await access.sign_in(request, data.token, back)
-
-
-@post("/sign-out")
-async def sign_out(request: AnyRequest, access: NamedDependency[Access]) -> Redirect:
-    return await access.sign_out(request)
 
 
 def return_to(page: str) -> Redirect:

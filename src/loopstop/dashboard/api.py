@@ -14,17 +14,7 @@ from loopstop.analysis.reports.runs import MAX_PAGE, PAGE, RunPage, list_runs
 from loopstop.analysis.reports.sessions import Session
 from loopstop.analysis.reports.timeline import Timeline
 from loopstop.dashboard.backend import Proxy
-from loopstop.dashboard.parameters import (
-    Before,
-    Days,
-    FirstStep,
-    Keys,
-    LastStep,
-    RunId,
-    SessionId,
-    StepNumber,
-    Wanted,
-)
+from loopstop.dashboard.parameters import Before, Days, Keys, RunId, SessionId, Steps, Wanted
 from loopstop.store.controls import Mark
 
 
@@ -69,11 +59,9 @@ async def runs(
 
 
 @get("/runs/{run:int}", operation_id="getRun")
-async def timeline(
-    proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
-) -> Timeline:
+async def timeline(proxy: Proxy, run: RunId, steps: Steps) -> Timeline:
     """A run with up to 200 of its steps, or 1,000 from `first` on, and what the proxy decided after each."""
-    return await proxy.timeline(run, step, first, last)
+    return await proxy.timeline(run, steps)
 
 
 @post("/runs/{run:int}/review", operation_id="markStop", status_code=200)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from litestar import Litestar, Router, get
+from litestar import Litestar, Router, get, post
 from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
@@ -13,10 +13,10 @@ from litestar.static_files import create_static_files_router
 
 from loopstop.config import ConfigSource
 from loopstop.dashboard import api, pages
-from loopstop.dashboard.access import HEADERS, Access, follow_link, send_form, sign_out
+from loopstop.dashboard.access import HEADERS, Access
 from loopstop.dashboard.backend import Backend
 from loopstop.dashboard.errors import error_response
-from loopstop.dashboard.parameters import run_filter
+from loopstop.dashboard.parameters import RunQuery, StepQuery
 from loopstop.store.base import Store
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.urls import API, ROOT
@@ -32,18 +32,20 @@ def create_app(source: ConfigSource, store: Store, health: Callable[[], Health])
         return Redirect(ROOT)
 
     static = create_static_files_router("/static", [Path(__file__).with_name("static")])
+    sign_in = get("/sign-in")(access.follow_link), post("/sign-in")(access.send_form)
+    sign_out = post("/sign-out")(access.sign_out)
     dashboard = Router(
         ROOT,
         route_handlers=[
-            Router("/", route_handlers=[follow_link, send_form, sign_out, static], include_in_schema=False),
+            Router("/", route_handlers=[*sign_in, sign_out, static], include_in_schema=False),
             Router("/", route_handlers=pages.HANDLERS, guards=[access.require_token], include_in_schema=False),
             Router("/api", route_handlers=api.HANDLERS, guards=[access.require_token]),
         ],
         guards=[access.require_own_site],
         dependencies={
             "proxy": Provide(lambda: backend, sync_to_thread=False),
-            "access": Provide(lambda: access, sync_to_thread=False),
-            "wanted": Provide(run_filter),
+            "wanted": Provide(RunQuery, sync_to_thread=False),
+            "steps": Provide(StepQuery, sync_to_thread=False),
         },
         response_headers=HEADERS,
         request_max_body_size=_MAX_BODY,

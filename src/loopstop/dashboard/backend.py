@@ -10,6 +10,7 @@ from litestar.exceptions import NotFoundException
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, read_timeline
 from loopstop.config import Config, ConfigSource
+from loopstop.dashboard.parameters import StepQuery
 from loopstop.store import controls
 from loopstop.store.base import Store
 from loopstop.store.controls import Mark
@@ -30,7 +31,8 @@ class Backend:
     def config(self) -> Config:
         return self._source.current
 
-    async def timeline(self, run: int, step: int | None, first: int | None, last: int | None) -> Timeline:
+    async def timeline(self, run: int, steps: StepQuery) -> Timeline:
+        step, first, last = steps.step, steps.first, steps.last
         timeline = await read_timeline(self.store, time.time(), run, step, self.config, first=first, last=last)
         return _found(timeline, "run")
 

@@ -18,18 +18,7 @@ from loopstop.analysis.reports.review import read_review
 from loopstop.analysis.reports.runs import list_runs
 from loopstop.dashboard.access import return_to
 from loopstop.dashboard.backend import Proxy
-from loopstop.dashboard.parameters import (
-    Before,
-    Days,
-    FirstStep,
-    Keys,
-    LastStep,
-    RunId,
-    SessionId,
-    StepNumber,
-    Text,
-    Wanted,
-)
+from loopstop.dashboard.parameters import Before, Days, Keys, RunId, SessionId, Steps, Text, Wanted
 from loopstop.dashboard.render import AnyRequest, here, link, render
 from loopstop.store.controls import Mark
 from loopstop.telemetry.urls import ROOT
@@ -54,17 +43,16 @@ async def runs(request: AnyRequest, proxy: Proxy, wanted: Wanted, before: Before
 
 
 @get("/runs/{run:int}")
-async def timeline(
-    proxy: Proxy, run: RunId, step: StepNumber = None, first: FirstStep = None, last: LastStep = None
-) -> Response[str]:
-    report = await proxy.timeline(run, step, first, last)
+async def timeline(proxy: Proxy, run: RunId, steps: Steps) -> Response[str]:
+    report = await proxy.timeline(run, steps)
     policy = (await read_key(proxy.store, proxy.config, report.run.key_sha256)).policy
     # The steps that are being read stay on the page, and one that shows the end grows.
     source = link(
         f"/runs/{run}", first=report.first_step, last=report.last_step < report.run.steps and report.last_step
     )
     mode = sentences.mode(policy.profile, policy.enforce)
-    return await _page(proxy, "run", source, timeline=report, opens_at_stop=not (step or first), enforcement=mode)
+    opens_at_stop = not (steps.step or steps.first)
+    return await _page(proxy, "run", source, timeline=report, opens_at_stop=opens_at_stop, enforcement=mode)
 
 
 @get("/review")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from litestar.di import NamedDependency
 from litestar.params import FromQuery, PathParameter, QueryParameter
+from msgspec import Struct
 
 from loopstop.analysis.reports.overview import MAX_DAYS, MAX_KEYS
 from loopstop.analysis.reports.runs import RunFilter, Status
@@ -19,33 +20,27 @@ Before = Annotated[int | None, QueryParameter(ge=0, le=MAX_ID, description="The 
 Text = Annotated[str, QueryParameter(max_length=1000, pattern=_TEXT)]
 Days = Annotated[int, QueryParameter(ge=1, le=MAX_DAYS, description="Whole days in UTC, today included.")]
 Keys = Annotated[int, QueryParameter(ge=0, le=MAX_KEYS, description="The most keys to list.")]
-StepNumber = Annotated[int | None, QueryParameter(ge=1, description="A step to include, in a long run.")]
-FirstStep = Annotated[int | None, QueryParameter(ge=1, le=MAX_STEP, description="The first step to give.")]
-LastStep = Annotated[int | None, QueryParameter(ge=1, le=MAX_STEP, description="With `first`, the last step to give.")]
 
 
-async def run_filter(
-    status: FromQuery[Status | None] = None,
-    reason: FromQuery[Reason | None] = None,
-    key: Text = "",
-    session: Text = "",
-    search: Text = "",
-    days: Annotated[int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Started in the last N days.")] = None,
-    asked: Annotated[bool, QueryParameter(description="Under observe, only an opinion would have been asked.")] = False,
-    finished: Annotated[bool, QueryParameter(description="The agent finished, whatever the status.")] = False,
-    rescue: Annotated[bool, QueryParameter(description="A rescue began, would have, or could not begin.")] = False,
-) -> RunFilter:
-    return RunFilter(
-        status=status,
-        reason=reason,
-        key=key,
-        session=session,
-        search=search,
-        days=days,
-        asked=asked,
-        finished=finished,
-        rescue=rescue,
-    )
+class RunQuery(RunFilter, frozen=True, kw_only=True):
+    status: FromQuery[Status | None] = None
+    reason: FromQuery[Reason | None] = None
+    key: Text = ""
+    session: Text = ""
+    search: Text = ""
+    days: Annotated[int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Started in the last N days.")] = None
+    asked: Annotated[bool, QueryParameter(description="Under observe, only an opinion would have been asked.")] = False
+    finished: Annotated[bool, QueryParameter(description="The agent finished, whatever the status.")] = False
+    rescue: Annotated[bool, QueryParameter(description="A rescue began, would have, or could not begin.")] = False
 
 
-Wanted = NamedDependency[RunFilter]
+class StepQuery(Struct, frozen=True):
+    step: Annotated[int | None, QueryParameter(ge=1, description="A step to include, in a long run.")] = None
+    first: Annotated[int | None, QueryParameter(ge=1, le=MAX_STEP, description="The first step to give.")] = None
+    last: Annotated[
+        int | None, QueryParameter(ge=1, le=MAX_STEP, description="With `first`, the last step to give.")
+    ] = None
+
+
+Wanted = NamedDependency[RunQuery]
+Steps = NamedDependency[StepQuery]
