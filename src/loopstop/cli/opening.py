@@ -2,13 +2,42 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import click
+from msgspec import Struct
 
-from loopstop.config import Config
+from loopstop.cli.options import config_option, db_option
+from loopstop.config import Config, Options, load
 from loopstop.store import Store, opened_store
 from loopstop.store.base import T
+
+
+class Source(Struct, frozen=True):
+    """The store and the configuration that `--db` and `--config` name."""
+
+    store: Store
+    settings: Config  # from the file, or else the defaults
+    config: Config | None  # the same, but None without a file: the defaults say nothing about the proxy's keys
+
+
+def pass_source(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Adds `--config` and `--db` to a command, and runs it with their `Source` as its first argument."""
+
+    @config_option
+    @db_option
+    @wraps(command)
+    def run(config: Path | None, db: str | None, **options: Any) -> None:
+        settings = load(Options(config=config, db=db))
+        with_existing_store(
+            settings,
+            lambda store: command(Source(store, settings, settings if config else None), **options),
+            "start the proxy first, or use the same --db or --config as it does",
+        )
+
+    return run
 
 
 def with_store(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:

@@ -2,22 +2,37 @@
 
 import asyncio
 import time
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
 import click
 from msgspec.structs import asdict
 
+from loopstop.analysis.judgments import MAX_STREAK, Chance, Delta
+from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.judgments import Judgments, read_judgments
+from loopstop.analysis.reports.key_names import KeyStatus
+from loopstop.analysis.reports.keys import KeySpend
 from loopstop.analysis.reports.overview import DAYS, MAX_DAYS, MAX_KEYS, Overview, read_overview
-from loopstop.cli.operations.report_tables import sections
-from loopstop.cli.operations.source import Source, with_source
-from loopstop.cli.operations.terminal import json_option, write_json
-from loopstop.cli.options import config_option, db_option
+from loopstop.analysis.reports.overview.breakers import OpenBreaker
+from loopstop.analysis.reports.overview.observed import Observed, Tally
+from loopstop.analysis.reports.runs import Run
+from loopstop.analysis.reports.tools import ToolCalls, Tools
+from loopstop.analysis.wording import REASONS, amount, count, duration, plural
+from loopstop.cli.opening import Source, pass_source
+from loopstop.cli.operations.terminal import json_option, note, paragraph, table, write_json
+
+_TOOL_COUNTS = ("Calls", "Timeouts", "Retries", "Outages", "Breakers opened", "Refused")
+# The columns that are aligned to the right.
+_NUMBERS = {
+    *("Stopped", "Would stop", "Rounds", "Tokens", "Cost", "Step", "Outages"),
+    *("Runs", "Finished anyway", "Decisions", "Finished", "Chance"),
+    *_TOOL_COUNTS,
+}
 
 
 @click.command("report")
-@config_option
-@db_option
+@pass_source
 @click.option(
     "--days",
     type=click.IntRange(1, MAX_DAYS),
@@ -26,21 +41,149 @@ from loopstop.cli.options import config_option, db_option
     help="How many days to cover, including today (UTC).",
 )
 @json_option
-def command(config: Path | None, db: str | None, days: int, as_json: bool) -> None:
+async def command(source: Source, days: int, as_json: bool) -> None:
     """Summarize runs, stops and spend.
 
     It also shows what stopping would have saved under the observe profile, and whether agents give up once they call
     their results useless. It reads the database, so the proxy need not be running.
     """
-
-    async def read(source: Source) -> tuple[Overview, Judgments]:
-        now = time.time()
-        return await asyncio.gather(
-            read_overview(source.store, source.settings, now, days, MAX_KEYS), read_judgments(source.store, now, days)
-        )
-
-    overview, judgments = with_source(config, db, read)
+    now = time.time()
+    overview, judgments = await asyncio.gather(
+        read_overview(source.store, source.settings, now, days, MAX_KEYS), read_judgments(source.store, now, days)
+    )
     if as_json:
         write_json(asdict(overview) | {"judgments": judgments})
     else:
-        click.echo("\n".join(sections(overview, judgments, days)))
+        click.echo("\n".join(_sections(overview, judgments, days)))
+
+
+def _sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[str]:
+    yield from (f"{note(each)}\n" for each in sentences.problems(overview.problems, overview.until))
+    yield paragraph(f"{plural(overview.runs, 'run')} since {overview.since} (UTC)", bold=True)
+    if overview.runs:
+        statuses = (f"{runs:,} {status.replace('_', ' ')}" for status, runs in overview.by_status.items() if runs)
+        yield paragraph(", ".join(statuses))
+    yield paragraph(f"Spent: {sentences.spent(overview.spend)}, {plural(overview.spend.rounds, 'round')}")
+    if kept_since := overview.runs_kept_since:
+        yield paragraph(f"Spend covers the whole period, but runs from before {kept_since} are past their retention.")
+    if overview.degraded_stops:  # not a warning: the store does not say whether they were missing or switched off
+        yield paragraph(f"{plural(overview.degraded_stops, 'stop')} made without embeddings")
+    for requests, gap in ((overview.unmetered, "unmetered"), (overview.unguarded, "unguarded")):
+        if requests:
+            yield paragraph(f"{plural(requests, 'request')} passed {gap}; the log has the paths", fg="yellow")
+    if rescues := " ".join(sentences.rescues(overview.rescues)):
+        yield from ("", paragraph("Rescues", bold=True), paragraph(rescues))
+    if overview.mcp.total:
+        yield _tools_table(overview.mcp)
+    if overview.observed.keys_total:
+        yield from _observed_tables(overview.observed, days)
+    if overview.runs or overview.keys or overview.open_breakers:
+        yield from _overview_tables(overview)
+        title = "Chance of finishing, by how many results in a row the agent judged useless"
+        yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
+        yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
+
+
+def _tools_table(tools: Tools) -> str:
+    title = f"Tools behind the MCP relay{_part_of(len(tools.tools), tools.total)}"
+    return _table(title, ("Tool", *_TOOL_COUNTS, "Server"), map(_tool_row, tools.tools))
+
+
+def _observed_tables(observed: Observed, days: int) -> Iterator[str]:
+    ended = "If enforced: runs that would have been ended, and what that would have saved"
+    asked = "If enforced: other runs on which an opinion would have been asked, and what they spent afterwards"
+    for title, total, by_key, option in (
+        (ended, observed.ended, [(each.key, each.ended) for each in observed.keys], "--status would_stop"),
+        (asked, observed.asked, [(each.key, each.asked) for each in observed.keys], "--asked"),
+    ):
+        rows = [_tally_row(key, tally) for key, tally in (("All keys", total), *by_key) if tally.runs]
+        yield _table(title, ("Key", "Runs", "Finished anyway", "Tokens", "Cost"), rows)
+        if rows:
+            yield paragraph(f"To list them: loopstop runs {option} --days {days} [--key NAME] [--finished]", dim=True)
+    if observed.largest:
+        headings = ("Run", "Key", "Tokens", "Cost", "Why")
+        yield _table("If enforced: the runs that spent most afterwards", headings, map(_saving_row, observed.largest))
+
+
+def _overview_tables(overview: Overview) -> Iterator[str]:
+    now = overview.until
+    stops = [(REASONS[each.reason], f"{each.stopped:,}", f"{each.would_stop:,}") for each in overview.stops]
+    yield _table("Stops by reason", ("Reason", "Stopped", "Would stop"), stops)
+    if overview.latest_stops:
+        yield _table("Latest stops", ("Run", "Key", "Step", "Why"), map(_stop_row, overview.latest_stops))
+    title = f"Spend by key{_part_of(len(overview.keys), overview.keys_total)}"
+    yield _table(title, ("Key", "Rounds", "Tokens", "Cost", "Budgets"), map(_key_row, overview.keys))
+    breakers = [_breaker_row(breaker, now) for breaker in overview.open_breakers]
+    yield _table("Open breakers", ("Tool", "Host or program", "Key", "Outages", "Probe", "In"), breakers)
+    stalled = [
+        (run.id, run.key, run.awaited_tool or "", duration((now - run.last_at).total_seconds()))
+        for run in overview.stalled_runs
+    ]
+    yield _table("Stalled runs", ("Run", "Key", "Tool", "Waiting for"), stalled)
+
+
+def _part_of(shown: int, total: int) -> str:
+    return f" ({shown} of {total:,})" if total > shown else ""
+
+
+def _tool_row(tool: ToolCalls) -> Sequence[str]:
+    counts = (tool.calls, tool.timeouts, tool.retries, tool.outages, tool.breakers_opened, tool.refusals)
+    return tool.tool, *map(count, counts), tool.server if tool.enforced else f"{tool.server} (observed)"
+
+
+def _tally_row(key: str, tally: Tally) -> Sequence[str]:
+    return key, f"{tally.runs:,}", f"{tally.finished:,}", count(tally.saving.tokens), sentences.cost(tally.saving)
+
+
+def _saving_row(run: Run) -> Sequence[str]:
+    saving = run.saving or run.spend
+    return run.id, run.key, count(saving.tokens), sentences.cost(saving), sentences.why(run)[0]
+
+
+def _stop_row(run: Run) -> Sequence[str]:
+    resumed = " It was resumed." if run.resumed_at else ""
+    followed = f" The agent went on in run {run.followed_by}." if run.followed_by else ""
+    return (
+        run.id,
+        run.key,
+        str(run.stopped_step),
+        f"{'Would stop: ' * (not run.enforced)}{run.finding}{resumed}{followed}",
+    )
+
+
+def _key_row(key: KeySpend) -> Sequence[str]:
+    name = f"{key.key} ({key.status})" if key.status in (KeyStatus.REVOKED, KeyStatus.REPLACED) else key.key
+    budgets = (f"{each.share:.0%} of {amount(each.limit, each.measure)} a {each.scope}" for each in key.budgets)
+    return name, count(key.period.rounds), count(key.period.tokens), sentences.cost(key.period), "; ".join(budgets)
+
+
+def _breaker_row(breaker: OpenBreaker, now: datetime) -> Sequence[str]:
+    probe = f"in {duration((breaker.open_until - now).total_seconds())}" if breaker.open_until > now else "due"
+    target = f"#{breaker.target}" if breaker.target else "any"
+    return breaker.tool, target, breaker.key, str(breaker.outages), probe, sentences.shared_by(breaker)
+
+
+def _streak_row(chance: Chance) -> Sequence[str]:
+    streak = f"{chance.streak}{'+' if chance.streak == MAX_STREAK else ''}"
+    return streak, f"{chance.decisions:,}", f"{chance.finished:,}", f"{chance.finished / chance.decisions:.1%}"
+
+
+def _delta(delta: Delta | None) -> str:
+    if delta is None:
+        return "There are too few such runs to tell whether agents give up once they judge every result useless."
+    if delta.low > 0:
+        meaning = "more often when nothing has helped: they act on their own judgment"
+    elif delta.high < 0:
+        meaning = "less often when nothing has helped: they judge results useless and ask again"
+    else:
+        meaning = "no more often when nothing has helped, as far as these runs can show"
+    return (
+        f"Δ = {delta.value:+.2f} (95% interval {delta.low:+.2f} to {delta.high:+.2f}; {delta.all_useless:,} against "
+        f"{plural(delta.mixed, 'decision')}; arXiv 2610.06191).\nThese agents finish {meaning}."
+    )
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    if listed := list(rows):
+        return f"\n{paragraph(title, bold=True)}\n{table(headings, listed, _NUMBERS)}"
+    return f"\n{paragraph(f'{title}: none', bold=True)}"

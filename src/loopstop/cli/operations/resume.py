@@ -1,37 +1,29 @@
 """`loopstop resume`."""
 
 import time
-from pathlib import Path
 
 import click
 
 from loopstop.analysis.reports import sentences
-from loopstop.analysis.reports.sessions import Session
-from loopstop.cli.operations.source import Source, with_source
+from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.target import find_session, id_argument
 from loopstop.cli.operations.terminal import json_option, paragraph, write_json
-from loopstop.cli.options import config_option, db_option
 from loopstop.store.controls import resume_session
 
 
 @click.command("resume")
 @id_argument
 @json_option
-@config_option
-@db_option
-def command(words: tuple[str, ...], as_json: bool, config: Path | None, db: str | None) -> None:
+@pass_source
+async def command(source: Source, words: tuple[str, ...], as_json: bool) -> None:
     """Let a session continue after `loopstop stop`, or after three stops in a row have locked it.
 
     ID is the session's name or id, or the id or dashboard link of one of its runs. Session, daily and monthly budgets
     still apply.
     """
-
-    async def resume(source: Source) -> tuple[Session, Session]:
-        before = await find_session(source, words)
-        await resume_session(source.store, before.id, time.time())
-        return before, await find_session(source, (before.id,))
-
-    before, session = with_source(config, db, resume)
+    before = await find_session(source, words)
+    await resume_session(source.store, before.id, time.time())
+    session = await find_session(source, (before.id,))
     name = sentences.session_label(session)
     if as_json:
         write_json(session)

@@ -3,18 +3,18 @@
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from pathlib import Path
+from typing import Any
 
 import click
 
 from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.overview import MAX_DAYS
-from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, RunPage, Status, list_runs
+from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, Status, list_runs
 from loopstop.analysis.reports.search import MAX_ID
 from loopstop.analysis.wording import ago, plural
+from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations import terminal
-from loopstop.cli.operations.source import Source, with_source
-from loopstop.cli.options import config_option, db_option, key_option
+from loopstop.cli.options import key_option
 from loopstop.guard.history.excerpts import clip
 from loopstop.guard.verdicts import Reason
 
@@ -26,14 +26,10 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
 
 @click.command("runs")
 @click.argument("words", metavar="[SEARCH]", nargs=-1)
-@click.option(
-    "--status",
-    type=click.Choice([each.value for each in Status], case_sensitive=False),
-    help="List only runs with this status.",
-)
+@click.option("--status", type=click.Choice(Status, case_sensitive=False), help="List only runs with this status.")
 @click.option(
     "--reason",
-    type=click.Choice([each.value for each in Reason if each], case_sensitive=False),
+    type=click.Choice([each for each in Reason if each], case_sensitive=False),
     metavar="REASON",
     help="List only runs that were stopped, or are under suspicion, for this reason, such as loop or dollars.",
 )
@@ -61,43 +57,23 @@ _HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request",
 )
 @click.option("--before", type=click.IntRange(0, MAX_ID), metavar="ID", help="List only runs older than this one.")
 @terminal.json_option
-@config_option
-@db_option
-def command(
+@pass_source
+async def command(
+    source: Source,
     words: tuple[str, ...],
-    status: str | None,
-    reason: str | None,
     key: str | None,
-    days: int | None,
-    asked: bool,
-    finished: bool,
-    rescue: bool,
     limit: int,
     before: int | None,
     as_json: bool,
-    config: Path | None,
-    db: str | None,
+    **filters: Any,
 ) -> None:
     """List runs, the newest first.
 
     SEARCH is a session's id, a run's id or its last six or more digits, or part of the name of a session, key or model,
     in any letter case.
     """
-    wanted = RunFilter(
-        status=Status(status) if status else None,
-        reason=Reason(reason) if reason else None,
-        key=key or "",
-        search=" ".join(words),
-        days=days,
-        asked=asked,
-        finished=finished,
-        rescue=rescue,
-    )
-
-    async def read(source: Source) -> RunPage:
-        return await list_runs(source.store, time.time(), wanted, before, limit, source.config)
-
-    page = with_source(config, db, read)
+    wanted = RunFilter(key=key or "", search=" ".join(words), **filters)
+    page = await list_runs(source.store, time.time(), wanted, before, limit, source.config)
     if as_json:
         terminal.write_json(page)
     elif page.runs:

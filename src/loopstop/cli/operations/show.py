@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 
 import click
 from msgspec.structs import replace
@@ -14,10 +13,9 @@ from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
 from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
 from loopstop.analysis.wording import ago, duration, plural, printable
-from loopstop.cli.operations.source import Source, with_source
+from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.target import find_run, id_argument
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
-from loopstop.cli.options import config_option, db_option
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
@@ -45,31 +43,24 @@ _COLOURS = {
 )
 @click.option(
     "--mark",
-    type=click.Choice([mark.value for mark in Mark], case_sensitive=False),
+    type=click.Choice(Mark, case_sensitive=False),
     help="Record whether the stop was right. For a wrong one, it shows the setting that would have let the run pass.",
 )
 @json_option
-@config_option
-@db_option
-def command(
-    words: tuple[str, ...], step: int | None, mark: str | None, as_json: bool, config: Path | None, db: str | None
-) -> None:
+@pass_source
+async def command(source: Source, words: tuple[str, ...], step: int | None, mark: Mark | None, as_json: bool) -> None:
     """Show a run's steps, what the guard did about them, and why it was stopped.
 
     ID is a run's id or its link in the dashboard. With a session's name or id, it shows that session's latest run.
     """
-
-    async def read(source: Source) -> Timeline:
-        run = await find_run(source, words)
-        if mark and not await mark_stop(source.store, run, Mark(mark), time.time()):
-            raise click.ClickException("that run was not stopped, so there is nothing to mark")
-        timeline = await read_timeline(source.store, time.time(), run, step, source.config)
-        if timeline is None:
-            raise click.ClickException("that run has just been deleted, being older than the retention period")
-        # The proxy's options win over its file, so only the store knows whether it enforces.
-        return replace(timeline, session=await read_session(source.store, timeline.run.session))
-
-    timeline = with_source(config, db, read)
+    run = await find_run(source, words)
+    if mark and not await mark_stop(source.store, run, mark, time.time()):
+        raise click.ClickException("that run was not stopped, so there is nothing to mark")
+    timeline = await read_timeline(source.store, time.time(), run, step, source.config)
+    if timeline is None:
+        raise click.ClickException("that run has just been deleted, being older than the retention period")
+    # The proxy's options win over its file, so only the store knows whether it enforces.
+    timeline = replace(timeline, session=await read_session(source.store, timeline.run.session))
     if as_json:
         write_json(timeline)
     else:

@@ -5,7 +5,7 @@ import click
 from loopstop.analysis.reports import search
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.wording import printable
-from loopstop.cli.operations.source import Source
+from loopstop.cli.opening import Source
 from loopstop.guard.history.excerpts import clip
 from loopstop.store.base import Store
 from loopstop.store.engines.engine import printable_name
