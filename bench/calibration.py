@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import mean
 
 from loopstop.analysis import calibration
-from loopstop.analysis.calibration import RunHealth, sample_of
 from loopstop.analysis.recording import Recording
+from loopstop.analysis.samples import transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.transcripts import Transcript, read_transcripts
 from loopstop.guard.policy import Limits, Scope
@@ -42,7 +42,7 @@ def is_stopped(recording: Recording, limits: Limits) -> bool:
 
 
 def check(recordings: Sequence[Recording], size: int, splits: int, guarantee: Guarantee) -> None:
-    samples = [sample_of(recording, RunHealth.HEALTHY) for recording in recordings]
+    samples = [transcript_sample(Transcript("", recording)).sample for recording in recordings]
     everyone = range(len(samples))
 
     @cache

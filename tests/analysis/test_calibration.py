@@ -2,10 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from loopstop.analysis import calibration
-from loopstop.analysis.calibration import RunHealth, Sample, sample_of
+from loopstop.analysis.calibration import RunHealth, Sample
 from loopstop.analysis.recording import recording_of
 from loopstop.analysis.replay import replay
+from loopstop.analysis.samples import transcript_sample
 from loopstop.analysis.tolerance import Guarantee
+from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.policy import BALANCED, Limits
 from loopstop.guard.spending.spend import Spend
 from tests.guard.scripts import conversation, prose, step
@@ -21,7 +23,7 @@ def runs(rounds, health=RunHealth.HEALTHY, judgments=""):
 def test_a_demand_is_the_least_limit_that_leaves_a_run_untouched(measure):
     messages = conversation("Read it.", [step("read", {"page": page}, prose(page)) for page in range(9)])
     recording = recording_of(messages + conversation("Thanks.", []), has_tools=True)
-    demand = getattr(sample_of(recording, RunHealth.HEALTHY).demand, measure)
+    demand = getattr(transcript_sample(Transcript("", recording)).sample.demand, measure)
 
     assert replay(recording, replace(BALANCED, run=Limits(**{measure: demand}))).stop is None
     assert replay(recording, replace(BALANCED, run=Limits(**{measure: demand - 1}))).stop is not None

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from loopstop.analysis.calibration import RunHealth
 from loopstop.analysis.samples import stored_samples
 from loopstop.cli import main
+from loopstop.config import Options, load
 from tests import saved
 from tests.past import add_run, sha256
 from tests.provider import diligent
@@ -120,8 +121,6 @@ async def test_the_marks_of_the_review_decide_what_is_healthy(store):
     for key, (columns, _) in cases.items():
         await add_run(store, key=key, **columns)
 
-    health = {
-        key: [sample.health for sample in await stored_samples(store, key, lambda *_: (0.0, 0.0))] for key in cases
-    }
+    health = {key: [sample.health for sample in await stored_samples(store, load(Options()), key)] for key in cases}
 
     assert health == {key: expected for key, (_, expected) in cases.items()}

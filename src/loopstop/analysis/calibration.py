@@ -9,11 +9,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from loopstop.analysis.limit_values import rounded_up
-from loopstop.analysis.recording import RecordedTurn, Recording
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.guard.history.steps import Judgment
-from loopstop.guard.signals.useless import judgment_of
-from loopstop.guard.spending.budgets import MAX_GAP, to_go_on
 from loopstop.guard.spending.spend import Spend
 
 # The usual rule of thumb is a percentile plus a margin. It is shown for comparison.
@@ -63,41 +60,6 @@ class Streak(Struct, frozen=True):
     length: int
     recoveries: int
     longest: int  # the most useless results in a row that a tool has recovered from
-
-
-class Demand:
-    """Works out, turn by turn, the lowest run limits that would leave a conversation untouched."""
-
-    def __init__(self, *, has_tools: bool) -> None:
-        self.most = Spend()
-        self.judgments: list[str] = []  # of each run
-        self._has_tools, self._spent = has_tools, Spend()
-        self._last: RecordedTurn | None = None
-        self._last_seconds = 0.0
-
-    def add(self, turn: RecordedTurn) -> Spend:
-        """Returns what the turn spent, with the wait before it."""
-        if self._last is None or turn.starts_run_after(self._last):
-            self._spent, self._last_seconds, gap = Spend(), 0.0, 0.0
-            self.judgments.append("")
-        else:
-            gap = min(max(turn.asked_at - self._last.answered_at, 0.0), MAX_GAP)
-            self.judgments[-1] += judgment_of(turn.answer)
-        estimate = turn.estimate(
-            has_tools=self._has_tools, has_work=self._spent.rounds > 0, step_seconds=self._last_seconds
-        )
-        spend = turn.spend + Spend(seconds=gap)
-        before, self._spent = self._spent + Spend(seconds=gap), self._spent + spend
-        self.most = largest([self.most, before + to_go_on(estimate), self._spent])
-        self._last, self._last_seconds = turn, spend.seconds
-        return spend
-
-
-def sample_of(recording: Recording, health: RunHealth) -> Sample:
-    """The runs of one conversation are not independent, so they make one sample, which needs what the largest does."""
-    demand = Demand(has_tools=recording.has_tools)
-    spent = sum(map(demand.add, recording.turns), Spend())
-    return Sample(health, spent, demand.most, tuple(demand.judgments))
 
 
 def largest(spends: Iterable[Spend]) -> Spend:

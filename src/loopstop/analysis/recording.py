@@ -1,10 +1,14 @@
 """A saved conversation, as the series of requests that made it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from loopstop.config import Config
+from loopstop.engine.billing.prices import cache_saving, cost_of, rate_of, target_of, token_prices
 from loopstop.frameworks import marked
 from loopstop.guard.history.conversation import steps_of
 from loopstop.guard.history.steps import Answer, Message, Role, Step, Task
@@ -31,6 +35,15 @@ _UNPRICED = Charge()
 def as_reported(model: str, usage: Usage) -> Charge:
     """A `Pricing` without a price list: only a cost that the file reports is known."""
     return Charge(usage.money)
+
+
+def at_current_prices(config: Config, model: str, usage: Usage) -> Charge:
+    """What the usage would cost today: by the configuration, or by the price list that is installed."""
+    look_up = partial(rate_of, config, target_of(config.upstream))
+    rate = look_up(model, usage.service)
+    # As in the proxy, the cost that a provider reports wins.
+    money = cost_of(usage, rate, look_up)[0] if rate and usage.money is None else usage.money
+    return Charge(money, *token_prices(rate, usage.input), cache_saving(rate))
 
 
 class RecordedExchange(Struct):
@@ -143,8 +156,7 @@ def _charge_of(exchange: RecordedExchange, pricing: Pricing) -> Charge:
     own, *others = (pricing(exchange.model, usage) for usage in exchange.usages)
     if own.money is None or not others:
         return own
-    money = own.money + sum(other.money or 0 for other in others)
-    return Charge(money, own.input_price, own.output_price, own.cache_saving)
+    return replace(own, money=own.money + sum(other.money or 0 for other in others))
 
 
 def _tokens(message: Message) -> int:

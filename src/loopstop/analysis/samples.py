@@ -2,17 +2,20 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.calibration import Demand, RunHealth, Sample, largest
+from loopstop.analysis.calibration import RunHealth, Sample, largest
+from loopstop.analysis.recording import RecordedTurn
 from loopstop.analysis.repeats import Repeats
-from loopstop.analysis.reports.search import of_key_named
+from loopstop.analysis.reports.search import of_key
 from loopstop.analysis.transcripts import Origin, Transcript
 from loopstop.config import Config
+from loopstop.engine.billing.prices import rate_of, target_of, token_prices
+from loopstop.guard.signals.useless import judgment_of
 from loopstop.guard.spending.budgets import MAX_GAP, CostEstimate, to_go_on
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import BUDGET_REASONS
@@ -29,18 +32,17 @@ _RUNS = """SELECT r.stopped_at, r.reason, r.review, r.enforced, r.judgments, r.m
     WHERE r.tokens > 0 AND (r.finished = 1 OR r.tool_calls = 0 OR r.stopped_at IS NOT NULL OR r.last_at < ?)"""
 
 
-async def stored_samples(
-    store: Store, key_name: str | None, prices: Callable[[str, int], tuple[float, float]], config: Config | None = None
-) -> list[Sample]:
-    """Every run, or those of one key. `prices` takes a model's name and a prompt's size."""
-    of_key, arguments = ("1 = 1", ()) if key_name is None else await of_key_named(store, config, key_name)
-    rows = await store.read(f"{_RUNS} AND {of_key}", time.time() - MAX_GAP, *arguments)
+async def stored_samples(store: Store, config: Config, key: str | None) -> list[Sample]:
+    """Every run, or those of the key with this name."""
+    wanted, arguments = ("1 = 1", ()) if key is None else await of_key(store, config, key, by_hash=False)
+    rows = await store.read(f"{_RUNS} AND {wanted}", time.time() - MAX_GAP, *arguments)
     samples = []
     for stopped_at, reason, review, enforced, judgments, model, tokens, seconds, *columns in rows:
         spent = Spend(*columns)
         health = RunHealth.HEALTHY if stopped_at is None else _health_of_stopped(reason, review, bool(enforced))
+        prices = token_prices(rate_of(config, target_of(config.upstream), model), tokens)
         # The store keeps what each request cost, not what was expected of it, so assume the run's largest.
-        estimate = CostEstimate(tokens, None, *prices(model, tokens), growth=tokens, step_seconds=seconds)
+        estimate = CostEstimate(tokens, None, *prices, growth=tokens, step_seconds=seconds)
         before_last = replace(spent, rounds=spent.rounds - 1)
         samples.append(Sample(health, spent, before_last + to_go_on(estimate), (judgments,)))
     return samples
@@ -63,9 +65,40 @@ class TranscriptSample(Struct, frozen=True):
     money: "array[int]"
 
 
+class _Demand:
+    """Works out, turn by turn, the lowest run limits that would leave a conversation untouched."""
+
+    def __init__(self, *, has_tools: bool) -> None:
+        self.most = Spend()
+        self.judgments: list[str] = []  # of each run
+        self._has_tools, self._spent = has_tools, Spend()
+        self._last: RecordedTurn | None = None
+        self._last_seconds = 0.0
+
+    def add(self, turn: RecordedTurn) -> Spend:
+        """Returns what the turn spent, with the wait before it."""
+        if self._last is None or turn.starts_run_after(self._last):
+            self._spent, self._last_seconds, gap = Spend(), 0.0, 0.0
+            self.judgments.append("")
+        else:
+            gap = min(max(turn.asked_at - self._last.answered_at, 0.0), MAX_GAP)
+            self.judgments[-1] += judgment_of(turn.answer)
+        estimate = turn.estimate(
+            has_tools=self._has_tools, has_work=self._spent.rounds > 0, step_seconds=self._last_seconds
+        )
+        spend = turn.spend + Spend(seconds=gap)
+        before, self._spent = self._spent + Spend(seconds=gap), self._spent + spend
+        self.most = largest([self.most, before + to_go_on(estimate), self._spent])
+        self._last, self._last_seconds = turn, spend.seconds
+        return spend
+
+
 def transcript_sample(transcript: Transcript) -> TranscriptSample:
-    """A transcript is healthy unless its `outcome` says otherwise, or the proxy ended it."""
-    demand, spent, unknown, ending = Demand(has_tools=transcript.recording.has_tools), Spend(), set(), None
+    """A transcript is healthy unless its `outcome` says otherwise, or the proxy ended it.
+
+    Its runs are not independent, so they make one sample, which needs what the largest does.
+    """
+    demand, spent, unknown, ending = _Demand(has_tools=transcript.recording.has_tools), Spend(), set(), None
     keys, tokens, money = array("q"), array("q"), array("q")
     for turn in transcript.recording.turns:
         spent += demand.add(turn)

@@ -45,14 +45,9 @@ def sessions_named(name: str, *, in_part: bool = False) -> Condition:
     return " OR ".join(["LOWER(COALESCE(folded, name)) LIKE LOWER(?) ESCAPE '!'"] * len(patterns)), tuple(patterns)
 
 
-async def of_key(store: Store, config: Config | None, key: str) -> Condition:
-    """The runs of the key that has this name, or once had it, or whose SHA-256 starts with this."""
-    return await _of_keys(store, config, key, lambda name: name == key)
-
-
-async def of_key_named(store: Store, config: Config | None, key: str) -> Condition:
-    """The runs of the key that has this name, or once had it."""
-    return await _of_keys(store, config, "", lambda name: name == key)
+async def of_key(store: Store, config: Config | None, key: str, *, by_hash: bool = True) -> Condition:
+    """The runs of the key that has this name, or once had it, or (`by_hash`) whose SHA-256 starts with this."""
+    return await _of_keys(store, config, key if by_hash else "", lambda name: name == key)
 
 
 async def matching(store: Store, config: Config | None, text: str) -> Condition:

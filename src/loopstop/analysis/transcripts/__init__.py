@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from msgspec import Struct
+
 from loopstop.analysis.recording import Pricing, as_reported
 from loopstop.analysis.transcripts import atif, claude_code, codex, plain
 from loopstop.analysis.transcripts.base import Origin, Transcript, UnreadablePart
@@ -34,15 +36,14 @@ HEAD_SIZE = 16 * 2**20
 SessionReader = Callable[[SessionLines, Pricing], Iterator[Transcript]]
 
 
-class SessionFile:
+class SessionFile(Struct, frozen=True):
     """An open file that a coding agent wrote. It makes sense only as a whole."""
 
-    def __init__(self, reader: SessionReader, lines: SessionLines) -> None:
-        self._reader, self._lines = reader, lines
+    reader: SessionReader
+    lines: SessionLines
 
-    def transcripts(self, pricing: Pricing) -> Iterator[Transcript | UnreadablePart]:
-        yield from self._reader(self._lines, pricing)
-        yield from self._lines.problems()
+
+Part = SessionFile | Value | UnreadablePart
 
 
 def read_transcripts(
@@ -53,7 +54,7 @@ def read_transcripts(
         yield from transcripts_in(part, pricing)
 
 
-def parts_of(path: Path, advance: Callable[[int], None]) -> Iterator[SessionFile | Value | UnreadablePart]:
+def parts_of(path: Path, advance: Callable[[int], None]) -> Iterator[Part]:
     """The parts of a file that can be read apart from each other."""
     try:
         with lines_in(path, advance) as lines:
@@ -66,13 +67,12 @@ def parts_of(path: Path, advance: Callable[[int], None]) -> Iterator[SessionFile
         yield problem_of(path, error)
 
 
-def transcripts_in(
-    part: SessionFile | Value | UnreadablePart, pricing: Pricing
-) -> Iterator[Transcript | UnreadablePart]:
+def transcripts_in(part: Part, pricing: Pricing) -> Iterator[Transcript | UnreadablePart]:
     if isinstance(part, UnreadablePart):
         yield part
     elif isinstance(part, SessionFile):
-        yield from part.transcripts(pricing)
+        yield from part.reader(part.lines, pricing)
+        yield from part.lines.problems()
     elif atif.is_trajectory(fields := fields_of(part.json)):
         yield from atif.read(part, pricing)
     else:

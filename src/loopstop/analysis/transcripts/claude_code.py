@@ -18,8 +18,7 @@ from loopstop.analysis.transcripts.base import Origin, Transcript
 from loopstop.analysis.transcripts.files import SESSION_ID
 from loopstop.analysis.transcripts.lineage import UNIQUE_ID, Lineage, session_recording
 from loopstop.analysis.transcripts.values import SessionLines
-from loopstop.dialects import codec
-from loopstop.dialects.codec import ABSENT, Json, fields_of, mapping, string
+from loopstop.dialects.codec import ABSENT, Json, fields_of, mapping, object_of, string, value_of
 from loopstop.dialects.content import text_of
 from loopstop.dialects.messages.history import answer_of, message_of
 from loopstop.dialects.usage import anthropic_usage
@@ -49,25 +48,13 @@ class _Line(Struct, rename="camel", gc=False):
     attachment: Raw = ABSENT
 
 
-class _Answer(Struct, gc=False):
-    id: Any = None
-    model: Any = None
-    content: Any = None
-    usage: Any = None
-
-
-class _Attachment(Struct, gc=False):
-    type: Any = None
-    prompt: Any = None
-
-
-_LINE, _ANSWER, _ATTACHMENT = Decoder(_Line), Decoder(_Answer), Decoder(_Attachment)
+_LINE = Decoder(_Line)
 
 
 def is_line(fields: Json) -> bool:
     if "type" not in fields:
         return False
-    has_message = codec.value_of(fields["type"]) in _SPEAKERS and "role" in fields_of(fields.get("message", ABSENT))
+    has_message = value_of(fields["type"]) in _SPEAKERS and "role" in fields_of(fields.get("message", ABSENT))
     # A log of requests may have a type and a session too.
     has_session = "sessionId" in fields and not plain.is_line(fields)
     return has_message or has_session or not fields.keys().isdisjoint(("parentUuid", "leafUuid", "isSnapshotUpdate"))
@@ -123,29 +110,30 @@ class _Agent(Lineage):
 
     def add(self, line: _Line) -> None:
         if line.type == "assistant":
-            self._add_answer(line, codec.read(_ANSWER, line.message) or _Answer())
+            self._add_answer(line, object_of(line.message))
         elif line.type == "user":
             self._add_message(line)
         elif line.type == "attachment":
-            attachment = codec.read(_ATTACHMENT, line.attachment) or _Attachment()
-            if attachment.type == "queued_command":  # typed, or reported by a task, while the agent was at work
-                self.add_injected(text_of(attachment.prompt), line.timestamp)
+            attachment = object_of(line.attachment)
+            if attachment.get("type") == "queued_command":  # typed, or reported by a task, while the agent was at work
+                self.add_injected(text_of(attachment.get("prompt")), line.timestamp)
         self.latest.add(line.uuid or "")
 
-    def _add_answer(self, line: _Line, message: _Answer) -> None:
-        if message.model == _OWN_MODEL or message.content is None:
+    def _add_answer(self, line: _Line, message: Json) -> None:
+        given_id, model, content = message.get("id"), message.get("model"), message.get("content")
+        if model == _OWN_MODEL or content is None:
             return
-        exchange, ids = self.current, (message.id, line.request_id)
+        exchange, ids = self.current, (given_id, line.request_id)
         # A call's result may come before the answer's next block.
-        if not exchange or self.is_at_start or ids != self._answer or not (message.id or len(exchange.messages) == 1):
-            exchange, self._answer = self.begin_answer(string(message.model)), ids
-            id_ = string(message.id)
+        if not exchange or self.is_at_start or ids != self._answer or not (given_id or len(exchange.messages) == 1):
+            exchange, self._answer = self.begin_answer(string(model)), ids
+            id_ = string(given_id)
             exchange.key = (
                 digest(id_) if len(id_) >= UNIQUE_ID else digest(id_, line.uuid or "", string(line.timestamp))
             )
             self.latest.clear()
-        self.extend_answer(answer_of(message.content), line.timestamp)
-        usage = anthropic_usage(mapping(message.usage))
+        self.extend_answer(answer_of(content), line.timestamp)
+        usage = anthropic_usage(mapping(message.get("usage")))
         if usage and all(usage.tokens >= earlier.tokens for earlier in exchange.usages):
             exchange.usages = [usage]
 

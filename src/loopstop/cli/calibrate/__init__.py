@@ -1,13 +1,11 @@
 """`loopstop calibrate`. `budget` does the work."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import click
 
 from loopstop.cli.options import PATH, config_option, db_option, key_option
-from loopstop.config import Options
 from loopstop.config.schema import LIMITS
 
 
@@ -21,24 +19,13 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
     return share
 
 
+_share_option = partial(click.option, metavar="SHARE", callback=_share, show_default=True)
+
+
 @click.command("calibrate")
 @click.argument("paths", nargs=-1, type=PATH)
-@click.option(
-    "--risk",
-    default="1%",
-    metavar="SHARE",
-    callback=_share,
-    show_default=True,
-    help="The largest share of healthy runs that the limits may stop.",
-)
-@click.option(
-    "--confidence",
-    default="95%",
-    metavar="SHARE",
-    callback=_share,
-    show_default=True,
-    help="The statistical confidence with which --risk must hold.",
-)
+@_share_option("--risk", default="1%", help="The largest share of healthy runs that the limits may stop.")
+@_share_option("--confidence", default="95%", help="The statistical confidence with which --risk must hold.")
 @click.option(
     "--limit",
     "wanted",
@@ -49,9 +36,7 @@ def _share(_context: click.Context, _parameter: click.Parameter, text: str) -> f
 @key_option("Use only the stored runs of this key, and print the limits for it.")
 @config_option
 @db_option
-def command(
-    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, **flags: Any
-) -> None:
+def command(**options: Any) -> None:
     """Work out per-run limits that few of your healthy runs would reach, and print them as TOML.
 
     It uses the runs in the database, or the saved sessions in PATHS (any that `loopstop replay` can read). If there are
@@ -59,4 +44,4 @@ def command(
     """
     from loopstop.cli.calibrate.budget import print_budget
 
-    print_budget(paths, risk, confidence, wanted, key, Options(**flags))
+    print_budget(**options)

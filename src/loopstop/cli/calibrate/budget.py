@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,7 +16,6 @@ from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars, plural
 from loopstop.cli.opening import with_existing_store
 from loopstop.cli.reading import Transcripts
-from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.config import Config, Options, load
 from loopstop.config.spelling import LIMIT_SETTINGS
 from loopstop.config.tables import dotted
@@ -23,9 +23,9 @@ from loopstop.guard.spending.spend import DOLLAR
 
 
 def print_budget(
-    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, options: Options
+    paths: Sequence[Path], risk: float, confidence: float, wanted: Sequence[str], key: str | None, **flags: Any
 ) -> None:
-    settings, guarantee = load(options), Guarantee(risk, confidence)
+    settings, guarantee = load(Options(**flags)), Guarantee(risk, confidence)
     transcripts = Transcripts(paths, settings, transcript_sample)
     samples = independent_samples(transcripts) if paths else _from_store(settings, key)
     measures = _measures(samples, wanted)
@@ -59,10 +59,8 @@ def print_budget(
 
 
 def _from_store(config: Config, key: str | None) -> list[Sample]:
-    prices = RecordedPrices(config).token_prices
-    return with_existing_store(
-        config, lambda store: stored_samples(store, key, prices, config), "name one with --db, or give transcripts"
-    )
+    advice = "name one with --db, or give transcripts"
+    return with_existing_store(config, lambda store: stored_samples(store, config, key), advice)
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:

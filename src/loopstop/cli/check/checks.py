@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Literal
+from typing import Any, Literal
 
 import aiohttp
 import click
@@ -14,7 +14,7 @@ from loopstop.config import Config, Options, Upstream, load
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.config.providers import ANTHROPIC
 from loopstop.config.spelling import policy_as_toml
-from loopstop.config.tables import dotted
+from loopstop.config.tables import SettingPath, dotted
 from loopstop.config.values import suggestion
 from loopstop.embeddings.embedder import Embedder
 from loopstop.engine.billing.prices import is_provider, published_rate, rate_of, target_of
@@ -37,12 +37,12 @@ class CheckResult(Struct, frozen=True):
     text: str
 
 
-def run_checks(options: Options, key: str | None, offline: bool) -> None:
-    settings = load(options, provider_keys=True)
+def run_checks(key: str | None, offline: bool, **flags: Any) -> None:
+    settings = load(Options(**flags), provider_keys=True)
     stored, issued = asyncio.run(_store(settings))
     policy = _policy_text(settings, key, issued or [])
     results = [
-        CheckResult("ok", "configuration", str(options.config or "no file; the defaults apply")),
+        CheckResult("ok", "configuration", str(flags["config"] or "no file; the defaults apply")),
         *_ineffective_settings(settings, issued),
         stored,
         *([] if offline else asyncio.run(_upstreams(settings))),
@@ -72,25 +72,19 @@ def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Ite
     in_use = {key.name for key in issued or () if key.revoked_at is None}
     for name, key in config.keys.items():
         if issued is not None and key.sha256 is None and name not in in_use:
-            yield CheckResult(
-                "warning",
-                dotted(("keys", name)),
-                "applies to no key: add its sha256, or create it with `loopstop keys create`",
+            yield _warning(
+                ("keys", name), "applies to no key: add its sha256, or create it with `loopstop keys create`"
             )
         if key.sha256 == sha256_of(""):
-            yield CheckResult(
-                "warning",
-                dotted(("keys", name)),
-                "has the hash of an empty key; compute its sha256 again from the real key",
-            )
+            yield _warning(("keys", name), "has the hash of an empty key; compute its sha256 again from the real key")
     for name, upstream in config.upstreams.items():
         if upstream.provider and not is_provider(upstream.provider):
-            yield CheckResult("warning", dotted(("upstreams", name)), f'no prices are known for "{upstream.provider}"')
+            yield _warning(("upstreams", name), f'no prices are known for "{upstream.provider}"')
     yield from _unused_keys(config, issued or [])
     yield from _unpriced_rescues(config)
     for model, price in config.prices:
         if price.same_as and published_rate(price.same_as.lower()) is None:
-            yield CheckResult("warning", dotted(("prices", model)), f'no price is known for "{price.same_as}"')
+            yield _warning(("prices", model), f'no price is known for "{price.same_as}"')
 
 
 def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResult]:
@@ -100,7 +94,7 @@ def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResul
     for name, upstream in config.upstreams.items():
         if upstream.holds_key and name not in named and upstream not in (config.upstream, config.anthropic_upstream):
             text = f"has a key, but requests go to {config.upstream.host} without it; to use it there, set url here"
-            yield CheckResult("warning", dotted(("upstreams", name)), text)
+            yield _warning(("upstreams", name), text)
 
 
 def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
@@ -114,7 +108,11 @@ def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
                 reported.add((model, policy.needs_price))
                 effect = "no rescue will begin" if policy.needs_price else "its steps count as $0"
                 text = f'no price is known for "{model}", so {effect}; add it under [prices]'
-                yield CheckResult("warning", dotted((*place, "rescue")), text)
+                yield _warning((*place, "rescue"), text)
+
+
+def _warning(setting: SettingPath, text: str) -> CheckResult:
+    return CheckResult("warning", dotted(setting), text)
 
 
 async def _store(config: Config) -> tuple[CheckResult, list[IssuedKey] | None]:

@@ -1,6 +1,5 @@
 """`loopstop mcp`. `process` does the work."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -20,7 +19,7 @@ from loopstop.config import values
 @db_option
 @profile_option
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(arguments: Sequence[str], timeout: float | None, **flags: Any) -> None:
+def command(**options: Any) -> None:
     """Run a stdio MCP server, and add timeouts, retries and circuit breakers to its tool calls.
 
     In your agent's MCP settings, put `loopstop mcp --` in front of the server's command.
@@ -28,4 +27,4 @@ def command(arguments: Sequence[str], timeout: float | None, **flags: Any) -> No
     """
     from loopstop.cli.mcp.process import run_server
 
-    run_server(arguments, timeout, flags)
+    run_server(**options)

@@ -6,7 +6,7 @@ import logging
 import os
 import selectors
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from loopstop.store import StoreError, check_sqlite_version
 from loopstop.telemetry.log import configure_logging, flush_log
 
 
-def run_server(arguments: Sequence[str], timeout: float | None, flags: Mapping[str, Any]) -> None:
+def run_server(arguments: Sequence[str], timeout: float | None, **flags: Any) -> None:
     _open_standard_streams()
     configure_logging(logging.WARNING, sys.stderr or io.StringIO())
     overrides = {"policy": {"tools": {"*": {"timeout": f"{timeout:f}s"}}}} if timeout else {}

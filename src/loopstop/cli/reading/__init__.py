@@ -1,11 +1,12 @@
 """Reads files and folders of transcripts for a command, with a progress bar and a line for each problem.
 
-`workers` has the processes that share the work, and `pricing` says what the recorded usage cost.
+`workers` has the processes that share the work.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -14,10 +15,10 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from loopstop.analysis.recording import at_current_prices
 from loopstop.analysis.transcripts import Transcript, UnreadablePart
 from loopstop.analysis.transcripts.files import File, files_in
 from loopstop.analysis.wording import plural, printable
-from loopstop.cli.reading.pricing import RecordedPrices
 from loopstop.cli.reading.workers import Job, ReaderPool
 from loopstop.config import Config
 
@@ -30,7 +31,7 @@ class Transcripts(Generic[T]):
     """Yields what `work` makes of each transcript, in the order of the files. `work` may run in another process."""
 
     def __init__(self, paths: Sequence[Path], config: Config, work: Callable[[Transcript], T]) -> None:
-        self._paths, self._job = paths, Job(work, RecordedPrices(config))
+        self._paths, self._job = paths, Job(work, partial(at_current_prices, config))
         self._console = Console(stderr=True, soft_wrap=True)
         self._problems = 0
 

@@ -3,13 +3,11 @@
 The output is written by `summary`, by `rows` for --json, and by `explanation` for --explain.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import click
 
 from loopstop.cli.options import PATH, config_option, key_option, profile_option
-from loopstop.config import Options
 
 
 @click.command("replay")
@@ -27,16 +25,7 @@ from loopstop.config import Options
     help="Replay asks no model whether a run is stuck. Assume that it would always give this answer.",
 )
 @click.option("--no-embeddings", is_flag=True, help="Do not use the embedding model, which finds reworded repeats.")
-def command(
-    paths: Sequence[Path],
-    explain: str | None,
-    as_json: bool,
-    config: Path | None,
-    profile: str | None,
-    key: str | None,
-    opinion: str,
-    no_embeddings: bool,
-) -> None:
+def command(**options: Any) -> None:
     """Show where and why the guard would have acted on saved sessions, and what that would have saved.
 
     PATHS are files or folders, such as ~/.claude/projects or ~/.codex/sessions. It reads Claude Code's sessions,
@@ -45,12 +34,4 @@ def command(
     """
     from loopstop.cli.replay.playing import replay
 
-    replay(
-        paths,
-        Options(config=config, profile=profile),
-        key=key,
-        opinion=opinion,
-        explain=explain,
-        as_json=as_json,
-        no_embeddings=no_embeddings,
-    )
+    replay(**options)

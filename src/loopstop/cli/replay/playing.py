@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import click
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from loopstop.analysis.transcripts import Transcript
 from loopstop.cli.reading import Transcripts
 from loopstop.cli.replay.embedding import LocalEmbedding
 from loopstop.cli.replay.explanation import explanation
-from loopstop.cli.replay.rows import row_of
+from loopstop.cli.replay.rows import json_line
 from loopstop.cli.replay.summary import run_lines, summary
 from loopstop.config import Config, Options, load
 from loopstop.config.values import suggestion
@@ -34,15 +33,15 @@ class _Played(Struct, frozen=True):
 
 def replay(
     paths: Sequence[Path],
-    options: Options,
-    *,
+    config: Path | None,
+    profile: str | None,
     key: str | None,
     opinion: str,
     explain: str | None,
     as_json: bool,
     no_embeddings: bool,
 ) -> None:
-    settings = load(options)
+    settings = load(Options(config=config, profile=profile))
     policy, assumed = _policy_of(settings, key), _OPINIONS[opinion]
     embed = None if no_embeddings or settings.embedder.backend == "off" else LocalEmbedding(settings.embedder)
     # JSON has one play only.
@@ -50,7 +49,7 @@ def replay(
     transcripts, savings, lines, problem, has_any = Transcripts(paths, settings, play), Savings(), [], "", False
     for played in filter(None, transcripts):
         share, problem, has_any = savings.add(played.outcome), problem or played.embedding_problem, True
-        lines += [msgspec.json.encode(row_of(played.outcome, share)).decode()] if as_json else played.steps
+        lines += [json_line(played.outcome, share)] if as_json else played.steps
     if not has_any:
         missing = "no transcript" if explain is None else f'no transcript with the id "{explain}"'
         raise click.ClickException(f"there is {missing} in {', '.join(map(str, paths))}")

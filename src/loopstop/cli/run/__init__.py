@@ -1,7 +1,6 @@
 """`loopstop run`. `guarding` does the work."""
 
-from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -29,7 +28,7 @@ from loopstop.cli.options import config_option, db_option, profile_option, upstr
     "--log", type=click.File("a", "utf-8", lazy=False), metavar="FILE", help="Append the proxy's log to this file."
 )
 @click.argument("arguments", metavar="-- COMMAND", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: Any) -> None:
+def command(**options: Any) -> None:
     """Run COMMAND with its requests to OpenAI and Anthropic going through a temporary Loopstop proxy.
 
     For example: loopstop run --dollars 5 -- claude
@@ -41,4 +40,4 @@ def command(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: A
     """
     from loopstop.cli.run.guarding import run_guarded
 
-    run_guarded(arguments, log, grace, flags)
+    run_guarded(**options)

@@ -38,7 +38,7 @@ _READERS: dict[str, values.Reader[Any]] = {
 }
 
 
-def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, flags: Mapping[str, Any]) -> None:
+def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: Any) -> None:
     # The terminal belongs to the command, so the proxy logs to a file or not at all.
     configure_logging(logging.INFO if log else logging.CRITICAL + 1, log)
     given = {name: text for name, text in flags.items() if name in _READERS and text is not None}
