@@ -8,10 +8,15 @@ from msgspec.structs import replace
 
 from loopstop.dialects import codec
 from loopstop.dialects.base import Amendments, Choice, Request, Tool
-from loopstop.dialects.codec import Json, elements_of, object_of
+from loopstop.dialects.codec import ABSENT, Json, elements_of, mapping, object_of, value_of
 from loopstop.dialects.content import Inserted
-from loopstop.dialects.switching import untuned
 from loopstop.guard.history.steps import Role
+
+# The settings that are tied to one model, and have to go if another model rejects them.
+_TUNING = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias logprobs
+    top_logprobs seed prediction verbosity reasoning reasoning_effort thinking enable_thinking thinking_budget
+    context_management prompt_cache_retention"""
+_NESTED_TUNING = {"text": "verbosity", "output_config": "effort"}
 
 
 class AmendableRequest(Request):
@@ -23,7 +28,7 @@ class AmendableRequest(Request):
             return self._written.amend(self._as_written(amendments), provider)
         changes = self._changes(amendments, provider) | self._tool_changes(amendments)
         if amendments.untuned:
-            changes |= untuned(codec.fields_of(self._readable))
+            changes |= _untuned(codec.fields_of(self._readable))
         if amendments.model:
             changes["model"] = amendments.model
         if amendments.aside:
@@ -107,3 +112,12 @@ class AmendableRequest(Request):
         fields = codec.fields_of(self._readable) | changes
         body = codec.encode({name: value for name, value in fields.items() if value is not None})
         return body if self._readable is self.body else codec.restore_surrogates(body)
+
+
+def _untuned(fields: Json) -> Json:
+    """The changes that take the tuning out of a request with these fields."""
+    changes: Json = {name: None for name in _TUNING.split() if name in fields}
+    for name, inner in _NESTED_TUNING.items():
+        if inner in (settings := mapping(value_of(fields.get(name, ABSENT)))):
+            changes[name] = {key: value for key, value in settings.items() if key != inner} or None
+    return changes

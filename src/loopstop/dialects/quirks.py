@@ -1,4 +1,4 @@
-"""Where providers of Chat Completions differ in what they accept. One row each, with its reason."""
+"""Where providers differ in what they accept: a row for each quirk of Chat Completions, and what errors reveal."""
 
 import re
 from enum import Enum, auto
@@ -48,6 +48,8 @@ _RULES = (
 )
 _USUAL = Quirks()
 MAX_NAME = 200  # the cache must not keep whatever a client sends as a model's name
+MIN_LIMIT = 1024  # tokens; no model has a lower limit on its output
+_NUMBER = re.compile(rb"(?<![\w.-])\d{4,7}(?![\w-])")
 
 
 def quirks_of(host: str, model: str) -> Quirks:
@@ -66,3 +68,10 @@ def _look_up(host: str, model: str) -> Quirks:
 def rejects_usage_option(status: int, body: bytes) -> bool:
     """Whether this error is the provider's refusal of `stream_options`."""
     return status in REJECTED and (b"stream_options" in body or b"include_usage" in body)
+
+
+def output_limit_in(error: bytes, asked: int | None) -> int | None:
+    """The model's own limit, if this error is about ours. Providers name it, as in "128000 > 64000"."""
+    if asked is None or not re.search(rb"max_\w*tokens", error):
+        return None
+    return max((number for number in map(int, _NUMBER.findall(error)) if MIN_LIMIT <= number < asked), default=None)

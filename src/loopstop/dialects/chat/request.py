@@ -32,7 +32,7 @@ from loopstop.dialects.quirks import Quirks, quirks_of
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
-_UNAMENDED = Amendments()
+_UNAMENDED, _ONLY_USAGE = Amendments(), Amendments(ask_usage=True)
 _MAX_CHOICES = 128  # OpenAI's limit
 _REASONING_CONTENT = re.compile(rb'"reasoning_content"\s*:\s*"')
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
@@ -73,6 +73,8 @@ class ChatRequest(AmendableRequest):
         return None if format_ is ABSENT else schema_of(object_of(format_))
 
     def amend(self, amendments: Amendments, provider: str) -> bytes:
+        if amendments == _ONLY_USAGE and (changes := self._usage_changes(quirks_of(provider, self.model))):
+            return self._rewritten(changes)
         return self.body if amendments == _UNAMENDED else super().amend(amendments, provider)
 
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
@@ -102,9 +104,11 @@ class ChatRequest(AmendableRequest):
         changes = self._history_changes(amendments, quirks) | self._limit_changes(amendments.max_output, quirks)
         if amendments.untuned or (amendments.model and quirks != quirks_of(provider, self.model)):
             changes |= self._limit_moved(amendments.max_output, quirks)
-        if amendments.ask_usage and self.lacks_usage and quirks.takes_usage_option:
-            changes["stream_options"] = self._stream_options | {"include_usage": True}
-        return changes
+        return changes | self._usage_changes(quirks) if amendments.ask_usage else changes
+
+    def _usage_changes(self, quirks: Quirks) -> Json:
+        may_ask = self.lacks_usage and quirks.takes_usage_option
+        return {"stream_options": self._stream_options | {"include_usage": True}} if may_ask else {}
 
     def _aside_changes(self) -> Json:
         return dict.fromkeys(_NOT_ASIDE)

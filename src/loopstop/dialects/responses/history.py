@@ -1,25 +1,27 @@
-"""A Responses input: how its items make messages, and how notices and scrubbing change them."""
+"""A Responses input: how its items make messages, and how notices, scrubbing and detours change them."""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct
 
-from loopstop.dialects.codec import ABSENT, Json, fields_of, object_of, string, value_of
+from loopstop.dialects.base import Detour, Route
+from loopstop.dialects.codec import ABSENT, Json, encode, fields_of, object_of, string, value_of
 from loopstop.dialects.content import Inserted, with_texts
-from loopstop.dialects.ids import has_ending, is_made_up
+from loopstop.dialects.ids import ENDED, LOST, has_ending, is_made_up
 from loopstop.dialects.responses.items import (
     CALLS,
     RESULTS,
     SUMMARIES,
     answer_of,
     call_id_of,
+    is_call,
     kind_of,
     plain_items,
     result_of,
     runs_on_server,
     user_item,
 )
-from loopstop.guard.history.steps import Answer, Role
+from loopstop.guard.history.steps import Answer, Call, Role
 
 TRIGGER, MORE_TOOLS = "compaction_trigger", "additional_tools"
 
@@ -32,6 +34,23 @@ _ROLES_BY_TYPE: dict[str | None, Role] = {
     "agent_message": Role.USER,  # from another agent of the same team
 }
 _EITHER_SIDE = frozenset({"shell_call", "shell_call_output", "tool_search_output"})
+
+_BLANK_IMAGE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+)
+# The store keeps no text, so a result is stored as a placeholder. These types do not accept a plain string.
+_PLACEHOLDERS: dict[str, Json] = {
+    "computer_call_output": {"output": {"type": "computer_screenshot", "image_url": _BLANK_IMAGE}},
+    "shell_call_output": {"output": [{"stdout": "", "stderr": LOST, "outcome": {"type": "exit", "exit_code": 1}}]},
+    "tool_search_output": {"tools": []},
+    "mcp_approval_response": {},
+}
+_KEPT_FIELDS = ("type", "id", "call_id", "approval_request_id", "approve", "status", "execution")
+
+# For an id of the proxy's own whose detour is no longer known.
+_NO_HISTORY = {"role": "assistant", "content": f"{ENDED} The conversation before it is no longer available."}
+FORGOTTEN = Route("", [Raw(encode(_NO_HISTORY))])
 
 
 class Head(Struct, gc=False):
@@ -128,3 +147,19 @@ def _without_id(item: Json) -> Json:
 def as_text(result: Json) -> Json:
     """A result whose call the provider does not know."""
     return user_item(result_of(result).text or "(no output)")
+
+
+def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:
+    """Continues from an answer that the provider does not hold."""
+    whole = [*missed, *plain_items(answer)]
+    items = [object_of(raw) for raw in missed]
+    calls = {call_id_of(item) for item in items if is_call(item)}
+    awaited = [item for item in items if kind_of(item) in RESULTS and call_id_of(item) not in calls]
+    bare = Answer(calls=tuple(Call(call.id, call.tool, "{}") for call in answer.calls))
+    lasting = [*map(_placeholder, awaited), *plain_items(bare)]
+    return Detour.after(previous, whole, lasting)
+
+
+def _placeholder(result: Json) -> Json:
+    kept = {field: result[field] for field in _KEPT_FIELDS if field in result}
+    return kept | _PLACEHOLDERS.get(kind_of(result), {"output": LOST})

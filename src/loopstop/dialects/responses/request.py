@@ -25,12 +25,13 @@ from loopstop.dialects.base import (
 )
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
-from loopstop.dialects.responses.detour import FORGOTTEN, detour_of
 from loopstop.dialects.responses.history import (
+    FORGOTTEN,
     MORE_TOOLS,
     TRIGGER,
     Head,
     as_text,
+    detour_of,
     grouped,
     scrubbed,
     with_notices,

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Amendments, Request
-from loopstop.dialects.switching import output_limit_in
+from loopstop.dialects.quirks import output_limit_in
 from loopstop.engine.billing.prices import Rate, cache_saving, token_prices
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context
