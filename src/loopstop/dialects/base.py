@@ -320,10 +320,6 @@ class Dialect(Struct, frozen=True, kw_only=True):
     keep_alive: bytes  # for a stream whose first event has passed...
     first_keep_alive: bytes  # ...and for one that has had none
 
-    @property
-    def stream_type(self) -> bytes:
-        return self.framing.content_type
-
     def read(self, path: str, body: bytes) -> Request:
         """Raises `UnreadableError` or `TooDeepError`."""
         return self.request_type(self, path, body)

@@ -24,9 +24,7 @@ class Breakers:
 
     def __init__(self) -> None:
         self.current: FIFOCache[Key, Breaker] = FIFOCache(MAX_BREAKERS)
-        self.last_waits: FIFOCache[Key, int] = FIFOCache(
-            MAX_BREAKERS
-        )  # the latest call in which the tool gave up waiting
+        self.last_waits: FIFOCache[Key, int] = FIFOCache(MAX_BREAKERS)  # the latest call whose own wait ran out
 
     def change(self, key: Key, change: Change, on_open: Callable[[], None]) -> None:
         if self._apply(key, change):

@@ -38,9 +38,7 @@ class ToolRelay:
         self._tokens: dict[Id | None, PendingCall] = {}  # by progress token
         self._timed_out: FIFOCache[Id, None] = FIFOCache(MAX_REMEMBERED)  # ids whose late answers are dropped
         self._timed_out_tokens: FIFOCache[Id | None, None] = FIFOCache(MAX_REMEMBERED)  # likewise for progress
-        self._unanswered: FIFOCache[Id, str] = FIFOCache(
-            MAX_REMEMBERED
-        )  # the method of each request that the client sent
+        self._unanswered: FIFOCache[Id, str] = FIFOCache(MAX_REMEMBERED)  # the client's requests, with their methods
 
     def from_client(self, parsed: Iterable[RpcMessage], channel: Channel) -> list[RpcMessage]:
         """Returns what goes on to the server."""

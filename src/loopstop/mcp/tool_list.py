@@ -16,9 +16,7 @@ ASK_SECONDS = 2.0  # how long a failed call waits for the list
 
 class ToolList:
     def __init__(self) -> None:
-        self._tools: FIFOCache[str, tuple[bool, float]] = FIFOCache(
-            MAX_TOOLS
-        )  # whether it is safe, and when that was said
+        self._tools: FIFOCache[str, tuple[bool, float]] = FIFOCache(MAX_TOOLS)  # whether it is safe, and as of when
         self._asking = asyncio.Lock()  # of many calls that fail together, one asks
         self._asked: dict[Id, asyncio.Future[RpcMessage]] = {}
 

@@ -1,8 +1,8 @@
-"""Takes each request of an agent: checks its key, and hands it to the engine or passes it through."""
+"""Takes each request of an agent: checks its key, and hands it to the engine as a conversation or `unguarded`."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
@@ -13,32 +13,30 @@ from loopstop import frameworks
 from loopstop.config import ConfigSource
 from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
-from loopstop.dialects.metered.paths import PathKind, fetched_response, path_kind_of
+from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.bill import MAX_NAME_LENGTH
 from loopstop.engine.cancellation import CancelScope, CancelScopes, wait_until
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, Problem, problem_of
-from loopstop.engine.metered import Metered, relay_fetch, relay_metered
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import begin
 from loopstop.engine.turn import Turn
+from loopstop.proxy import unguarded
 from loopstop.proxy.http import bodies
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
-from loopstop.proxy.http.response import JSON, ClientResponse
+from loopstop.proxy.http.response import JSON, ClientResponse, stream_headers
 from loopstop.proxy.http.source import HttpSource
-from loopstop.proxy.http.upstream import Body, UpstreamClient
+from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing import keys
-from loopstop.proxy.routing.mcp_clients import refuse_mcp_message, refuse_mcp_request
+from loopstop.proxy.routing.mcp_clients import refuse_mcp_request
 from loopstop.proxy.routing.router import Router
 from loopstop.store import Store
-from loopstop.telemetry.log import log_gap
 
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 LARGE_BODY = 2**20  # bytes
 
 _NAMED = re.compile(r"/s/([^/]+)(/.*)", re.DOTALL)
-_FREE = (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
 
 log = structlog.get_logger()
 
@@ -72,7 +70,7 @@ class Gateway:
                 config, method, path, scope["query_string"].decode("latin-1"), headers
             )
             kind = PathKind.CONVERSATION if posted else path_kind_of(method, meant)
-            is_upload = (kind in _FREE or kind is PathKind.UNKNOWN) and not caller.issued and _is_upload(headers)
+            is_upload = not (posted or caller.issued) and unguarded.is_upload(kind, headers)
             sent, plain = (b"", b"") if is_upload else await body.read(headers)
             if caller.issued:
                 await self._ownership.check(caller.key, method, meant, plain)
@@ -86,10 +84,10 @@ class Gateway:
                 if delivery.own and delivery.status >= 300:
                     response.fail(delivery.status)
                 elif delivery.own:
-                    response.replace_body(_stream_type(posted) if delivery.is_stream else JSON)
+                    response.replace_body(stream_headers(posted.framing.content_type) if delivery.is_stream else JSON)
                 rest = delivery.body
             else:
-                relayed = await _relay_unguarded(context, source, response, kind, body.chunks() if is_upload else sent)
+                relayed = await unguarded.relay(context, source, response, kind, body.chunks() if is_upload else sent)
                 if relayed.problem:
                     await _refuse(response, dialect, relayed.problem)
                     return
@@ -131,17 +129,6 @@ def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) 
     return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
 
 
-def _stream_type(dialect: Dialect) -> list[tuple[bytes, bytes]]:
-    return [(b"content-type", dialect.stream_type), (b"cache-control", b"no-cache")]
-
-
-def _is_upload(headers: Mapping[str, str]) -> bool:
-    """Whether there is a body that is no JSON, or that could be too large to read."""
-    size = int(headers.get("content-length", 0))
-    is_json = "json" in headers.get("content-type", "").lower()
-    return "transfer-encoding" in headers or size > (bodies.MAX_BYTES if is_json else 0)
-
-
 async def _begin(context: Context, dialect: Dialect, body: bytes) -> Turn | None:
     """None for a request that cannot be guarded."""
     try:
@@ -160,44 +147,6 @@ async def _begin(context: Context, dialect: Dialect, body: bytes) -> Turn | None
         log.exception("the guard failed on a request, which is relayed unguarded")
         return None
     return turn
-
-
-async def _relay_unguarded(
-    context: Context, source: HttpSource, response: ClientResponse, kind: PathKind, body: Body
-) -> Metered:
-    refuse_mcp_message(source.plain)
-    pass_unread = partial(_pass_unread, source, response, context.cancel_scope, body)
-    if kind in _FREE:  # it passes whatever has been spent or stopped
-        with context.cancel_scope:
-            await pass_unread()
-        return Metered(b"", None)
-    if isinstance(body, bytes) and (fetched := fetched_response(source.method, context.path)):
-        return await relay_fetch(context, source.plain, fetched)
-    relayed = await relay_metered(context, kind, source.plain if isinstance(body, bytes) else pass_unread)
-    if relayed.gap:
-        log_gap(*relayed.gap, source.method, context.path[:MAX_NAME_LENGTH])
-    return relayed
-
-
-async def _pass_unread(source: HttpSource, response: ClientResponse, cancel_scope: CancelScope, body: Body) -> None:
-    """Stream both ways, whatever the size. The response is left to be ended."""
-
-    async def upload(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        async for chunk in chunks:
-            cancel_scope.moved()
-            yield chunk
-
-    body = body if isinstance(body, bytes) else upload(body)
-    reply = response.reply = await source.client.send(
-        source.method, source.destination, source.raw_headers, body, readable=False
-    )
-    try:
-        await response.begin(as_it_is=True)
-        while data := await reply.read():
-            cancel_scope.moved()
-            await response.write(data)
-    finally:
-        reply.close()
 
 
 async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem) -> None:

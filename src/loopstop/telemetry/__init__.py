@@ -4,27 +4,43 @@ None of them is given a key or the text of a conversation, and none can fail a r
 `health` says what is degraded, `stalls` finds stalled runs, and `urls` has the proxy's own addresses.
 """
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
 
 from loopstop.config import ConfigSource
+from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import Alert, Record
+from loopstop.store import Store
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.log import log_alert, log_decision
 
+FAILED_OPINIONS = 3  # in a row, after which opinions count as failing
+FORGET_AFTER = 3600.0  # seconds: opinions are rare, so the one that would show a recovery may never come
+
 
 class Telemetry:
-    def __init__(self, source: ConfigSource, health: Callable[[], Health]) -> None:
+    def __init__(self, source: ConfigSource, store: Store, embedder_status: Callable[[], str]) -> None:
         # `loopstop mcp` needs only the log, and would take twice as long to start with these two.
         from loopstop.telemetry.metrics import Metrics
         from loopstop.telemetry.webhook import Webhook
 
-        self.metrics = Metrics(health)
+        self._store, self._embedder_status = store, embedder_status
+        self._failed_opinions, self._failed_at = 0, 0.0
+        self.metrics = Metrics(self.health)
         self._webhook = Webhook(source, self.metrics.count_delivery)
 
+    def health(self) -> Health:
+        is_failing = self._failed_opinions >= FAILED_OPINIONS and time.monotonic() - self._failed_at < FORGET_AFTER
+        return Health(self._embedder_status(), self._store.problem, is_failing)
+
     def publish(self, record: Record) -> None:
+        if record.opinion is Opinion.FAILED:
+            self._failed_opinions, self._failed_at = self._failed_opinions + 1, time.monotonic()
+        elif record.opinion in (Opinion.STUCK, Opinion.WORKING):
+            self._failed_opinions = 0
         try:
             self.metrics.count_decision(record)
             log_decision(record)

@@ -1,15 +1,15 @@
 """One request of a client: the fetches that it takes, and the writing of its response."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 
 from loopstop.guard.policy import Policy
-from loopstop.mcp.http.fetch import Fetch
+from loopstop.mcp.http.fetch import Fetch, SendRequest
 from loopstop.mcp.http.outbox import McpSession, Outbox
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import LISTEN, Id, RpcMessage, cancellation, joined, parse
-from loopstop.proxy.http.response import EVENT_STREAM, ClientResponse
+from loopstop.proxy.http.response import ClientResponse, stream_headers
 
 RESUME_WITHIN = 60.0  # seconds for which a call is kept for a client that has lost its stream
 
@@ -38,9 +38,9 @@ class Exchange(Outbox):
         passed = self.session.relay.from_client(parsed, self)
         ids = [message.id for message in passed if message.method and message.id is not None]
         if (body := joined(plain, parsed, passed)) is plain:
-            self._fetches.add(Fetch(self, self._fetch_ended, partial(self.upstream.pass_on, method, sent), ids))
+            self._fetch(partial(self.upstream.pass_on, method, sent), ids)
         elif body:
-            self._fetches.add(Fetch(self, self._fetch_ended, partial(self.upstream.post, body, ""), ids))
+            self._fetch(partial(self.upstream.post, body, ""), ids)
 
     async def respond(self, response: ClientResponse) -> bytes:
         """Write until no call and no reply of the server is left. Returns the end of the body."""
@@ -67,7 +67,7 @@ class Exchange(Outbox):
         if request.is_call:
             self.error_reply = None
         post = partial(self.upstream.post, request.data, request.method)
-        self._fetches.add(Fetch(self, self._fetch_ended, post, [request.id], is_hidden=not request.is_call))
+        self._fetch(post, [request.id], is_hidden=not request.is_call)
 
     def cancel(self, request: RpcMessage, reason: str) -> None:
         self.drop(request.id)
@@ -83,6 +83,9 @@ class Exchange(Outbox):
     def call_ended(self) -> None:
         self._changed.set()
 
+    def _fetch(self, send: SendRequest, ids: Sequence[Id], *, is_hidden: bool = False, resumes: bytes = b"") -> None:
+        self._fetches.add(Fetch(self, self._fetch_ended, send, ids, is_hidden=is_hidden, resumes=resumes))
+
     def _fetch_ended(self, fetch: Fetch) -> None:
         self._fetches.discard(fetch)
         self._changed.set()
@@ -96,13 +99,11 @@ class Exchange(Outbox):
         self._event_ids, interrupted._event_ids = interrupted._event_ids, []
         self.session.resumable.update(dict.fromkeys(self._event_ids, self))
         interrupted._close_fetches()
-        self.begin_stream(EVENT_STREAM)
+        self.begin_stream(stream_headers())
         for call in self.calls:
             call.channel = self
         if ids := [call.sent.id for call in self.calls if call.sent.id is not None]:
-            self._fetches.add(
-                Fetch(self, self._fetch_ended, partial(self.upstream.pass_on, "GET", b""), ids, resumes=last_event_id)
-            )
+            self._fetch(partial(self.upstream.pass_on, "GET", b""), ids, resumes=last_event_id)
         self.upstream = interrupted.upstream  # a retry needs the headers of the call
 
     def _close_fetches(self) -> None:

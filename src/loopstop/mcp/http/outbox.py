@@ -9,12 +9,13 @@ from codecs import BOM_UTF8
 
 from msgspec import Struct
 
+from loopstop.dialects.sse import data_of
 from loopstop.guard.policy import Policy
 from loopstop.mcp.calls import Channel
 from loopstop.mcp.http.upstream import McpUpstream
 from loopstop.mcp.messages import RpcMessage
 from loopstop.mcp.relay import ToolRelay
-from loopstop.proxy.http.response import EVENT_STREAM, JSON, ClientResponse
+from loopstop.proxy.http.response import JSON, ClientResponse, stream_headers
 from loopstop.proxy.http.upstream import Headers
 
 MAX_EVENT_IDS = 100  # of one stream, from which a client can resume with its call still followed
@@ -93,7 +94,7 @@ class Outbox(Channel):
             await self._written.wait()
 
     def _take_stream(self, response: ClientResponse) -> bytes:
-        self.begin_stream(EVENT_STREAM)
+        self.begin_stream(stream_headers())
         response.headers = self._stream_headers or ()
         data = b"".join([*self._events, *(with_data(b"event: message", each) for each in self._responses)])
         self._events, self._responses = [], []
@@ -108,11 +109,5 @@ def with_data(event: bytes, data: bytes) -> bytes:
 
 def fields_of(event: bytes) -> dict[bytes, bytes]:
     """An event's `data`, `id`, `retry` and so on."""
-    fields, data = {}, []
-    for line in event.removeprefix(BOM_UTF8).splitlines():
-        name, _, value = line.partition(b":")
-        if name == b"data":
-            data.append(value)
-        else:
-            fields[name] = value.removeprefix(b" ")
-    return fields | {b"data": b"\n".join(data)}
+    lines = (line.partition(b":") for line in event.removeprefix(BOM_UTF8).splitlines())
+    return {name: value.removeprefix(b" ") for name, _, value in lines} | {b"data": data_of(event)}

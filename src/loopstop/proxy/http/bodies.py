@@ -7,6 +7,8 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 
+from msgspec import Struct
+
 from loopstop.dialects.zstd import ZstdError, ZstdFile
 from loopstop.engine.cancellation import CancelScope
 from loopstop.engine.errors import DeniedError
@@ -41,12 +43,11 @@ class ClientLeftError(Exception):
     """The client went away before it had sent its whole request."""
 
 
-class HeldBytes:
+class HeldBytes(Struct):
     """How many bytes of bodies the process holds."""
 
-    def __init__(self) -> None:
-        self.total = 0
-        self.large = 0
+    total: int = 0
+    large: int = 0
 
 
 class RequestBody:
@@ -57,16 +58,11 @@ class RequestBody:
         self._cancel_scope = cancel_scope
         self._held = held
         self._size = 0
+        self._is_whole = False
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        while True:
-            event = await self._receive()
-            if event["type"] != "http.request":
-                raise ClientLeftError
-            yield event["body"]
-            if not event["more_body"]:
-                self._cancel_scope.listen(self._receive)
-                return
+        while not self._is_whole:
+            yield await self._next_chunk()
 
     async def read(self, headers: Mapping[str, str]) -> tuple[bytes, bytes]:
         """The body as it was sent, and decompressed. If its encoding is unknown or damaged, the two are the same."""
@@ -76,8 +72,8 @@ class RequestBody:
         self.close()
         buffer = io.BytesIO()
         with self._cancel_scope:
-            async for chunk in self.chunks():
-                self._cancel_scope.moved()
+            while not self._is_whole:
+                chunk = await self._next_chunk()
                 self._hold(buffer.tell() + len(chunk))
                 buffer.write(chunk)
         sent = buffer.getvalue()
@@ -95,6 +91,16 @@ class RequestBody:
 
     def close(self) -> None:
         self._resize(0)
+
+    async def _next_chunk(self) -> bytes:
+        event = await self._receive()
+        if event["type"] != "http.request":
+            raise ClientLeftError
+        self._cancel_scope.moved()
+        if not event["more_body"]:
+            self._is_whole = True
+            self._cancel_scope.listen(self._receive)
+        return event["body"]
 
     def _hold(self, sent: int, plain: int = 0) -> None:
         if max(sent, plain) > MAX_BYTES:

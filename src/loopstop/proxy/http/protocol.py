@@ -1,4 +1,4 @@
-"""Declines offers to upgrade a connection, before uvicorn reads them, and drops requests that never end.
+"""Stands between a client's socket and uvicorn: declines offers to upgrade, and drops requests that never end.
 
 Java's client and `curl --http2` offer `Upgrade: h2c` on ordinary POSTs. With httptools, uvicorn delivers such a
 request without its body. With h11 it does not, but every request takes a fifth more CPU.
@@ -7,13 +7,12 @@ request without its body. With h11 it does not, but every request takes a fifth 
 import asyncio
 import re
 import time
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from loopstop.config import ConfigSource
-from loopstop.proxy.http.transport import HeadJoiningTransport
 
 MAX_HEAD = 2**20  # bytes
 GRACE = 1.0  # seconds in which the app can answer a stalled upload with an error, before its connection is closed
@@ -42,7 +41,7 @@ class NoUpgradeProtocol(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
         self.transports.add(transport)
-        self._uvicorn.connection_made(HeadJoiningTransport(transport))
+        self._uvicorn.connection_made(cast(asyncio.Transport, _HeadJoiningTransport(transport)))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transports.discard(self._transport)
@@ -115,3 +114,37 @@ class NoUpgradeProtocol(asyncio.Protocol):
         plain = _CONNECTION_HEADER.sub(connection, held[len(before) :]) + rest
         self._held, self._parser = before + plain, httptools.HttpRequestParser(self)
         return b"POST / HTTP/1.1" + plain
+
+
+class _HeadJoiningTransport:
+    """Sends a response's head together with the start of its body, which saves a packet and a system call.
+
+    uvicorn writes a head at once. This keeps it until the next write, or until the event loop's next turn.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            head, self._head = self._head, b""
+            self._transport.writelines((head, data))
+        elif data[:12] == b"HTTP/1.1 200":
+            self._head = bytes(data)
+            self._call_soon(self._flush)
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        head, self._head = self._head, b""
+        if head and not self._transport.is_closing():
+            self._transport.write(head)

@@ -12,7 +12,10 @@ from loopstop.proxy.http.upstream import Headers
 
 KEEP_ALIVE_SECONDS = 5.0
 JSON = ((b"content-type", b"application/json"),)
-EVENT_STREAM = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"))
+
+
+def stream_headers(content_type: bytes = b"text/event-stream") -> Headers:
+    return (b"content-type", content_type), (b"cache-control", b"no-cache")
 
 
 class ClientResponse:

@@ -20,7 +20,6 @@ from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
 from loopstop.proxy.server.warm_up import WarmUp
 from loopstop.store import Store, opened_store
 from loopstop.telemetry import Telemetry
-from loopstop.telemetry.health import Health, OpinionHealth
 
 
 class Handler(Protocol):
@@ -51,13 +50,7 @@ async def running_app(
     async with opened_store(config.db) as store, AsyncExitStack() as stack:
         embedder = Embedder(config.embedder)
         stack.callback(embedder.close)
-
-        opinions = OpinionHealth()
-
-        def health() -> Health:
-            return Health(embedder.status, store.problem, opinions.is_failing)
-
-        telemetry = Telemetry(source, health)
+        telemetry = Telemetry(source, store, lambda: embedder.status)
         stack.push_async_callback(telemetry.close)
         upstream = UpstreamClient()
         stack.push_async_callback(upstream.close)
@@ -67,12 +60,11 @@ async def running_app(
             stack.push_async_callback(_cancel, asyncio.create_task(job))
 
         def publish(record: Record) -> None:
-            opinions.add(record.opinion)
             telemetry.publish(record)
             if on_record:
                 on_record(record)
 
-        operator_routes = OperatorRoutes(source, store, telemetry, health)
+        operator_routes = OperatorRoutes(source, store, telemetry)
         engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget)
         gateway = Gateway(source, engine, store, upstream)
         tools = mcp(source, store, upstream) if mcp else gateway

@@ -1,7 +1,6 @@
 """The operator's side of the port: /healthz, /metrics and the dashboard."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -13,7 +12,6 @@ from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.store import Store, StoreError
 from loopstop.store.tools import tool_events
 from loopstop.telemetry import Telemetry
-from loopstop.telemetry.health import Health
 from loopstop.telemetry.metrics import CONTENT_TYPE
 from loopstop.telemetry.urls import ROOT
 
@@ -24,8 +22,8 @@ SCRAPE_READ_SECONDS = 1.0  # for which a scrape waits for the store
 class OperatorRoutes:
     """Litestar is large and slow to import, so the dashboard is built at its first request. Probes do without it."""
 
-    def __init__(self, source: ConfigSource, store: Store, telemetry: Telemetry, health: Callable[[], Health]) -> None:
-        self._source, self._store, self._telemetry, self._health = source, store, telemetry, health
+    def __init__(self, source: ConfigSource, store: Store, telemetry: Telemetry) -> None:
+        self._source, self._store, self._telemetry = source, store, telemetry
         self._dashboard: App | None = None
         self._building = asyncio.Lock()
         try:
@@ -41,14 +39,14 @@ class OperatorRoutes:
         elif scope["method"] not in ("GET", "HEAD"):
             await _respond(send, 405, "text/plain", b"Use GET.\n")
         elif scope["path"] == "/healthz":
-            await _respond(send, 200, "application/json", msgspec.json.encode(self._health().summary()))
+            await _respond(send, 200, "application/json", msgspec.json.encode(self._telemetry.health().summary()))
         else:
             await _respond(send, 200, CONTENT_TYPE, await self._metrics())
 
     def _build_dashboard(self) -> App:
         from loopstop.dashboard.app import create_app
 
-        return create_app(self._source, self._store, self._health)
+        return create_app(self._source, self._store, self._telemetry.health)
 
     async def _metrics(self) -> bytes:
         """While the store is down, a scrape gets the counts of MCP events that were last read."""

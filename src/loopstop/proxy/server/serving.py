@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.engine.billing.command_budget import CommandBudget
+from loopstop.engine.cancellation import wait_until
 from loopstop.guard.records import Record
 from loopstop.proxy.http.asgi import App
 from loopstop.proxy.http.protocol import NoUpgradeProtocol
@@ -158,9 +159,6 @@ async def _accepting(
 
 
 async def _flush(transports: set[asyncio.Transport]) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(FLUSH_SECONDS):
-            while transports:
-                await asyncio.sleep(0.005)
+    await wait_until(lambda: not transports, FLUSH_SECONDS)
     for transport in list(transports):
         transport.abort()
