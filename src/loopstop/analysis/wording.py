@@ -19,6 +19,7 @@ REASONS = {
     Reason.TOKENS: "Token budget",
     Reason.DOLLARS: "Dollar budget",
     Reason.TIME: "Time budget",
+    Reason.PLAN_RESERVE: "Plan reserve",
     Reason.OPERATOR: "Operator",
 }
 

@@ -50,6 +50,7 @@ POLICY: dict[str, Shape] = {
     **{scope.value: LIMITS for scope in POLICY_SCOPES},
     "needs_price": flag,
     "tell_budget": flag,
+    "plan_reserve": or_none(values.percent),
     "contract": choice("when_needed", "always"),
     "on_stop": choice("answer", "error"),
     "terminal_tool": or_none(text),

@@ -108,6 +108,15 @@ def dollars(value: object) -> int:
     return money_of(number)
 
 
+def percent(value: object) -> float:
+    """It must have its sign, since 0.5 could mean half or a two-hundredth."""
+    written = value.strip() if isinstance(value, str) else ""
+    number = _amount(written[:-1], {"": 1}) if written.endswith("%") else None
+    if number is None or number >= 100:
+        raise ValueError('expected a share below 100%, such as "10%"')
+    return float(number)
+
+
 def multipliers(value: object) -> dict[str, Decimal]:
     if isinstance(value, Mapping):
         numbers = {name: _amount(written, {"": 1, "x": 1}) or Decimal() for name, written in value.items()}

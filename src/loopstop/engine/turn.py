@@ -14,6 +14,7 @@ from loopstop.engine.bill import Bill
 from loopstop.engine.cache import CachedLineage
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError, InterruptError
+from loopstop.engine.subscription import Subscription
 from loopstop.guard import commands
 from loopstop.guard.commands import Answered, Ask, Ending, Failed, GetOpinion, Interrupted, Judge
 from loopstop.guard.guard import Guard
@@ -62,6 +63,7 @@ class Turn:
         self._has_saved = False  # its notices, before they went upstream
         self._wait: int | None = None  # once the client is kept waiting: a digest that is the same for a retry
         self._added_seconds = 0.0
+        self._subscription: Subscription | None = None
 
     async def begin(
         self, request: IncomingRequest, matcher: Matcher, after: tuple[Match | None, StoredSession | None] | None = None
@@ -74,6 +76,8 @@ class Turn:
             linked = linker.after(*after) if after else await linker.link(links.Stored(tx) if tx else engine.lineages)
             guard, position = Guard(bill.payer.policy, linked), linked.position
             payer = replace(bill.payer, session=position.session, run=position.run, gap=position.gap)
+            if request.account is not None:
+                self._subscription = await Subscription.load(tx, payer.key, linked)
             alone = linked.is_claim or position.run.id == bill.id
             allowance = await bill.weigh(tx, payer, guard.estimate, alone=alone)
             may_have_breakers = position.session.has_breakers or not position.session.last_at
@@ -91,7 +95,9 @@ class Turn:
         responder.changes = Changes(positions, linked.request.traits.had_finish, before.scrub, before.switch)
         responder.faults = guard.faults
         responder.start(linked, cached)
-        self._commands = guard.run(cached.recalled, allowance, cached.breakers if self._from_memory else known_breakers)
+        known_breakers = cached.breakers if self._from_memory else known_breakers
+        plan = self._subscription.plan if self._subscription else None
+        self._commands = guard.run(cached.recalled, allowance, known_breakers, plan)
         position = guard.position  # the evidence may have moved the request to another run
         bill.payer = replace(bill.payer, session=position.session, run=position.run, gap=position.gap)
         bill.prompt = guard.estimate.prompt
@@ -203,6 +209,8 @@ class Turn:
 
     async def _write(self, outcome: Outcome, tx: Transaction) -> Sequence[Alert]:
         alerts = await turns.save(tx, outcome, replacing=self._has_saved)
+        if self._subscription:
+            alerts = [*alerts, *await self._subscription.save(tx, outcome)]
         is_answered = outcome.delivery.answer is not None
         if outcome.parent and self._linked.is_claim and (self._from_memory or not is_answered):
             await links.set_continued(tx, outcome.parent, self._linked.matcher.identity if is_answered else GIVEN_BACK)

@@ -29,6 +29,10 @@ SUBAGENT_HEADERS = (
     ("x-parent-session-id", "x-session-id"),  # opencode
 )
 
+# How Claude Code and Codex mark what a stop hook said, and the news that work in the background has ended.
+STOP_HOOK_OPENING = "Stop hook feedback:"
+AUTOMATIC_ENDINGS = ("</hook_prompt>", "</task-notification>", "</subagent_notification>")
+
 # How Claude Code begins the last message of a side request that keeps the agent's tools.
 SIDE_PROMPTS = (
     "CRITICAL: Respond with TEXT ONLY",  # compaction
@@ -79,9 +83,22 @@ def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:
         return True
     if "x-claude-code-session-id" not in headers:
         return False
-    latest = (request.message(index) for index in reversed(range(len(request))))
-    text = next((message.text for message in latest if message.role is not Role.SYSTEM), "")
+    text = _last_text(request)
     return any(text.startswith(prompt) or f"\n{prompt}" in text for prompt in SIDE_PROMPTS)
+
+
+def is_automatic(request: Request, is_first_try: bool) -> bool:
+    """Whether the client wrote the last message itself, to send its agent back to work.
+
+    A message that got no answer stays in the history, and what the person types next is joined to it.
+    """
+    text = _last_text(request).strip()
+    return text.endswith(AUTOMATIC_ENDINGS) or (is_first_try and text.startswith(STOP_HOOK_OPENING))
+
+
+def _last_text(request: Request) -> str:
+    latest = (request.message(index) for index in reversed(range(len(request))))
+    return next((message.text for message in latest if message.role is not Role.SYSTEM), "")
 
 
 def is_codex(headers: Mapping[str, str]) -> bool:

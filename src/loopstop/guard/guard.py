@@ -25,12 +25,14 @@ from loopstop.guard.lineage.linking import Linked
 from loopstop.guard.lineage.position import locate
 from loopstop.guard.lineage.stored import Bridge, Continuation, TurnState
 from loopstop.guard.observe import observed
+from loopstop.guard.plan_reserve import PlanReserve
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion, Outcome, StepAssessment
 from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import Action, Shown
 from loopstop.guard.rescue import Rescue, RescueEnd, RescueModel, RescueState
 from loopstop.guard.spending.budgets import Allowance, CostEstimate
+from loopstop.guard.spending.windows import PlanState
 from loopstop.guard.steering import Again, Steering
 from loopstop.guard.tools.breaker import Breaker
 from loopstop.guard.verdicts import Reason, State, Verdict
@@ -70,7 +72,10 @@ class Guard:
         self._has_given_up: bool | None = None  # see `commands.BeginWait`
         self.estimate = self._estimate()
 
-    def run(self, recalled: Recalled, allowance: Allowance, breakers: Mapping[int, Breaker]) -> Commands:
+    def run(
+        self, recalled: Recalled, allowance: Allowance, breakers: Mapping[int, Breaker], plan: PlanState | None = None
+    ) -> Commands:
+        """`plan` is given for a subscription."""
         evidence, run = recalled.evidence, self.position.run.id
         if evidence and not self.position.fresh:
             self._weigh_message(evidence)
@@ -90,6 +95,8 @@ class Guard:
         may_rescue = (policy.rescue.model or self.rescues.is_active) and not position.side
         rescue = Rescue(self.rescues, policy.rescue.steps, self._request.rescue_model) if may_rescue else None
         self.steering = Steering(policy, evidence, position.run_state, traits, rescue)
+        percent = policy.plan_reserve
+        self.plan_reserve = PlanReserve(percent, self.linked, position, plan) if plan and percent else None
         decisions = self._decisions(allowance, is_other_run=position.run.id != run)
         return decisions if policy.enforce else observed(decisions, self.steering)
 
@@ -211,7 +218,7 @@ class Guard:
     def _round(self, allowance: Allowance) -> Generator[Command, Any, Ending | Again]:
         """Ask upstream once, unless the run is stopped, and decide about what comes back."""
         steering, run = self.steering, self.position.run.id
-        verdicts = [self.position.verdict]
+        verdicts = [self.position.verdict, self.plan_reserve.verdict() if self.plan_reserve else None]
         for breaker in self._breakers.values():
             verdicts.append(breaker.verdict(self._now, run, self.policy))
         ask = steering.decide(allowance, [*filter(None, verdicts)])

@@ -30,10 +30,12 @@ from loopstop.guard.progress.assessments import StepAssessment
 from loopstop.guard.records import ENDINGS, Action, Failure, Record, RescueRecord
 from loopstop.guard.signals.useless import judgment_of
 from loopstop.guard.spending.spend import NOTHING, Spend, Usage
+from loopstop.guard.spending.windows import PlanState, Window
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.notices import Notice
 from loopstop.guard.wording.partial import runs_named_in
 
+_NO_PLAN = PlanState()
 _TOOL_FAILURES = {CallOutcome.FAILURE: Failure.TOOL_FAILURE, CallOutcome.OUTAGE: Failure.TOOL_OUTAGE}
 
 
@@ -60,6 +62,7 @@ class Delivery(Struct, frozen=True, kw_only=True):
     owed: bool = False  # a background response that is still under way
     finished: bool = False
     failure: Failure = Failure.NONE
+    windows: tuple[Window, ...] = ()  # of a subscription, as the provider's latest response reported them
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -75,6 +78,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     handles: Sequence[int]
     found_task: tuple[int, int | None] | None  # see `Bridges.found_task`
     awaited: tuple[str, float] | None  # a tool with a timeout, and when its result is due
+    allowed_windows: Sequence[Window]  # see `PlanReserve.allowed_for_subagents`
     recalled: Recalled
     is_sought: bool  # a request that lacks the answer may continue it
     has_ended: bool  # the guard ended the run, or turned the request away
@@ -145,6 +149,7 @@ def outcome_of(
         handles=handles + keys,
         found_task=linked.bridges.found_task,
         awaited=_awaited(guard, delivery, now) if guard.policy.tools else None,
+        allowed_windows=guard.plan_reserve.allowed_for_subagents(delivery.windows) if guard.plan_reserve else (),
         recalled=Recalled(None if guard.faults else evidence, evidence.task, guard.recent),
         is_sought=bool(keys or delivery.handles),
         has_ended=has_ended,
@@ -247,6 +252,7 @@ def _state(
         switch=changes.switch,
         user=guard.linked.matcher.user_digest,
         text_ends=ends_of(answer.text),
+        plan=guard.plan_reserve.state_after(delivery.windows) if guard.plan_reserve else _NO_PLAN,
         was_summarised=before.was_summarised or bool(previous and previous.bridge is Bridge.SUMMARY),
     )
 

@@ -112,6 +112,7 @@ class Policy(Struct, frozen=True):
     needs_price: bool = False  # the operator set a dollar budget, so a model without a price is refused
     written_limits: frozenset[LimitName] = frozenset()  # those of `run` that a setting or the profile has set
     tell_budget: bool = False
+    plan_reserve: float | None = None  # percent of each of a subscription's windows
     contract: Literal["when_needed", "always"] = "when_needed"
     on_stop: Literal["answer", "error"] = "answer"
     terminal_tool: str | None = None

@@ -105,6 +105,7 @@ class Record(Struct, frozen=True, kw_only=True):
 class AlertKind(StrEnum):
     STOP = "stop"
     KEY_BUDGET = "key_budget"
+    PLAN_WINDOW = "plan_window"
     BREAKER = "breaker"
     STALLED = "stalled"
 

@@ -35,10 +35,13 @@ class Reason(StrEnum):
     TOKENS = "tokens"
     DOLLARS = "dollars"
     TIME = "time"
+    PLAN_RESERVE = "plan_reserve"
     OPERATOR = "operator"
 
 
-BUDGET_REASONS = frozenset({Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME})
+BUDGET_REASONS = frozenset(
+    {Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME, Reason.PLAN_RESERVE}
+)
 
 
 class Finding(Struct, frozen=True):

@@ -16,6 +16,7 @@ from loopstop.guard.policy import UNLIMITED, Policy, Scope
 from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.budgets import Account, Reservation, ReservationState
 from loopstop.guard.spending.spend import NOTHING, Spend
+from loopstop.store import rotations
 from loopstop.store.base import Transaction, first_id_at
 from loopstop.store.links import SPEND
 
@@ -62,6 +63,7 @@ class Payer(Struct, frozen=True):
     key_name: str
     policy: Policy
     is_issued: bool = False  # its day and month then belong to its name, with those of revoked keys
+    is_subscription: bool = False  # its day and month are shared by the tokens that it has rotated through
     session: StoredSession | None = None
     run: StoredRun | None = None
     gap: float = 0.0  # seconds before the request that count as its own
@@ -81,6 +83,13 @@ class Payer(Struct, frozen=True):
                 key, (begins, resets) = self.key_name if self.is_issued else self.key, _period(scope, now)
                 found.append(Account(scope, limits, NOTHING, owner=key, begins=str(begins), resets=str(resets)))
         return found
+
+
+class _Keys(Struct, frozen=True):
+    """The keys that share a day and a month."""
+
+    condition: str  # in SQL, with a placeholder for `owner`
+    owner: str
 
 
 def day_of(at: float) -> str:
@@ -112,8 +121,9 @@ def folded(name: str) -> str:
 
 async def read(tx: Transaction, payer: Payer, accounts: Sequence[Account], now: float) -> list[Account]:
     """The payer's accounts as they are now. No other request of its key can reserve until the transaction ends."""
-    await tx.lock(digest(payer.key_name if payer.is_issued else payer.key))
-    return [await _read(tx, payer, account, now) for account in accounts]
+    keys = await _keys_of(tx, payer)
+    await tx.lock(digest(keys.owner))
+    return [await _read(tx, payer, keys, account, now) for account in accounts]
 
 
 async def is_stopped(tx: Transaction, session: StoredSession) -> bool:
@@ -131,9 +141,16 @@ async def reserve(tx: Transaction, payer: Payer, spend: Spend, state: Reservatio
     )
 
 
-async def _read(tx: Transaction, payer: Payer, account: Account, now: float) -> Account:
+async def _keys_of(tx: Transaction, payer: Payer) -> _Keys:
+    if payer.is_issued:
+        return _Keys("key IN (SELECT sha256 FROM issued_keys WHERE name = ?)", payer.key_name)
+    first = await rotations.first_key(tx, payer.key) if payer.is_subscription else None
+    return _Keys(rotations.HAS_FIRST_KEY, first) if first else _Keys("key = ?", payer.key)
+
+
+async def _read(tx: Transaction, payer: Payer, keys: _Keys, account: Account, now: float) -> Account:
     if account.begins:
-        belongs = "key IN (SELECT sha256 FROM issued_keys WHERE name = ?)" if payer.is_issued else "key = ?"
+        belongs, account = keys.condition, replace(account, owner=keys.owner)
         spent, period = f"SELECT {SUMS} FROM key_days WHERE {belongs} AND day >= ?", [account.begins]
         first_turn = first_id_at(datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp())
     else:
@@ -187,7 +204,11 @@ async def settle(tx: Transaction, payer: Payer, record: Record, now: float, gap:
 async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: float) -> bool:
     """If the key's day or month is used up, note that. True only for the first request of the day to find it so."""
     account = next((each for each in payer.accounts(now) if each.scope is scope and each.begins), None)
-    if not account or not (await _read(tx, payer, account, now)).is_used_up:
+    if not account:
+        return False
+    keys = await _keys_of(tx, payer)
+    noted = f"SELECT 1 FROM key_days WHERE {keys.condition} AND day = ? AND exhausted = 1"
+    if not (await _read(tx, payer, keys, account, now)).is_used_up or await tx.fetch(noted, keys.owner, day_of(now)):
         return False
     sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0"
     return await tx.change(sql, payer.key, day_of(now))

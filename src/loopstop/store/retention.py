@@ -37,6 +37,8 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await pruner.delete("snapshots", "lineage", "turn < ?", [first_id_at(max(cutoff, now - SNAPSHOTS_KEPT))])
     await pruner.delete("owners", "stored, key", "given_at < ?", [min(cutoff, now - PROVIDER_RETENTION)])
     await pruner.delete("charges", "turn", "turn < ?", [first_id_at(now - CHARGE_RETENTION)])
+    await pruner.delete("plan_windows", "key, name", "resets_at < ?", [cutoff])
+    await pruner.delete("allowed_windows", "session, name", "resets_at < ?", [now])
     runs, after = 0, ""
     while sessions := await store.read(
         f"""SELECT id, key, (SELECT MAX(name) FROM issued_keys WHERE sha256 = sessions.key)

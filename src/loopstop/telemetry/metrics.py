@@ -60,7 +60,7 @@ class Metrics:
         decisions = counter("decisions", "Requests, by what the guard did.", "action", "reason", "enforced")
         self._decisions = cache(lambda action, reason, enforced: decisions.labels(action, reason, _flag(enforced)))
         self._stops = counter("stops", "Runs stopped, or under observe those that would be.", "reason", "enforced")
-        self._alerts = counter("alerts", "Stops, exhausted key budgets, opened breakers and stalled runs.", "kind")
+        self._alerts = counter("alerts", "What an operator should hear of, such as stops and spent budgets.", "kind")
         self._failures = counter("failures", "Requests in which something went wrong.", "cause")
         self._opinions = counter("opinions", "Suspicions of a loop, by what came of them.", "outcome")
         self._deliveries = counter("webhook_deliveries", "Alerts for the webhook, by what became of them.", "outcome")

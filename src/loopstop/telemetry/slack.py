@@ -13,6 +13,7 @@ _MAX_TEXT_LENGTH = 580  # Slack takes 3,000 characters in a section, and escapin
 _HEADLINES = {
     AlertKind.STOP: ("Loopstop stopped a run", "Loopstop would have stopped a run"),
     AlertKind.KEY_BUDGET: ("A key's budget is used up", "A key's budget is used up, but not enforced"),
+    AlertKind.PLAN_WINDOW: ("A subscription is near its limit", "A subscription is near its limit"),
     AlertKind.BREAKER: ("A tool's breaker opened", "A tool's breaker would have opened"),
     AlertKind.STALLED: ("A run is stalled", "A run is stalled"),
 }

@@ -3,6 +3,8 @@
 import base64
 import json
 
+import anthropic
+import openai
 import pytest
 
 from tests.commands import loopstop
@@ -98,3 +100,38 @@ async def test_its_dollars_are_shown_as_notional(provider, proxy, signed_in, mak
     assert "$1.50 notional" in (await loopstop("show", str(proxy.records[0].run), "--db", proxy.db)).out
     await make_agent(proxy).run()
     assert "$3.00 ($1.50 notional)" in (await loopstop("report", "--db", proxy.db)).out
+
+
+async def is_refused(agent, task="Another task."):
+    try:
+        await agent.run(task, limit=1)
+    except (anthropic.APIStatusError, openai.APIStatusError) as error:
+        assert "budget" in str(error)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("period", ["day", "month"])
+async def test_the_keys_budget_follows_through_several_tokens(provider, start_proxy, db, signed_in, period):
+    provider.script, proxy = diligent(20), await start_proxy(db=db, policy={period: {"rounds": 6}})
+    first, second = signed_in(proxy, 0), signed_in(proxy, 1, session="second")
+    await first.run(limit=2)
+    await second.run("A conversation that the first token never had.", limit=1)
+    await signed_in(proxy, 2, session="second", history=second.history).step()
+    third = signed_in(proxy, 2, history=first.history)
+    await third.step()
+    assert "budget of 6 rounds" in (await signed_in(proxy, 3, history=third.history).step()).text
+    assert [await is_refused(signed_in(proxy, token, session="new")) for token in range(5)] == [True] * 4 + [False]
+    report = json.loads((await loopstop("report", "--db", db, "--json")).out)
+    assert sorted(key["today"]["rounds"] for key in report["keys"]) == [1, 6]
+
+
+async def test_a_guessed_conversation_neither_reads_nor_spends_a_budget(provider, start_proxy, make_agent):
+    provider.script, proxy = [Reply("Hello.")], await start_proxy(policy={"day": {"rounds": 2}})
+    owner, stranger = (
+        make_agent(proxy, "messages", key=f"sk-ant-oat01-{name}", headers={"x-loopstop-session": "nightly"})
+        for name in ("owner", "stranger")
+    )
+    await owner.run("Hi.")
+    stranger.history = list(owner.history)
+    assert [await is_refused(agent) for agent in (stranger, stranger, owner, owner)] == [False, False, False, True]

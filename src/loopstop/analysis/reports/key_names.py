@@ -39,7 +39,7 @@ async def read_key_names(
         return {}
     rows = await store.read(
         f"""SELECT used.key, (SELECT key_name FROM key_days WHERE key = used.key ORDER BY day DESC LIMIT 1),
-            latest.sha256, latest.name, latest.revoked_at
+            latest.sha256, latest.name, latest.revoked_at, (SELECT first_key FROM rotations WHERE key = used.key)
         FROM (SELECT DISTINCT key FROM key_days {f"WHERE key {among(hashes)}" if hashes else ""}) used
         LEFT JOIN issued_keys own ON own.sha256 = used.key
         LEFT JOIN issued_keys latest ON latest.sha256 = (
@@ -47,14 +47,20 @@ async def read_key_names(
         *hashes,
     )
     return {
-        sha256: _issued(config, latest, name, revoked_at) if latest else not_issued(config, sha256, last_name)
-        for sha256, last_name, latest, name, revoked_at in rows
+        sha256: _issued(config, latest, name, revoked_at) if latest else _own(config, sha256, last_name, first)
+        for sha256, last_name, latest, name, revoked_at, first in rows
     }
 
 
 def _issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> NamedKey:
     status = KeyStatus.ISSUED if revoked_at is None else KeyStatus.REVOKED
     return NamedKey(sha256, name, status, config.policy_of(sha256, name) if config else BALANCED)
+
+
+def _own(config: Config | None, sha256: str, last_name: str, first_token: str | None) -> NamedKey:
+    """A subscription's tokens share their budgets, so the first stands for those that have no name."""
+    key = not_issued(config, sha256, last_name)
+    return not_issued(config, first_token, "") if first_token and not key.name else key
 
 
 def not_issued(config: Config | None, sha256: str, last_name: str) -> NamedKey:

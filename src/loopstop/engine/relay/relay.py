@@ -13,6 +13,7 @@ from loopstop.dialects import quirks
 from loopstop.dialects.base import Amendments, Request, TooDeepError, Tool
 from loopstop.dialects.codec import mapping
 from loopstop.dialects.ids import TRACE
+from loopstop.dialects.windows import windows_in
 from loopstop.engine.bill import MAX_NAME_LENGTH
 from loopstop.engine.billing.prices import cache_saving, token_prices
 from loopstop.engine.cache import CachedLineage
@@ -87,6 +88,7 @@ async def begin(context: Context, request: Request) -> Turn:
             chained=bool(request.previous),
             may_be_copied=not request.stored,
             account=account_of(context, request) if caller.account is not None else None,
+            is_automatic=partial(frameworks.is_automatic, request),
             prices=partial(token_prices, meter.rate),
             cache_saving=cache_saving(meter.rate),
             rescue_model=lambda: relay.switching.model,
@@ -233,6 +235,8 @@ class Relay:
                 await asyncio.sleep(ending.delay)
         endings = Endings(self._context, request, self._meter.bill, sent, self._detour)
         delivery = endings.delivery(ending, self._problem, finished=self._is_last_word, by_rescue=self._by_rescue)
+        if sent and sent.reply and self._context.caller.is_subscription:
+            delivery = replace(delivery, windows=windows_in(sent.reply.headers, sent.replied_at))
         if sent and sent.reader and sent.reader.pending:  # the provider goes on with it, whatever became of the client
             handles = tuple({*delivery.handles, *sent.reader.handles})
             return replace(delivery, answer=delivery.answer or Answer(), handles=handles, owed=True)

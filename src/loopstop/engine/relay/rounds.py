@@ -27,6 +27,7 @@ class Round:
         """`prompt` is an estimate in tokens. Nothing of an aside's answer reaches the client."""
         self.status = 0
         self.reply: Reply | None = None
+        self.replied_at = 0.0
         self.reader: Reader | None = None  # once an answer has begun
         self.error: bytes | None = None  # the body, where the status is no success
         self.cost: int | None = None  # as the answer's headers report it
@@ -73,7 +74,7 @@ class Round:
             self._abandoned = True  # the provider may be at work on it
             raise
         try:
-            self.status = reply.status
+            self.status, self.replied_at = reply.status, context.engine.clock.time()
             if not self._is_aside:
                 sink.reply = reply
             if reply.status >= 300:

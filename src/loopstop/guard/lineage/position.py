@@ -40,6 +40,7 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # the judge may be sent a copy of it
     account: str | None = None  # for a subscription: what stays the same when its token rotates
+    is_automatic: Callable[[bool], bool] = lambda _: False  # see `frameworks.is_automatic`
     prices: Prices = lambda _: (0.0, 0.0)
     cache_saving: float = 0.0  # see `CostEstimate`
     rescue_model: Callable[[], RescueModel | None] = lambda: None

@@ -2,9 +2,11 @@
 
 A key is known by its hash, so a new token is a new key. Each answer to a subscription therefore leaves proofs in the
 store: digests of that answer, the account and the session's name, without the token. A request that shows one goes on
-in that session, and in no other of the old key. A session's name alone proves nothing.
+in that session, and in no other of the old key. A session's name alone proves nothing. From then on the two tokens
+share a day, a month and the plan's windows.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -13,6 +15,8 @@ from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.lineage.matching import MAX_ANSWERS, Matcher, digest_of_answer, is_unique
 from loopstop.guard.lineage.stored import Links, Match
 
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
 
 class Rotation:
     """For one request of a subscription."""
@@ -20,6 +24,7 @@ class Rotation:
     def __init__(self, account: str, own: Matcher) -> None:
         """`account` is what stays the same when the token rotates."""
         self._own, self._scope = own, f"subscription {account} {own.name or ''}"
+        self._has_private_name = bool(own.name and (account.strip() or _UUID.search(own.name)))
         # Once a token has shown a proof, its requests without a history, such as a new sub-agent's, join the session.
         self._membership = [digest(self._scope, own.key)] if own.name else []
 
@@ -53,8 +58,8 @@ class Rotation:
         return proofs
 
     def _proofs(self, answer: Answer | Message, index: int) -> Iterator[int]:
-        """A common answer could be guessed, so it counts only in a named session, and with what led to it."""
+        """A common answer could be guessed, so it counts only with what led to it, in a session that could not be."""
         if is_unique(answer):
             yield digest_of_answer(self._scope, answer)
-        elif self._own.name:
+        elif self._has_private_name:
             yield digest_of_answer(f"{self._scope} {self._own.opening} {self._own.preceding(index)}", answer)

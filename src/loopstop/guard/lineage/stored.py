@@ -10,6 +10,7 @@ from loopstop.guard.history.steps import Call
 from loopstop.guard.ladder import RunState
 from loopstop.guard.rescue import RescueState
 from loopstop.guard.spending.spend import Spend
+from loopstop.guard.spending.windows import PlanState
 from loopstop.guard.verdicts import Reason, State
 
 
@@ -111,6 +112,8 @@ class TurnState(Struct, frozen=True, array_like=True):
     written_size: int = 0  # in bytes, of those that a client would quote
     was_summarised: bool = False  # a summary has replaced the history, at this turn or before
     rebuilt_history: tuple[int, int] | None = None  # the length and digest of its text, up to the last answer quoted
+
+    plan: PlanState = PlanState()  # only under `plan_reserve`
 
 
 class Continuation(Enum):

@@ -13,6 +13,7 @@ from loopstop.guard.progress.assess import with_results
 from loopstop.guard.progress.assessments import Outcome
 from loopstop.guard.progress.failures import outcome_of
 from loopstop.guard.spending.budgets import SUBJECTS
+from loopstop.guard.spending.windows import SUBJECT
 from loopstop.guard.wording.notices import FINISH_ARGUMENT, FINISH_TOOL
 
 MARK = "[loopstop]"
@@ -47,7 +48,7 @@ def runs_named_in(text: str) -> tuple[int, ...]:
 
 def is_budget_stop(text: str) -> bool:
     """Reads our own mark in a saved answer: whether a budget ended the run."""
-    return any(subject in text.partition(MARK)[2].partition("\n")[0] for subject in SUBJECTS.values())
+    return any(subject in text.partition(MARK)[2].partition("\n")[0] for subject in (*SUBJECTS.values(), SUBJECT))
 
 
 def finish_text(answer: Answer) -> str:

@@ -1,5 +1,10 @@
 """What format 4 adds."""
 
+_WINDOW = """name TEXT NOT NULL,
+    used DOUBLE PRECISION NOT NULL,          -- percent
+    resets_at DOUBLE PRECISION NOT NULL,
+    seen_at DOUBLE PRECISION NOT NULL"""
+
 STATEMENTS = (
     # The requests outside runs that have been charged; see `accounts.is_first_charge`.
     "CREATE TABLE charges (turn {id})",
@@ -11,6 +16,17 @@ STATEMENTS = (
     evidence {blob} NOT NULL)""",
     # The dashboard refuses the cookies of these browsers.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
+    # The tokens of one subscription, the first among them; see rotations.py.
+    "CREATE TABLE rotations (key TEXT PRIMARY KEY, first_key TEXT NOT NULL)",
+    "CREATE INDEX rotations_by_first_key ON rotations (first_key)",
+    f"""CREATE TABLE plan_windows (
+    key TEXT NOT NULL,                       -- the subscription's first token
+    account BIGINT NOT NULL,                 -- a digest of the account that the client names
+    {_WINDOW},
+    alerted_until DOUBLE PRECISION,          -- the reset of the latest period that had an alert
+    PRIMARY KEY (key, name))""",
+    # The windows whose reserve a session's sub-agents may use.
+    f"CREATE TABLE allowed_windows (session TEXT NOT NULL, {_WINDOW}, PRIMARY KEY (session, name))",
     # The MCP relay's breakers join the proxy's, with an empty key.
     """INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)
     SELECT '', owner, circuit, tool, outages, since, open_until, probing FROM tool_breakers""",

@@ -20,6 +20,7 @@ from loopstop.store.controls import Mark
 
 _PASTE = "Paste it into the configuration. If the file already has one of these tables, add the lines to that table."
 _CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
+_SMALLER_RESERVE = "Runs may then use all of the plan. A smaller share would only stop them later."
 _NARROWER = 'It covers every call of that tool, though budgets still apply. For only some, write "{}(PATTERN)".'
 
 
@@ -34,6 +35,8 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
         return None
     run = await _stop_before_lock(store, config, now, run)
     key = await read_key(store, config, run.key_sha256)
+    if run.reason is Reason.PLAN_RESERVE:
+        return Remedy(_toml({("plan_reserve",): '"none"'}, key), f"{_PASTE} {_SMALLER_RESERVE}")
     settings = await higher_limits(store, key, run)
     if run.reason not in BUDGET_REASONS:
         settings |= await exemptions(store, key.policy, run)

@@ -17,6 +17,7 @@ from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store.accounts import SUMS, day_of
 from loopstop.store.base import Store
 from loopstop.store.links import decode_turn_state
+from loopstop.store.rotations import HAS_FIRST_KEY
 
 Settings = dict[SettingPath, str]  # values as TOML spells them, by their place in a policy
 
@@ -79,8 +80,8 @@ async def _used_with_others(store: Store, key: NamedKey, run: Run, scope: Scope)
         day = day_of((run.stopped_at or run.last_at).timestamp())
         (row,) = await store.read(
             f"""SELECT {SUMS} FROM key_days WHERE day LIKE ?
-            AND (key = ? OR key IN (SELECT sha256 FROM issued_keys WHERE name = ?))""",
-            *(day if scope is Scope.DAY else f"{day[:7]}%", run.key_sha256, key.name),
+            AND (key = ? OR key IN (SELECT sha256 FROM issued_keys WHERE name = ?) OR {HAS_FIRST_KEY})""",
+            *(day if scope is Scope.DAY else f"{day[:7]}%", run.key_sha256, key.name, key.sha256),
         )
     else:
         return Spend()
