@@ -43,10 +43,10 @@ groups:
           summary: "Over 10 runs were stopped for {{ $labels.reason }} in 30 minutes."
 
       - alert: LoopstopNeedsAttention
-        expr: sum by (kind) (increase(loopstop_alerts_total{kind=~"key_budget|breaker|stalled"}[10m])) > 0
+        expr: sum by (kind) (increase(loopstop_alerts_total{kind=~"key_budget|plan_window|breaker|stalled"}[10m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: "A {{ $labels.kind }} alert was raised. The dashboard's overview names the key, tool or run."
+          summary: "A {{ $labels.kind }} alert was raised. The log names the key, tool or run."
 
       - alert: LoopstopSpendingFast
         expr: sum(increase(loopstop_dollars_total[1h])) > 100

@@ -1,6 +1,7 @@
 """Reads a subscription's windows from an answer's headers. No provider documents them, so odd ones are ignored."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from math import isnan, nan
 
@@ -10,6 +11,7 @@ MAX_WINDOWS = 8
 MAX_USED = 110.0  # percent; the last request of a window can take it a little past its end
 MAX_LENGTH = 32 * 86_400  # seconds
 
+_SHOWN = "%Y-%m-%d at %H:%M UTC"
 _CLAUDE = re.compile(rb"(anthropic-ratelimit-unified-(\d{1,3}[a-z][\w-]{0,30}))-utilization")
 _CHATGPT = (b"x-codex-primary", b"x-codex-secondary")
 
@@ -18,7 +20,7 @@ def windows_in(headers: Iterable[tuple[bytes, bytes]], now: float) -> tuple[Wind
     """The names of `headers` are in lower case."""
     values = dict(headers)
     return tuple(
-        Window(name, min(round(used, 1), 100.0), resets_at, now)
+        Window(name, min(round(used, 1), 100.0), resets_at, now, time.strftime(_SHOWN, time.gmtime(resets_at)))
         for name, used, resets_at in (*_of_claude(values), *_of_chatgpt(values, now))
         if 0 <= used <= MAX_USED and now < resets_at <= now + MAX_LENGTH
     )[:MAX_WINDOWS]

@@ -8,8 +8,9 @@ from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.spending.windows import RESET_TOLERANCE, Window
 from loopstop.store.base import Transaction
 
-_COLUMNS = "name, used, resets_at, seen_at"
-_REPLACE = "DO UPDATE SET used = excluded.used, resets_at = excluded.resets_at, seen_at = excluded.seen_at"
+_COLUMNS = "name, used, resets_at, seen_at, resets"
+_REPLACE = """DO UPDATE SET used = excluded.used, resets_at = excluded.resets_at, seen_at = excluded.seen_at,
+    resets = excluded.resets"""
 
 
 async def read(tx: Transaction, key: str) -> tuple[Window, ...]:
@@ -19,7 +20,7 @@ async def read(tx: Transaction, key: str) -> tuple[Window, ...]:
 async def save(tx: Transaction, key: str, account: int, windows: Iterable[Window]) -> None:
     """A slow answer does not replace a later report. The account stays locked until the transaction ends."""
     await tx.lock(digest("windows", str(account)))
-    sql = f"""INSERT INTO plan_windows (key, account, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)
+    sql = f"""INSERT INTO plan_windows (key, account, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)
         ON CONFLICT (key, name) {_REPLACE}, account = excluded.account WHERE plan_windows.seen_at <= excluded.seen_at"""
     for window in windows:
         await tx.fetch(sql, key, account, *astuple(window))
@@ -39,7 +40,7 @@ async def allowed_in(tx: Transaction, session: str) -> tuple[Window, ...]:
 
 
 async def allow(tx: Transaction, session: str, windows: Iterable[Window]) -> None:
-    sql = f"""INSERT INTO allowed_windows (session, {_COLUMNS}) VALUES (?, ?, ?, ?, ?)
+    sql = f"""INSERT INTO allowed_windows (session, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)
         ON CONFLICT (session, name) {_REPLACE}"""
     for window in windows:
         await tx.fetch(sql, session, *astuple(window))

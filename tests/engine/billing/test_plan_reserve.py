@@ -123,12 +123,11 @@ async def test_the_permission_ends_with_the_period(proxy, plan, signed_in):
 
 
 async def test_a_window_that_has_reset_ends_nothing(proxy, plan, signed_in):
-    plan.resets_at = time.time() + 7200
     agent = signed_in(proxy)
     await agent.run(limit=2)
-    plan.used["5h"], plan.resets_at = 99, time.time() + 0.5
+    plan.used["5h"], plan.resets_at = 99, time.time() + 1
     await agent.step()
-    await asyncio.sleep(0.5)
+    await asyncio.sleep(1)
     assert await goes_on(agent)
 
 

@@ -1,6 +1,5 @@
 """A subscription's windows: the periods, such as five hours and a week, in which its plan allows so much use."""
 
-from datetime import UTC, datetime
 from math import ceil
 
 from msgspec import Struct
@@ -17,6 +16,7 @@ class Window(Struct, frozen=True, array_like=True):
     used: float  # percent
     resets_at: float  # this and the next: seconds since the epoch
     seen_at: float
+    resets: str  # `resets_at` as it is shown, such as "2027-01-31 at 14:00 UTC"
 
     def is_same_period(self, earlier: "Window") -> bool:
         """Whether this is a later report on the same window, with no reset in between."""
@@ -28,8 +28,7 @@ class Window(Struct, frozen=True, array_like=True):
         return not self.is_same_period(earlier) or ceil(self.used) != ceil(earlier.used)
 
     def __str__(self) -> str:
-        reset = datetime.fromtimestamp(self.resets_at, UTC)
-        return f"{SUBJECT} {self.name} window is {self.used:g}% used, and resets on {reset:%Y-%m-%d at %H:%M} UTC."
+        return f"{SUBJECT} {self.name} window is {self.used:g}% used, and resets on {self.resets}."
 
 
 class PlanState(Struct, frozen=True, array_like=True):

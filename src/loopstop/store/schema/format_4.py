@@ -3,7 +3,8 @@
 _WINDOW = """name TEXT NOT NULL,
     used DOUBLE PRECISION NOT NULL,          -- percent
     resets_at DOUBLE PRECISION NOT NULL,
-    seen_at DOUBLE PRECISION NOT NULL"""
+    seen_at DOUBLE PRECISION NOT NULL,
+    resets TEXT NOT NULL"""
 
 STATEMENTS = (
     # The requests outside runs that have been charged; see `accounts.is_first_charge`.
