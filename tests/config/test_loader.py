@@ -120,7 +120,7 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
         opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0),
         tools=(("a.b", tool), ("*", ToolPolicy())), written_limits=frozenset(Limits.__struct_fields__),
-        rescue=RescuePolicy((("gpt-*", "big"),), 3),
+        rescue=RescuePolicy((("gpt-*", "big"),), 3), plan_reserve=7.5,
     )  # fmt: skip
     assert all(getattr(policy, field) != getattr(BALANCED, field) for field in Policy.__struct_fields__)
     assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(policy)}').policy == policy
@@ -241,6 +241,8 @@ def test_paths_start_from_the_files_folder(configure, tmp_path):
         ("[prices.mine]\ninput = 2", "prices.mine: needs input and output"),
         ("[prices.mine]\nmultipliers = 2", "prices.mine.multipliers: expected a table such as"),
         ("[prices.mine]\nmultipliers.fast = 0", "prices.mine.multipliers: expected a table such as"),
+        ("policy.plan_reserve = 0.1", "policy.plan_reserve: expected a share below 100%"),
+        ('policy.plan_reserve = "100%"', "policy.plan_reserve: expected a share below 100%"),
         ("policy.run.tokens = -1", "policy.run.tokens: expected a whole number"),
         ("policy.run.tokens = true", "expected a whole number"),
         ('policy.run.tokens = "1,500"', "expected a whole number"),

@@ -43,6 +43,8 @@ def _value(field: str, value: object) -> str:
     if isinstance(value, float) and field in _DURATIONS:
         length, unit = next(((n, u) for n, u in ((3600, "h"), (60, "m")) if value and not value % n), (1, "s"))
         return f'"{Decimal(repr(value / length)).normalize():f}{unit}"'
+    if field == "plan_reserve":
+        return f'"{Decimal(repr(value)).normalize():f}%"'
     if type(value) is int:
         return f"{dollars_of(value):f}" if field == "money" else f"{value:_}"
     return json.dumps(sorted(value) if isinstance(value, frozenset) else value, ensure_ascii=False)
