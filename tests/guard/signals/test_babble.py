@@ -8,7 +8,7 @@ from loopstop.guard.history.steps import Task
 from loopstop.guard.policy import BALANCED
 from loopstop.guard.progress.assess import assess_task
 from loopstop.guard.progress.seen import Seen
-from loopstop.guard.signals.babble import DATA_LIMIT, FIRST_LOOK, LONG_LIMIT, PROSE_LIMIT, Babble
+from loopstop.guard.signals.babble import DATA_LIMIT, FIRST_LOOK, LONG_LIMIT, PROSE_LIMIT, UNIT_LIMIT, Babble
 from loopstop.guard.steering import CHECK_EVERY
 from tests.guard.scripts import prose
 
@@ -69,7 +69,11 @@ UNIFORM = {
     "csv": "Ann Lee,London,The parcel came late.\n" * 1500,
     "objects": json.dumps([{"note": "Nothing to report. All is well."}] * 1500),
     "strings": json.dumps(["Nothing to report."] * 2500, indent=0),
-    "base64": base64.b64encode(bytes(20_000)).decode(),
+    "base64": base64.b64encode(bytes(70_000)).decode(),
+    "wrapped base64": base64.encodebytes(bytes(70_000)).decode(),
+    "flat zeros": json.dumps([0] * 32_000),
+    "bytes": "0x00, " * 16_000,
+    "empty tiles": json.dumps([["grass"] * 100] * 100),
     "art": "/\\_/\\ ( o.o ) ~~~ .\n" * 2500,
 }
 HEALTHY = {
@@ -111,9 +115,41 @@ def test_a_line_that_the_task_dictates_may_be_written_a_thousand_times(line):
     assert cut_at(f"{line}\n" * 1000)
 
 
-@pytest.mark.parametrize("piece", ["\n", "\\r", " ", "the ", "!"])
+@pytest.mark.parametrize("piece", ["\n", "\\r", " ", "and ", "!"])
 def test_blanks_or_one_word_without_end_are_cut(piece):
     assert cut_at(piece * LENGTH) <= LONG_LIMIT + 2 * CHECK_EVERY
+
+
+@pytest.mark.parametrize(
+    "units",
+    [
+        ["item\n\n"],
+        ["item <br> "],
+        ["item, "],
+        ["| item |\n"],
+        ["<p></p>"],
+        ["项目\n"],
+        ["🙂\n"],
+        ["--\n"],
+        ['    if (row === null) {\n        return "none";\n    }\n'],
+        [prose("long unit", 90).replace(" ", ";")],
+        ["item\n", "item\n\n", "item  ", "item\t"],
+    ],
+    ids=range(11),
+)
+def test_one_unit_without_end_is_cut_whatever_separates_it(units):
+    text = prose("opening") + drawn(units, UNIT_LIMIT + 20_000)
+    for written in (text, as_arguments(text)):
+        assert cut_at(written, len(written) - 5_000)
+
+
+@pytest.mark.parametrize(
+    ("line", "times"), [("I will not talk in class, nor in the long hall.\n", 2000), ("hello ", 10_000)]
+)
+def test_what_the_task_dictates_may_be_long_but_not_endless(line, times):
+    task, endless = f"Write this out {times} times: {line}", line * 15_000
+    assert cut_at(line * times, task=task) is None
+    assert cut_at(endless, len(endless) - 2_000, task)
 
 
 def test_dithering_that_quotes_code_is_cut():
@@ -144,6 +180,6 @@ def test_rows_that_keep_counting_are_never_repetition():
 
 
 def test_healthy_text_gets_only_the_shortest_look():
-    text, sizes = HEALTHY["prose"], []
+    text, sizes = HEALTHY["prose"][: UNIT_LIMIT - 1], []
     Babble().verdict_on_stream(len(text), lambda size: sizes.append(size) or text[-size:])
     assert sizes == [FIRST_LOOK]
