@@ -9,7 +9,7 @@ import anthropic
 import pytest
 
 from loopstop.store import opened_store
-from tests.admin import receiving
+from tests.admin import ask, receiving
 from tests.commands import loopstop
 from tests.provider import Call, Reply
 
@@ -253,3 +253,5 @@ async def test_the_stop_is_shown_with_the_setting_that_lifts_it(proxy, plan, sig
     text = " ".join(shown.out.split())
     assert "Stopped after step 3: plan reserve" in text and "5h window is 93% used" in text
     assert '[policy] plan_reserve = "none"' in text
+    run = await ask(proxy, f"/runs/{proxy.records[0].run}")
+    assert (run["run"]["reason"], run["remedy"]["setting"]) == ("plan_reserve", '[policy]\nplan_reserve = "none"')
