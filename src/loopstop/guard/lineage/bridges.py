@@ -121,8 +121,8 @@ class Bridges:
     ) -> tuple[TurnState, list[int]]:
         """The turn's state with what only a bridge needs, and the handles of the keys by which it can be found."""
         request, keys = self._request, []
-        may_be_resent = not finished and self._may_be_resent(answer, previous)
-        if request.is_named and not position.side and (state.failed or may_be_resent):
+        has_task_key = request.is_named and not position.side
+        if has_task_key and (state.failed or (not finished and self._may_be_resent(answer, previous))):
             keys.append(TASK)
             state = replace(state, planned=without_text(answer.calls))
         if (answer.calls or state.failed) and not position.side and previous and self._has_lost_calls(previous):
