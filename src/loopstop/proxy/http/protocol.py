@@ -126,6 +126,7 @@ class _HeadJoiningTransport:
         self._transport = transport
         self._head = b""
         self._call_soon = asyncio.get_running_loop().call_soon
+        self.is_closing = transport.is_closing  # asked for each response, and `__getattr__` is slow
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
