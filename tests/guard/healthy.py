@@ -349,3 +349,13 @@ healthy(
     30,
     lambda n: step("think", {"thought": "Now the next."}, "Noted.") + step("add_user", {"name": word(n)}, "ok"),
 )
+healthy(
+    "reading_rows_of_numbers_with_one_call",
+    60,
+    lambda n: step("read_next", {}, " ".join(str(1000 + 40 * n + at) for at in range(40))),
+)
+healthy(
+    "records_that_each_fail_in_their_own_way",
+    60,
+    lambda n: step("validate", {"record": n}, f"Error: missing {word(n)}"),
+)

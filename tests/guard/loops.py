@@ -216,3 +216,10 @@ loop(
     14,
     lambda n: step("query", {"sql": "SELECT 1 FROM t", "why": " ".join(random.Random(n).sample(NAMES, 6))}, "0 rows"),
 )
+LONG_TEXT = prose("long text", 40)
+loop("one_long_write_with_a_counter", 12, lambda n: step("write", {"attempt": n, "text": LONG_TEXT}, "ok"))
+loop(
+    "one_file_read_by_ever_other_commands",
+    20,
+    lambda n: shell(f"cat notes.txt | {word(n)} --{word((n, 1))} {word((n, 2))} {word((n, 3))}", prose("notes", 12)),
+)

@@ -52,3 +52,9 @@ def test_embeddings_spare_no_loop_and_harm_no_healthy_run(embed):
 )
 def test_ordinary_work_gets_no_notice(kind):
     assert played(HEALTHY[kind]).notice is None
+
+
+@pytest.mark.parametrize("kind", ["reading_rows_of_numbers_with_one_call", "records_that_each_fail_in_their_own_way"])
+def test_results_that_keep_saying_something_new_outlast_the_leash(kind):
+    result = played(HEALTHY[kind], opinion=Opinion.FAILED)
+    assert (result.notice, result.asked, result.stop) == (None, None, None)

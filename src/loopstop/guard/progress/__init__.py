@@ -1,5 +1,5 @@
-"""What a step brought. Nothing here decides anything: it describes.
+"""Describes what each step brought. The signals decide what to do about it.
 
-`assess` compares a step with what the lineage has `seen`. It looks at the call (`plans`) and at the result (`content`,
-`novelty`), and the `table` names the outcome. `failures` and `waiting` are lists of words, which only change a weight.
+`assess` compares a step with what its lineage has `seen`. `plans` reads the call, `content` and `failures` read the
+result, and `table` names the kind of step. The outcome is stored as one of the `assessments`.
 """

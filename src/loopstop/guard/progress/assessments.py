@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from loopstop.guard.history.steps import Judgment
 
-PHRASE = 2  # a call whose one argument is a few words of free text, as a search is
+PHRASE = 2  # how `Trace.form` stores `Plan.is_phrase`
 
 _WAITS = attrgetter("waits")
 
@@ -44,7 +44,7 @@ class Opinion(StrEnum):
 
 
 class StepKind(IntEnum):
-    """What a call amounted to, from the most hopeful to the least. `table.MEANINGS` has the words for each."""
+    """What a call amounted to, from the most hopeful to the least. `MEANINGS` explains each."""
 
     CONTENT = 10
     DETAIL = 11
@@ -57,7 +57,6 @@ class StepKind(IntEnum):
     ALTERED = 39
     REREAD = 40
     FRUITLESS = 41
-    REJECTED = 43
     VARIED = 44
     REWORDED = 45
     REVISIT = 46
@@ -67,14 +66,37 @@ class StepKind(IntEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "StepKind | None":
-        """Stores also hold finer kinds. Each counts as the next more hopeful one."""
+        """Stores hold kinds that no longer exist. Most count as the next more hopeful kind."""
+        if value == 43:  # a new call that failed for a known cause
+            return cls.VARIED
         return max((kind for kind in cls if isinstance(value, int) and kind < value), default=None)
+
+
+MEANINGS = {
+    StepKind.CONTENT: (Progress.PROGRESS, "the result was new"),
+    StepKind.DETAIL: (Progress.PROGRESS, "a detail of the result was new"),
+    StepKind.NAMED: (Progress.PROGRESS, "it acted on a target that the task or an earlier result named"),
+    StepKind.CHANGE: (Progress.PROGRESS, "it made a change not tried before"),
+    StepKind.NEW_FAILURE: (Progress.PROGRESS, "it failed in a new way"),
+    StepKind.POLL: (Progress.WAITING, "the policy says that the tool polls"),
+    StepKind.RETRY: (Progress.NEUTRAL, "it was a permitted attempt"),
+    StepKind.EXEMPT: (Progress.NEUTRAL, "the policy exempts the tool"),
+    StepKind.ALTERED: (Progress.STALE, "the same call gave almost the same result"),
+    StepKind.REREAD: (Progress.STALE, "it read again what the run had seen"),
+    StepKind.FRUITLESS: (Progress.STALE, "it tried other words, and nothing new came back"),
+    StepKind.VARIED: (Progress.STALE, "another call brought nothing new"),
+    StepKind.REWORDED: (Progress.STALE, "a reworded call brought nothing new"),
+    StepKind.REVISIT: (Progress.STALE, "it went back to an earlier call, and got nothing new"),
+    StepKind.REPEAT: (Progress.STALE, "the same call brought nothing new"),
+    StepKind.DROPPED: (Progress.STALE, "the client dropped the answer, and asked again"),
+    StepKind.REFUSED: (Progress.REFUSED, "it only planned futile calls"),
+}
 
 
 class CallAssessment(Struct, frozen=True, array_like=True):
     tool: str
     fingerprint: int  # of the canonical call
-    semantic_hash: int  # the fingerprint, or that of its close neighbour
+    semantic_hash: int  # the fingerprint, or that of an earlier search that means the same
     circuit: int  # see `fingerprints.circuit`
     outcome: Outcome = Outcome.OK
     similarity: float = 0.0  # the share of its result that the run had seen before
@@ -96,10 +118,10 @@ class Trace(Struct, frozen=True, array_like=True):
     failure: int = 0  # if it failed, a digest of the cause
     late: bool = False  # the result took longer than its tool's timeout
     waits: bool = False  # it slept, or was told that something is pending
-    times: int = 0  # how often this call had been made, since the last progress
+    times: int = 0  # how often this call had been made before, since the last progress
     words: bytes = b""  # the codes of the arguments' words
-    is_novel: bool = False  # its arguments, or what they brought, have something new
-    pairs: bytes = b""  # the codes of their pairs of adjacent words
+    is_novel: bool = False  # it is a new call, with a word that no call had or with new content
+    pairs: bytes = b""  # see `Plan.pairs`
     shape: int = 0  # see `Plan.shape`
     noise: bytes = b""  # the places in its result that turned out to be noise
     stems: tuple[int, ...] = ()  # see `Plan.stems`
@@ -117,14 +139,14 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     judged: Judgment = Judgment.NONE  # what the side-channel judge says of this step
     pieces: bytes = b""  # 32-bit digests of what the run had not seen before
     names: bytes = b""  # the word codes of that content, or of the task
-    sifting: bool = False  # it goes through targets that an earlier result listed
+    sifting: bool = False  # it goes through listed targets, and calls the last one useless
     off_task: bool | None = None  # it shares no word with the task; None if it says too little to tell
     far: bool = False  # ...and its embedding is far from the task's
-    unused: int = 0
+    unused: int = 0  # keeps the later fields in their stored places
     signs: bytes = b""  # one bit for each dimension of its query's embedding
     seconds: float = 0.0  # how long its results took, where that is known
     opinion: Opinion = Opinion.NONE
-    repetition: float = 0.0  # how much there was when that opinion was sought
+    repetition: float = 0.0  # the run's repetition when that opinion was sought
     after_stop: bool = False  # for a task: the run before it was stopped
     reports_absence: bool = False  # its judgment only says that something was not there
     lost_calls: bool = False  # see `Step.lost_calls`
@@ -135,12 +157,12 @@ class StepAssessment(Struct, frozen=True, array_like=True):
 
     @property
     def leads_on(self) -> bool:
-        """Whether it is the kind of progress that leads out of a loop. A new way of failing is not."""
+        """Whether it is progress that can end a loop. A new way of failing is not."""
         return self.is_step and self.kind <= StepKind.CHANGE and self.judgment is not Judgment.USELESS
 
     @property
     def may_have_changed_things(self) -> bool:
-        """Whether a call that was made in vain before this step could now find something else."""
+        """Whether a call that brought nothing before this step could now bring something."""
         return self.progress is Progress.PROGRESS or (self.kind is StepKind.VARIED and not self.failed)
 
     @property

@@ -1,17 +1,21 @@
-"""Tells from a result whether its call failed, and whether that looks transient.
+"""Tells from a result's words whether its call failed, met an outage, or is waiting for something.
 
-Clients report failures in every form or in none, so this only adds weight: no loop depends on it.
+A loop ends without any of these words, but they decide a good deal:
+
+- Without an opinion, a call that keeps failing is confirmed as a loop after 9 tries, and any other repeat after 52.
+- Failures are what `attempts` and `failures_running` count, and they double a stale step's weight.
+- Outages get more attempts and a backoff, and they open breakers.
+- Waiting lowers a stale step's weight and stretches the 9 tries. It is never an outage, and `running` skips it.
 """
 
 import re
 
 from loopstop.guard.history.steps import Result
 from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.words import SHORT
 
-HEAD = 240  # characters
-TAIL = 240
-BARE = 100  # a result this short may be an exception's bare message
-MAX_OUTAGE = 4_000  # a tool that says more than this was reached
+BARE = 100  # characters of an exception's bare message, or at the start of JSON, in which a failure is sought
+MAX_STATUS = 2_000  # characters in which a status is sought; a tool that says more was reached, so it had no outage
 
 _EXIT_STATUS = re.compile(r"(?:returncode|exit(?:ed with)?[ _]?(?:code|status))[\"'>:= ]{1,4}(-?\d+)")
 _FAILURE_OPENING = re.compile(
@@ -39,6 +43,20 @@ _TRANSIENT = re.compile(
     r"|(?:http|status|code|error)\S{0,6}[ :=]{1,2}(?:429|50[0234]|529)\b(?! not)"
 )
 _TEST_REPORT = re.compile(r"\d (?:failed|passed|failing)|assert|failed \S*test|tests? (?:run|failed)|ran \d+ test")
+_SLEEP = re.compile(r"\b(?:sleep|wait)[ (\[]\s?(?:seconds=)?(?:[1-9]|0\.[5-9])")
+_SLEEPING_TOOL = re.compile(r"sleep|wait|pause", re.IGNORECASE)
+_STATES = (
+    r"pending|running|queued|in[ _-]?progress|processing|waiting|starting|building|provisioning|deploying|creating"
+    r"|initiali[sz]ing|loading|scheduled|submitted|updating|rendering|indexing|transcoding|syncing"
+    r"|downloading|uploading|installing|compiling|remaining|eta"
+)
+_STATE = re.compile(rf"\b(?:{_STATES})\b")
+_STATUS = re.compile(rf"(?:status|state|phase)\W{{1,4}}(?:{_STATES})\b")
+_NOT_YET = re.compile(
+    rf"still (?:{_STATES}|working|busy)|no(?:t (?:yet|ready|finished|done|complete)| (?:new|\w{{1,20}} yet))"
+    r"|yet(?<!\wyet)\W*$|please wait|process running|(?:ready|done|finished|completed?)\W{1,3}false"
+    r"|(?:진행|처리|대기|실행|준비) ?중|(?:进行|处理|运行|等待|排队|処理|実行)中"
+)
 
 
 def outcome_of(result: Result) -> Outcome:
@@ -47,19 +65,36 @@ def outcome_of(result: Result) -> Outcome:
     if status and not result.flagged and status[1] == "0":
         return Outcome.OK
     failed = result.flagged or status is not None or _reads_as_failure(ends)
-    if (failed or _may_be_bare_message(ends)) and len(result.text) <= MAX_OUTAGE and _is_transient(ends):
+    # Some frameworks give an exception's message and nothing else. A line of a log or of JSON is not such a message.
+    is_bare = len(ends) <= BARE and ends.count(":") < 2 and not ends.startswith(("{", "["))
+    if (
+        (failed or is_bare)
+        and len(result.text) <= MAX_STATUS
+        and _TRANSIENT.search(ends)
+        and not _TEST_REPORT.search(ends)
+    ):
         return Outcome.OUTAGE
     return Outcome.FAILURE if failed else Outcome.OK
 
 
 def is_silent(result: Result) -> bool:
-    """Whether a failed call says nothing of failure but its exit status, as a grep does that finds nothing."""
+    """Whether only the exit status says that the call failed, as when grep finds nothing."""
     ends = _ends(result.text)
     return _EXIT_STATUS.search(ends) is not None and not _reads_as_failure(ends)
 
 
+def is_waiting(tool: str, arguments: str, result: str, *, failed: bool) -> bool:
+    """Whether the call sleeps, or its result says that something is still under way."""
+    # In long arguments, a sleep is part of code that is being written.
+    if _SLEEPING_TOOL.search(tool, 0, SHORT) or (len(arguments) < SHORT and _SLEEP.search(arguments)):
+        return True
+    head = result[:MAX_STATUS].lower()
+    # A word such as "running" is a status only in a short result or after a label, and never in "error running x".
+    return bool(_NOT_YET.search(head) or (not failed and (_STATE if len(result) <= SHORT else _STATUS).search(head)))
+
+
 def _ends(text: str) -> str:
-    return (text if len(text) <= HEAD + TAIL else f"{text[:HEAD]}\n{text[-TAIL:]}").lower()
+    return (text if len(text) <= 2 * SHORT else f"{text[:SHORT]}\n{text[-SHORT:]}").lower()
 
 
 def _reads_as_failure(ends: str) -> bool:
@@ -68,13 +103,3 @@ def _reads_as_failure(ends: str) -> bool:
     if ends.startswith("{"):
         return _FAILURE_FIELD.search(ends, 0, BARE) is not None
     return any(map(ends.__contains__, _FAILURE_WORDS))
-
-
-def _may_be_bare_message(ends: str) -> bool:
-    return (len(ends) <= BARE and ends.count(":") < 2 and not ends.startswith(("{", "["))) or ends.startswith(
-        "the last command"
-    )
-
-
-def _is_transient(ends: str) -> bool:
-    return _TRANSIENT.search(ends) is not None and _TEST_REPORT.search(ends) is None

@@ -4,26 +4,23 @@ It forgets the oldest of everything, so that neither its size nor the time to re
 """
 
 from collections.abc import Iterable
-from collections.abc import Set as AbstractSet
-from itertools import chain, islice
+from itertools import chain
 from operator import attrgetter
 
 from msgspec import Struct
 
 from loopstop.guard.progress.assessments import Progress, StepAssessment, StepKind, Trace
-from loopstop.guard.progress.plans import FEW_PAIRS, MAX_PHRASE, Plan
-from loopstop.guard.progress.words import has_all, overlap, packed, unpacked
+from loopstop.guard.progress.plans import FEW_PAIRS, Plan
+from loopstop.guard.progress.words import SHORT, unpacked
 
-RECENT_CALLS = 32  # whose arguments a new call is compared with
-SIMILAR_AMONG = 12  # of those, the ones that it may be a variant of
-CLOSEST_AMONG = 4  # of those, the ones among which the last target of a list is sought
-RECENT_RESULTS = 4  # whose words are not new in any result
-OWN_RESULTS = 8  # of one shape of call, likewise
-LISTS = 64  # results in which a target may have been named
-MAX_NAME = 8  # words
+RECENT_CALLS = 32  # calls that a new call is compared with; at 64, a scripted run that fills in a web form was stopped
+# The words of this many latest results are not new in the next one. `is_padded` and `is_next_target` look back
+# as many calls. At 8, harm on the recorded runs of current agents nearly doubled.
+LATEST = 4
+# These three bound the memory of a lineage.
+MAX_RESULTS = 64  # results whose words are kept, and shapes of call whose own results are
 MAX_PIECES = 16_384  # about as many lines as a model's context holds
 MAX_CALLS = 512
-MAX_SHAPES = 64  # whose own results are kept
 
 # Bytes in memory, measured with tracemalloc.
 CALL_BYTES, DIGEST_BYTES = 300, 80
@@ -34,31 +31,31 @@ _SHAPE, _STEMS, _PAIRS = attrgetter("shape"), attrgetter("stems"), attrgetter("p
 class Earlier(Struct, frozen=True, array_like=True):
     """The last time that a call was made."""
 
-    clock: int
-    step: int  # its number in its run
-    times: int  # see `Trace.times`; that one included
-    results: tuple[int, ...]  # the digests of its latest ones
+    clock: int  # see `Seen.clock`
+    step: int  # the step's number in its run
+    times: int  # how often it had then been made since the last progress, that time included
+    results: tuple[int, ...]  # the digests of its latest results
 
 
 class Seen(Struct, dict=True):
-    noise: set[int] = set()  # places; see `novelty`
+    noise: set[int] = set()  # the places in results that have turned out to be noise; see `content`
     calls: dict[int, Earlier] = {}  # by intent, the latest last
-    task: frozenset[int] = frozenset()  # its word codes
-    clock: int = 0  # steps and tasks so far
-    run_began: int = 0  # this and the next three: by the clock
-    progressed: int = 0
-    tried_new_call: int = 0
-    tried_new_shape: int = 0
-    failed: bool = False  # the last step did
-    circuits: set[int] = set()  # of the last step's calls
-    _pieces: list[bytes] = []  # those that each step added to `pieces`, packed
-    _words: set[int] = set()  # of all calls
-    _traces: list[Trace] = []  # of the latest calls
-    _results: list[bytes] = []  # the word codes of each of the latest steps' new content
-    _results_of: dict[int, list[bytes]] = {}  # the same by shape: the first, and the latest
+    task: frozenset[int] = frozenset()  # the word codes of the lineage's tasks
+    clock: int = 0  # counts steps and tasks; the next four are readings of it
+    run_began: int = 0
+    last_progress: int = 0
+    last_new_call: int = 0
+    last_new_shape: int = 0  # the last new call whose shape no recent call had
+    last_circuits: set[int] = set()  # those of the last step's calls
+    last_failed: bool = False  # whether the last step failed
+    _pieces: list[bytes] = []  # what each step added to `pieces`, packed
+    _words: set[int] = set()  # the word codes of all calls
+    _traces: list[Trace] = []  # those of the recent calls
+    _results: list[bytes] = []  # the word codes of each recent step's new content
+    _results_of: dict[int, list[bytes]] = {}  # the same for each shape of call: its first result, and its latest ones
 
     def __post_init__(self) -> None:
-        self.pieces = set(unpacked(b"".join(self._pieces), "I"))  # of results and messages, and causes of failures
+        self.pieces = set(unpacked(b"".join(self._pieces), "I"))  # their digests; see `content`
 
     @property
     def weight(self) -> int:
@@ -69,22 +66,23 @@ class Seen(Struct, dict=True):
     def add(self, assessment: StepAssessment) -> None:
         self.clock += 1
         if assessment.pieces:
-            self._add_pieces(assessment.pieces)
+            self.pieces.update(unpacked(assessment.pieces, "I"))
+            self._pieces.append(assessment.pieces)
         if assessment.progress is Progress.TASK:
             self.task, self.run_began = self.task.union(unpacked(assessment.names)), self.clock
         if assessment.progress in (Progress.PROGRESS, Progress.TASK) and assessment.kind <= StepKind.NEW_FAILURE:
-            self.progressed = self.clock
-        self.failed, self.circuits = assessment.failed, {call.circuit for call in assessment.calls}
+            self.last_progress = self.clock
+        self.last_failed, self.last_circuits = assessment.failed, {call.circuit for call in assessment.calls}
         if assessment.names:
             self._results.append(assessment.names)
-            del self._results[:-LISTS]
+            del self._results[:-MAX_RESULTS]
         for trace in assessment.traces:
             earlier = self.calls.pop(trace.intent, None)
             if not earlier:
-                self.tried_new_call = self.clock
+                self.last_new_call = self.clock
                 if trace.is_novel and trace.shape not in map(_SHAPE, self._traces):
-                    self.tried_new_shape = self.clock
-            results = earlier.results[1 - OWN_RESULTS :] if earlier else ()
+                    self.last_new_shape = self.clock
+            results = earlier.results[1 - LATEST :] if earlier else ()
             self.calls[trace.intent] = Earlier(self.clock, assessment.number, trace.times + 1, (*results, trace.result))
             if trace.noise:
                 self.noise.update(unpacked(trace.noise))
@@ -92,23 +90,15 @@ class Seen(Struct, dict=True):
             self._traces.append(trace)
             del self._traces[:-RECENT_CALLS]
             if assessment.names:
-                shape = trace.shape or trace.intent
-                own = self._results_of[shape] = self._results_of.pop(shape, [])
+                own = self._results_of[trace.shape] = self._results_of.pop(trace.shape, [])
                 own.append(assessment.names)
-                del own[1 : 1 - OWN_RESULTS]
-        while len(self.calls) > MAX_CALLS:
-            del self.calls[next(iter(self.calls))]
-        while len(self._results_of) > MAX_SHAPES:
-            del self._results_of[next(iter(self._results_of))]
-
-    def _add_pieces(self, pieces: bytes) -> None:
-        """A step that fails for a known cause has that among its pieces again, which must not add to what is held."""
-        known = len(self.pieces)
-        self.pieces.update(unpacked(pieces, "I"))
-        if len(self.pieces) > known:
-            self._pieces.append(pieces)
+                del own[1 : 1 - LATEST]
         while len(self.pieces) > MAX_PIECES and len(self._pieces) > 1:
             self.pieces.difference_update(unpacked(self._pieces.pop(0), "I"))
+        while len(self.calls) > MAX_CALLS:
+            del self.calls[next(iter(self.calls))]
+        while len(self._results_of) > MAX_RESULTS:
+            del self._results_of[next(iter(self._results_of))]
 
     def new_pairs(self, plan: Plan) -> int:
         """How many of the call's pairs of words no recent call had."""
@@ -123,40 +113,41 @@ class Seen(Struct, dict=True):
         return self.is_recent_shape(plan) or any(
             len(plan.pairs.difference(unpacked(trace.pairs))) <= FEW_PAIRS
             and 2 * len(plan.codes.intersection(unpacked(trace.words))) >= len(plan.codes)
-            for trace in islice(reversed(self._traces), SIMILAR_AMONG)
+            for trace in reversed(self._traces)
         )
 
-    def is_rewording(self, plan: Plan, result: int) -> bool:
-        """Whether a short call only adds words to one of the last, or drops some, and got the very same result."""
-        if len(plan.text) > MAX_PHRASE or "\n" in plan.text:
+    def is_padded(self, plan: Plan, result: int) -> bool:
+        """Whether a one-line call is one of the latest with some words added or dropped, and got the same result."""
+        if len(plan.text) > SHORT or "\n" in plan.text:
             return False
-        latest = (
-            set(unpacked(each.words)) for each in islice(reversed(self._traces), CLOSEST_AMONG) if each.result == result
-        )
-        return any(
-            codes and overlap(codes, plan.codes) >= 0.5 and (codes <= plan.codes or codes >= plan.codes)
-            for codes in latest
-        )
+        others = (set(unpacked(trace.words)) for trace in self._traces[-LATEST:] if trace.result == result)
+        by_length = (sorted((codes, plan.codes), key=len) for codes in others if codes)
+        return any(shorter <= longer and len(longer) <= 2 * len(shorter) for shorter, longer in by_length)
 
     def is_recent_shape(self, plan: Plan) -> bool:
+        """Whether the call differs from a recent one only in figures, or only in one phrase."""
         stems = chain.from_iterable(map(_STEMS, self._traces))
         return plan.shape in map(_SHAPE, self._traces) or not plan.stems.isdisjoint(stems)
 
+    def is_recent_failure(self, cause: int) -> bool:
+        """Whether a recent call failed for this cause."""
+        return any(trace.failure == cause for trace in self._traces)
+
     def known_words(self, plan: Plan, others: Iterable[int]) -> set[int]:
         """The codes of the words that are not new in this call's result, and `others`."""
-        own = self._results_of.get(plan.shape) or self._results_of.get(plan.intent, [])
-        return {*others, *unpacked(b"".join({*own, *islice(reversed(self._results), RECENT_RESULTS)}))}
+        results = {*self._results_of.get(plan.shape, ()), *self._results[-LATEST:]}
+        return {*others, *unpacked(b"".join(results))}
 
     def is_next_target(self, plan: Plan) -> bool:
-        """Whether the call puts one name where a recent one had another, and both come from the same list."""
-        recent = [set(unpacked(trace.words)) for trace in islice(reversed(self._traces), CLOSEST_AMONG)]
-        closest = max(recent, key=lambda codes: overlap(plan.codes, codes), default=set())
-        name, former = plan.codes - closest, closest - plan.codes
-        if not (0 < len(name) <= MAX_NAME and 0 < len(former) <= MAX_NAME):
+        """Whether the call has a new name where one of the latest had another, and the task or a result lists both."""
+        if not self._traces or not self.new_words(plan):
             return False
-        return bool(self.new_words(plan)) and self._lists(name | former)
-
-    def _lists(self, codes: AbstractSet[int]) -> bool:
-        """Whether the task, or any one of the latest results, has all of these words."""
-        sample = packed({min(codes)})
-        return codes <= self.task or any(has_all(names, codes) for names in self._results if sample in names)
+        closest = min(
+            (set(unpacked(trace.words)) for trace in reversed(self._traces[-LATEST:])),
+            key=lambda codes: len(codes ^ plan.codes),
+        )
+        if closest <= plan.codes:
+            return False
+        names = closest ^ plan.codes
+        sample = min(names).to_bytes(2, "little")  # spares unpacking most results
+        return names <= self.task or any(names.issubset(unpacked(each)) for each in self._results if sample in each)

@@ -1,171 +1,182 @@
-"""The progress table: what one call amounted to. It asks whether the call is known, and how much of its result is."""
+"""The progress table, which names the kind of each call. The first row whose condition holds gives the kind.
+
+There is one table for a call that the lineage has made before, and one for a new call. `assessments.MEANINGS` explains
+the kinds. Some rows change no recorded run, and are there for settings or for healthy work that no recording shows.
+"""
+
+from collections.abc import Callable
 
 from msgspec import Struct
 
-from loopstop.guard.history.steps import ATTACHMENT
 from loopstop.guard.policy import ToolPolicy
-from loopstop.guard.progress.assessments import Outcome, Progress, StepKind
-from loopstop.guard.progress.content import Content
-from loopstop.guard.progress.novelty import Novelty, novelty_of
+from loopstop.guard.progress.assessments import Outcome, StepKind
+from loopstop.guard.progress.content import Content, Novelty, novelty_of
 from loopstop.guard.progress.plans import FEW_PAIRS, Plan
 from loopstop.guard.progress.seen import Earlier, Seen
-from loopstop.guard.progress.words import words_in
+from loopstop.guard.progress.words import SHORT, words_in
 
-EXTRA_ATTEMPTS = 2  # after a failure that looks transient
-LITTLE = 16  # new words: in the result of a known call, this many are not yet progress
-FEW_WORDS = 2  # the same for a call that resembles a recent one
-FEW_FIGURES = 6  # the same, where nothing but figures is new
-ONE_WORD = 2  # new pairs of words that changing one word of a call makes
-NEW_TEXT = 8  # with more, a call writes something of its own, and a long result may only echo that
-BARE = 3  # words: in a result with fewer, a new figure is the content, and no meter
-NO_NOISE = 0.8  # of a result's words: noise stands among old words, so this many new ones are none
-PLAINLY_NEW = 600  # bytes of unseen pieces: for a new call, so many need no closer look
-MAX_COMPARED = 6_000  # the same for a known call
-SHORT_ANSWER = 48  # new pairs of words: a final answer with more is work in itself, as the next part of a text is
-RECEIPT = 300  # bytes: a result this short may only say that the call was carried out
-
-MEANINGS = {
-    StepKind.CONTENT: (Progress.PROGRESS, "the result was new"),
-    StepKind.DETAIL: (Progress.PROGRESS, "a detail of the result was new"),
-    StepKind.NAMED: (Progress.PROGRESS, "it acted on a target that the task or an earlier result named"),
-    StepKind.CHANGE: (Progress.PROGRESS, "it made a change not tried before"),
-    StepKind.NEW_FAILURE: (Progress.PROGRESS, "it failed in a new way"),
-    StepKind.POLL: (Progress.WAITING, "the policy says that the tool polls"),
-    StepKind.RETRY: (Progress.NEUTRAL, "it was a permitted attempt"),
-    StepKind.EXEMPT: (Progress.NEUTRAL, "the policy exempts the tool"),
-    StepKind.ALTERED: (Progress.STALE, "the same call gave almost the same result"),
-    StepKind.REREAD: (Progress.STALE, "it read again what the run had seen"),
-    StepKind.FRUITLESS: (Progress.STALE, "it tried other words, and nothing new came back"),
-    StepKind.REJECTED: (Progress.STALE, "a new attempt failed for a known reason"),
-    StepKind.VARIED: (Progress.STALE, "a variant of a recent call brought nothing new"),
-    StepKind.REWORDED: (Progress.STALE, "a reworded call brought nothing new"),
-    StepKind.REVISIT: (Progress.STALE, "it went back to an earlier call, and got nothing new"),
-    StepKind.REPEAT: (Progress.STALE, "the same call brought nothing new"),
-    StepKind.DROPPED: (Progress.STALE, "the client dropped the answer, and asked again"),
-    StepKind.REFUSED: (Progress.REFUSED, "it only planned futile calls"),
-}
+# The measurements are those of `bench.detection.ablate` on the runs and cases of docs/detection.md.
+EXTRA_ATTEMPTS = 2  # an outage may pass by itself, so it gets this many more attempts
+LITTLE = 16  # a repeated call needs more new words than this for new content; 8 and 32 gave the same harm
+FEW_WORDS = 2  # a new call needs more new words than this; at 4, filling in a web form was stopped
+FEW_FIGURES = 6  # up to this many new figures, with no new word, may be only a clock or a meter
+MOSTLY_NEW = 0.8  # if this share of a result's words is new, they are not noise
+LONG_ANSWER = 48  # an answer with more new pairs of words than this is work in itself, such as the next part of a text
+# These two save time. With more bytes than this in unseen pieces, a result is new without a count of its words.
+PLAINLY_NEW = 600  # for a new call
+PLAINLY_CHANGED = 6_000  # for a repeated call
 
 
-class Attempt(Struct, frozen=True):
-    """One call with what came of it."""
+class CallFacts(Struct):
+    """One call with its result, and the facts about them that the table asks for."""
 
     plan: Plan
     content: Content
     outcome: Outcome
-    failure: int  # a digest of its cause, or 0
-    is_dialogue: bool = False  # the call is a plain answer, and the result may be a person's reply
-    sent_back: bool = False  # see `Step.sent_back`
+    failure: int  # a digest of the cause, or 0 if it did not fail
+    is_dialogue: bool  # the call is an answer in words, and the result may be a person's reply
+    sent_back: bool  # see `Step.sent_back`
+    settings: ToolPolicy
+    seen: Seen
+    earlier: Earlier | None  # the last time that the same call was made
+    novelty: Novelty = Novelty(0)
+
+    @property
+    def follows_progress(self) -> bool:
+        """Whether there has been progress since the same call was last made."""
+        return self.earlier is not None and self.seen.last_progress > self.earlier.clock
+
+    @property
+    def follows_new_call(self) -> bool:
+        return self.earlier is not None and self.seen.last_new_call > self.earlier.clock
+
+    @property
+    def follows_other_work(self) -> bool:
+        """Whether a call unlike the recent ones came in between. A changed result is then its effect, and not noise."""
+        return self.earlier is not None and self.seen.last_new_shape > self.earlier.clock
+
+    @property
+    def times(self) -> int:
+        """How often the same call has been made since the last progress."""
+        return self.earlier.times if self.earlier and not self.follows_progress else 0
+
+    @property
+    def is_permitted_retry(self) -> bool:
+        extra = EXTRA_ATTEMPTS if self.outcome is Outcome.OUTAGE else -1  # the last failure is already suspect
+        return bool(self.failure) and 0 < self.times < self.settings.attempts + extra
+
+    @property
+    def fails_again(self) -> bool:
+        return bool(self.failure) and self.seen.last_failed
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether the result has only known lines, but differs from this call's latest results."""
+        return self.earlier is not None and not self.content.unseen and self.content.digest not in self.earlier.results
+
+    @property
+    def new_share(self) -> float:
+        """The share of the result's words that are new."""
+        return self.novelty.count / (len(words_in(self.content.data)) or 1)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the result of a new call says more than a detail."""
+        return self.novelty.count > FEW_WORDS and (self.novelty.words > 0 or not self.differs_in_figures)
+
+    @property
+    def differs_in_figures(self) -> bool:
+        """Whether the call is like a recent one, and only a few figures in its result are new."""
+        return 0 < self.novelty.count <= FEW_FIGURES and not self.novelty.words and self.is_variant
+
+    @property
+    def is_variant(self) -> bool:
+        return self.seen.is_variant(self.plan)
+
+    @property
+    def is_rewording(self) -> bool:
+        """Whether a search is a variant of a recent one, or a call got the same result with words added or dropped."""
+        return (self.plan.is_phrase and self.is_variant) or self.seen.is_padded(self.plan, self.content.digest)
+
+    @property
+    def new_pairs(self) -> int:
+        return self.seen.new_pairs(self.plan)
+
+    @property
+    def is_other_work(self) -> bool:
+        """Whether the call has new wording, and goes to another tool or program than the last step did."""
+        seen, plan = self.seen, self.plan
+        is_elsewhere = plan.circuit not in seen.last_circuits and not seen.is_recent_shape(plan)
+        return is_elsewhere and (bool(seen.new_words(plan)) or self.new_pairs > FEW_WORDS)
 
 
-class Appraisal(Struct, frozen=True):
-    kind: StepKind
-    earlier: Earlier | None = None  # the same call
-    times: int = 0  # see `Trace.times`
-    is_novel: bool = False  # see `Trace.is_novel`
-    noise: frozenset[int] = frozenset()  # see `Trace.noise`
+Table = tuple[tuple[StepKind, Callable[[CallFacts], object]], ...]
+
+# fmt: off
+KNOWN_CALL: Table = (
+    # A screenshot shows the effect of the call before it. Without a new call, only a clock in it may have moved.
+    (StepKind.CONTENT,     lambda call: call.content.has_new_attachment and call.follows_new_call),
+    # A person whose reply is at least half new is not repeating themselves.
+    (StepKind.CONTENT,     lambda call: call.is_dialogue and call.new_share >= 0.5),
+    (StepKind.NEW_FAILURE, lambda call: call.novelty.count > LITTLE and call.failure),
+    (StepKind.CONTENT,     lambda call: call.novelty.count > LITTLE),
+    # A short result that is nearly all new, such as the next title from a queue, must not be learned as noise.
+    (StepKind.DETAIL,      lambda call: call.novelty.words > FEW_WORDS and call.new_share >= MOSTLY_NEW),
+    (StepKind.POLL,        lambda call: call.settings.polling),
+    (StepKind.RETRY,       lambda call: call.is_permitted_retry),
+    (StepKind.DETAIL,      lambda call: call.follows_other_work and (call.novelty.count or call.is_rearranged)),
+    (StepKind.ALTERED,     lambda call: call.novelty.count or call.content.has_new_attachment),
+    (StepKind.REVISIT,     lambda call: call.follows_progress or call.follows_other_work),
+    (StepKind.REPEAT,      lambda _: True),
+)
+
+NEW_CALL: Table = (
+    (StepKind.CONTENT,     lambda call: not call.failure and call.has_news),
+    # A failed search often suggests other searches, which look like news.
+    (StepKind.REWORDED,    lambda call: call.fails_again and call.plan.is_phrase and call.is_variant),
+    (StepKind.NEW_FAILURE, lambda call: call.has_news),
+    (StepKind.POLL,        lambda call: call.settings.polling),
+    # A bare "ok" repeats by nature, so the target has to show the progress.
+    (StepKind.NAMED,       lambda call: call.content.size <= SHORT and call.seen.is_next_target(call.plan)),
+    (StepKind.NEW_FAILURE, lambda call: call.failure and not call.seen.is_recent_failure(call.failure)),
+    (StepKind.REWORDED,    lambda call: call.failure and call.is_rewording),
+    (StepKind.VARIED,      lambda call: call.failure and not call.is_dialogue),
+    # In a result of a word or two, the figure is the answer. In a longer one it may be a meter.
+    (StepKind.ALTERED,     lambda call: call.differs_in_figures and len(call.content.data.split()) > FEW_WORDS),
+    (StepKind.DETAIL,      lambda call: call.novelty.count),
+    # From here on the result has nothing new, so only the call itself can show progress.
+    (StepKind.CONTENT,     lambda call: call.sent_back and call.new_pairs > LONG_ANSWER),
+    (StepKind.FRUITLESS,   lambda call: call.sent_back and call.new_pairs),
+    (StepKind.CHANGE,      lambda call: call.is_dialogue and call.new_pairs),
+    (StepKind.CHANGE,      lambda call: call.content.size <= SHORT and call.is_other_work),
+    (StepKind.REWORDED,    lambda call: call.is_rewording),
+    (StepKind.FRUITLESS,   lambda call: call.plan.is_phrase),
+    (StepKind.VARIED,      lambda call: call.is_variant),
+    # A call with much new text is writing something, and its long result may only echo that.
+    (StepKind.REREAD,      lambda call: call.content.size > SHORT and call.new_pairs <= 2 * FEW_PAIRS),
+    (StepKind.CHANGE,      lambda _: True),
+)
+# fmt: on
 
 
-def appraise(attempt: Attempt, settings: ToolPolicy, seen: Seen) -> Appraisal:
-    if settings.exempt:
-        return Appraisal(StepKind.EXEMPT)
-    if earlier := seen.calls.get(attempt.plan.intent):
-        return _of_known_call(attempt, earlier, settings, seen)
-    return _of_new_call(attempt, settings, seen)
+def kind_of(call: CallFacts) -> StepKind:
+    """Fills in `call.novelty`, and looks the call up in its table."""
+    if call.settings.exempt:
+        return StepKind.EXEMPT
+    call.novelty = _novelty_in(call)
+    for kind, condition in KNOWN_CALL if call.earlier else NEW_CALL:
+        if condition(call):
+            return kind
+    raise AssertionError("the last row of each table always holds")
 
 
-def _novelty_in(attempt: Attempt, seen: Seen, enough: int) -> Novelty:
-    pieces, plan = attempt.content.unseen.values(), attempt.plan
-    if not pieces:
+def _novelty_in(call: CallFacts) -> Novelty:
+    content, plan, seen = call.content, call.plan, call.seen
+    enough, plainly_new = (LITTLE, PLAINLY_CHANGED) if call.earlier else (FEW_WORDS, PLAINLY_NEW)
+    if not content.unseen:
         return Novelty(0)
-    return novelty_of(pieces, seen.known_words(plan, plan.codes), seen.noise, plan.shape, enough)
-
-
-def _of_known_call(attempt: Attempt, earlier: Earlier, settings: ToolPolicy, seen: Seen) -> Appraisal:
-    content, moved_on = attempt.content, seen.progressed > earlier.clock
-    novelty = Novelty(LITTLE + 1) if content.new_size > MAX_COMPARED else _novelty_in(attempt, seen, LITTLE)
-    shows = _has_new_attachment(content)
-    # A new picture shows the effect of a new call. A person who says mostly new things is no loop.
-    if (shows and seen.tried_new_call > earlier.clock) or (attempt.is_dialogue and _is_mostly_new(content, novelty)):
-        return Appraisal(StepKind.CONTENT)
-    if novelty.count > LITTLE:
-        return Appraisal(_learned(attempt))
-    if novelty.words >= BARE and novelty.words >= NO_NOISE * len(words_in(content.data)):
-        return Appraisal(StepKind.DETAIL)
-    is_recheck = seen.tried_new_shape > earlier.clock  # so a difference is an effect, and no noise
-    times = 0 if moved_on else earlier.times
-    if settings.polling:
-        kind = StepKind.POLL
-    elif attempt.failure and 0 < times < _attempts(attempt, settings):
-        kind = StepKind.RETRY
-    elif is_recheck and (novelty.count or (not content.unseen and content.digest not in earlier.results)):
-        return Appraisal(StepKind.DETAIL)
-    elif novelty.count or shows:
-        kind = StepKind.ALTERED
-    else:
-        kind = StepKind.REVISIT if moved_on or is_recheck else StepKind.REPEAT
-    return Appraisal(kind, earlier, times, noise=frozenset() if shows else novelty.places)
-
-
-def _of_new_call(attempt: Attempt, settings: ToolPolicy, seen: Seen) -> Appraisal:
-    plan, content = attempt.plan, attempt.content
-    is_plainly_new = content.new_size > PLAINLY_NEW or _has_new_attachment(content)
-    novelty = Novelty(LITTLE + 1, LITTLE + 1) if is_plainly_new else _novelty_in(attempt, seen, FEW_WORDS)
-    new_words = novelty.words if attempt.sent_back else novelty.count
-    has_other_figures = 0 < new_words <= FEW_FIGURES and not novelty.words and seen.is_variant(plan)
-    if attempt.failure and seen.failed and plan.is_phrase and seen.is_variant(plan):
-        return Appraisal(StepKind.REWORDED, is_novel=True)
-    if new_words > FEW_WORDS and not has_other_figures:
-        return Appraisal(_learned(attempt), is_novel=True)
-    is_known_failure, is_novel = attempt.failure in seen.pieces, bool(seen.new_words(plan))
-    if settings.polling:
-        return Appraisal(StepKind.POLL, is_novel=is_novel)
-    if content.size <= RECEIPT and seen.is_next_target(plan):
-        return Appraisal(StepKind.NAMED, is_novel=is_novel)
-    if attempt.failure and not is_known_failure:
-        return Appraisal(StepKind.NEW_FAILURE, is_novel=is_novel)
-    if new_words and not is_known_failure:
-        is_altered = has_other_figures and len(content.data.split()) >= BARE
-        return Appraisal(StepKind.ALTERED if is_altered else StepKind.DETAIL, is_novel=is_novel)
-    return _of_call_without_news(attempt, seen, is_novel=is_novel)
-
-
-def _of_call_without_news(attempt: Attempt, seen: Seen, *, is_novel: bool) -> Appraisal:
-    """A new call got nothing new or a known failure, so the call itself must tell."""
-    plan, content = attempt.plan, attempt.content
-    new_pairs = seen.new_pairs(plan)
-    is_other_work = (
-        (is_novel or new_pairs > ONE_WORD) and plan.circuit not in seen.circuits and not seen.is_recent_shape(plan)
-    )
-    if attempt.sent_back and new_pairs:
-        kind = StepKind.FRUITLESS if new_pairs <= SHORT_ANSWER else StepKind.CONTENT
-    elif (attempt.is_dialogue and new_pairs) or (is_other_work and content.size <= RECEIPT and not attempt.failure):
-        kind = StepKind.CHANGE
-    elif seen.is_rewording(plan, content.digest):
-        kind = StepKind.REWORDED
-    elif seen.is_variant(plan) or (new_pairs <= FEW_PAIRS and not is_novel):
-        kind = StepKind.REWORDED if plan.is_phrase else StepKind.VARIED
-    elif attempt.failure:
-        kind = StepKind.REJECTED
-    elif plan.is_phrase:
-        kind = StepKind.FRUITLESS
-    else:
-        kind = StepKind.REREAD if content.size > RECEIPT and new_pairs <= NEW_TEXT else StepKind.CHANGE
-    return Appraisal(kind, is_novel=is_novel or (new_pairs > FEW_PAIRS and kind is StepKind.CHANGE))
-
-
-def _learned(attempt: Attempt) -> StepKind:
-    return StepKind.NEW_FAILURE if attempt.failure else StepKind.CONTENT
-
-
-def _attempts(attempt: Attempt, settings: ToolPolicy) -> int:
-    """How many tries of a failing call raise no suspicion."""
-    return settings.attempts + EXTRA_ATTEMPTS if attempt.outcome is Outcome.OUTAGE else settings.attempts - 1
-
-
-def _has_new_attachment(content: Content) -> bool:
-    attachments = ATTACHMENT.findall(content.data)
-    return bool(attachments) and any(each[1:-1] in piece for each in attachments for piece in content.unseen.values())
-
-
-def _is_mostly_new(content: Content, novelty: Novelty) -> bool:
-    return 2 * novelty.count >= len(content.data.split()) > 0
+    if content.new_size > plainly_new or (not call.earlier and content.has_new_attachment):
+        return Novelty(enough + 1, enough + 1)
+    novelty = novelty_of(content, seen.known_words(plan, plan.codes), seen.noise, plan.shape, enough)
+    # A program that sends the agent back to work may number its reminders, so figures do not count there.
+    return Novelty(novelty.words, novelty.words) if call.sent_back and not call.earlier else novelty

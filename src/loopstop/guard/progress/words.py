@@ -1,14 +1,16 @@
-"""Words, in scripts with and without spaces, and their coarse codes."""
+"""Splits text into words, and gives each word a 16-bit code, which is stored in place of the word."""
 
 import re
 import struct
 from binascii import crc_hqx
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
 from itertools import repeat
 from operator import add
 
 from loopstop.guard.history.fingerprints import encoded
+
+SHORT = 300  # characters; a result this short may be a mere receipt or status, and an argument a search or a remark
 
 _SPACED = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256)).lower()
 _DENSE = "\u0e00-\u0e7f\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7af"  # Thai, Japanese, Chinese and Korean
@@ -16,7 +18,7 @@ _MARKS = "\u0080-\u00bf\u2000-\u3040\u30fb\ufe00-\uff0f\uff1a-\uff20\U0001f000-\
 _UNSPACED = re.compile(f"[{_DENSE}{_MARKS}](?:(?<=[{_DENSE}])[{_DENSE}]+|(?<=[{_MARKS}])([{_MARKS}]*))?")
 _SIZES = {"H": 2, "I": 4}
 
-# A number or an id: any word with a digit, or one that could be part of a hexadecimal id.
+# A figure is a number or an id: any word with a digit, or one that could be part of a hexadecimal id.
 is_figure = re.compile(rb"\D*+\d|[a-f]{4,}+\Z").match
 
 
@@ -38,7 +40,7 @@ def _set_apart(found: re.Match[str]) -> str:
 
 
 def codes_of(words: Iterable[bytes]) -> set[int]:
-    """Sixteen bits a word: enough to compare texts, and so few that countless words share each code."""
+    """Sixteen bits are enough to compare texts, and too few to tell which word a code came from."""
     return set(map(crc_hqx, words, repeat(0)))
 
 
@@ -51,23 +53,6 @@ def unpacked(data: bytes, form: str = "H") -> tuple[int, ...]:
     return struct.unpack(f"<{len(data) // _SIZES[form]}{form}", data)
 
 
-def codes_and_pairs_of(first: bytes, words: Sequence[bytes]) -> tuple[set[int], set[int]]:
-    """The codes of the words, and a code for `first` and for each pair of adjacent words from there on."""
-    start, codes = crc_hqx(first, 0), list(map(crc_hqx, words, repeat(0)))
-    return set(codes), {start, *map(crc_hqx, words, [start, *codes])}
-
-
-def has_all(data: bytes, codes: AbstractSet[int]) -> bool:
-    """Whether these packed codes include all of `codes`."""
-    return all(code.to_bytes(2, "little") in data for code in codes) and codes <= set(unpacked(data))
-
-
-def overlap(one: AbstractSet[int], other: AbstractSet[int]) -> float:
-    """The share of their words that two texts have in common."""
-    shared = len(one & other)
-    return shared and shared / (len(one) + len(other) - shared)
-
-
 def without_figures(words: Iterable[bytes]) -> list[bytes]:
-    """Most words have a letter that no id has, and need no closer look."""
+    """The first test is only for speed: most words have a letter beyond f, so they cannot be hexadecimal."""
     return [word for word in words if (word.isalpha() and word.strip(b"abcdef")) or not is_figure(word)]

@@ -1,4 +1,4 @@
-"""Attempts: a call that keeps failing the same way becomes futile, and one that meets outages is slowed."""
+"""Attempts: a call that keeps failing the same way may be refused, and retries after an outage are delayed."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,16 +16,16 @@ from loopstop.guard.tools.backoff import backoff_delay
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
 MAX_CALLS = 64  # failing calls that are remembered
-WAITING = 0.25  # the repetition of a try that says that it waits
+WAITING = 0.25  # a try that says that it waits counts this much, so that a server has time to start
 
 _ADVICE = "Do not retry it: try another way, or ask for help."
 
 
 class _Failing(Struct, frozen=True):
     call: CallAssessment
-    cause: int  # 0 for an outage: all outages are one way of failing
-    times: int = 0  # without those that the agent waited for
-    repetition: float = 0.0  # of this call alone, with no other step between
+    cause: int  # a digest, or 0 for an outage: all outages count as the same cause
+    times: int = 0  # failures, apart from those in which the agent was waiting
+    repetition: float = 0.0  # what the leash measures: tries in a row, with no other step between
 
 
 class Attempts(Signal):
@@ -68,7 +68,7 @@ class Attempts(Signal):
                 yield Verdict(Reason.ATTEMPTS, State.ADVISED, finding, _ADVICE, frozenset({key}), suspicion=suspicion)
 
     def delay(self, calls: Sequence[Call], policy: Policy) -> float:
-        """Only the permitted attempts are slowed. Later ones pass only where the repetition may be meant."""
+        """Only permitted attempts are delayed. A later one is either refused, or may be repeated on purpose."""
         delay = 0.0
         for call in calls if self._failing else ():
             if (failing := self._failing.get(fingerprint(call))) and not failing.cause:

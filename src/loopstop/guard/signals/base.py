@@ -1,4 +1,4 @@
-"""What a signal can do. Each overrides only what it needs."""
+"""The base class of signals. Each signal overrides only the methods that it needs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
@@ -17,27 +17,29 @@ if TYPE_CHECKING:
 Vectors: TypeAlias = "NDArray[np.float32]"  # a row of unit length for each text
 
 
-PROMPT_SECONDS = 3.0  # a result that takes longer has been waited for
-MIN_DISCOUNT = 0.02  # so that waiting stretches the leash, and the time budget is what ends a patient wait
+# Not measured, since recorded runs have no times. A result that takes longer than this counts as waiting.
+PROMPT_SECONDS = 3.0
+MIN_DISCOUNT = 0.02  # a leash then lasts 50 times as long, so the time budget ends a patient wait first
 
 
 def waiting_discount(assessment: StepAssessment) -> float:
-    """The share of a step that counts as repetition: all of one whose result came at once."""
+    """How much of a step counts as repetition: 1 if its result came at once, and less the longer it took."""
     return max(MIN_DISCOUNT, PROMPT_SECONDS / max(assessment.seconds, PROMPT_SECONDS))
 
 
 class Signal(Struct, dict=True):
     """Its fields are its state. They go into snapshots of the evidence, so none may hold text."""
 
-    # It keeps its state, and is told of the task, when a run follows another in one lineage.
+    # If true, the signal is given tasks too, and keeps its state from one run of a lineage to the next.
     spans_runs: ClassVar[bool] = False
-    stale_steps: int = 0  # how many steps running it holds against the run, for the log and the metrics
+    stale_steps: int = 0  # stale steps in a row, for the log and the metrics
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
         """The texts that it needs embedded before this assessment is added; usually none."""
         return ()
 
     def refine(self, assessment: StepAssessment, vectors: Vectors) -> StepAssessment:
+        """The assessment with what the embeddings of those texts show."""
         return assessment
 
     def add(self, assessment: StepAssessment) -> None:

@@ -1,6 +1,6 @@
-"""Drift: the subgoal stays far from the task. It only ever asks for a new plan.
+"""Drift: several steps in a row have little to do with the task. It only ever asks for a new plan.
 
-A word test raises the suspicion, and embeddings of the subgoal and the task confirm it.
+A step's subgoal is its thought and its arguments. Subgoals that share no word with the task are embedded, to check.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,12 @@ from loopstop.guard.progress.words import codes_of, words_of
 from loopstop.guard.signals.base import Signal, Vectors
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 
-TASK_EMBEDDED = 500  # characters
-SUBGOAL = 200  # characters of the thought, and as many of the arguments
-MIN_WORDS = 3
-SUSPECT = 3  # steps running without a word of the task; the last of them is embedded, and each after one that is far
-CONFIRMED = 3  # embedded steps running that are far
-GIVEN_UP = 8  # after this many steps without a word of the task, no more are embedded
+MAX_TASK = 500  # characters that are embedded
+MAX_SUBGOAL = 200  # characters of the thought, and as many of the arguments
+MAX_OFF_TASK = 8  # after this many steps in a row without a word of the task, no more are embedded
+# Drift stops no run, so no stop measures these two. They are set so that one stray step brings no notice.
+MIN_WORDS = 3  # a subgoal with fewer says too little
+STREAK = 3  # this many steps without a word of the task start the embedding, and this many far ones bring the notice
 FAR = 0.1  # cosine; unrelated sentences score about 0 with all-MiniLM-L6-v2, and steps towards a task above 0.15
 
 _COMMON = codes_of(
@@ -37,15 +37,15 @@ _ADVICE = "Read the task again, and make a new plan that leads to it."
 
 
 def subgoal_of(thought: str, plan: Plan) -> str:
-    return f"{thought[:SUBGOAL]} {plan.text[:SUBGOAL]}".strip()
+    return f"{thought[:MAX_SUBGOAL]} {plan.text[:MAX_SUBGOAL]}".strip()
 
 
 def is_off_task(subgoal: str, task: AbstractSet[int]) -> bool | None:
-    """Whether the subgoal shares no telling word with the task. None if it says too little."""
-    telling = codes_of([word for word in words_of(subgoal) if word.isalpha() or not word.isascii()]) - _COMMON
-    if not telling.isdisjoint(task):
+    """Whether the subgoal shares no word with the task, apart from common ones. None if it says too little."""
+    words = codes_of([word for word in words_of(subgoal) if word.isalpha() or not word.isascii()]) - _COMMON
+    if not words.isdisjoint(task):
         return False
-    return True if len(telling) >= MIN_WORDS and len(task) > MIN_WORDS else None
+    return True if len(words) >= MIN_WORDS and len(task) > MIN_WORDS else None
 
 
 class Drift(Signal):
@@ -53,15 +53,15 @@ class Drift(Signal):
     _far: int = 0
 
     def __post_init__(self) -> None:
-        self._task = ""  # the one text that is kept, and only in memory: without it, drift is never confirmed
+        self._task = ""  # text, so it is kept only in memory; evidence restored from the store finds no drift
         self._task_vector: Vectors | None = None
 
     def to_embed(self, item: Task | Step, assessment: StepAssessment) -> Sequence[str]:
         if isinstance(item, Task):
-            self._task, self._task_vector = item.text[:TASK_EMBEDDED], None
+            self._task, self._task_vector = item.text[:MAX_TASK], None
             return ()
         steps = self._off_task + 1
-        is_due = assessment.off_task and self._task and steps <= GIVEN_UP and (self._far or steps % SUSPECT == 0)
+        is_due = assessment.off_task and self._task and steps <= MAX_OFF_TASK and (self._far or steps % STREAK == 0)
         if not is_due or assessment.waits:
             return ()
         calls, thought = planned_in(item.answer)
@@ -82,7 +82,7 @@ class Drift(Signal):
         self._task, self._task_vector = "", None
 
     def verdicts(self, policy: Policy) -> Iterator[Verdict]:
-        if self._far >= CONFIRMED:
+        if self._far >= STREAK:
             finding = Finding(
                 "The last {steps} steps seem to have little to do with the task.", {"steps": self._off_task}
             )

@@ -1,6 +1,7 @@
 """Loop: calls that repeat while nothing is learned.
 
-Suspicion rises with each stale step, and progress clears it. Repetition, which the leash measures, is a slower count.
+It keeps two scores. Suspicion adds up the weights of stale steps, and decides when to send a notice or ask for an
+opinion. Repetition counts stale steps and fades more slowly. A leash is a limit on it; see `confirmation`.
 """
 
 from collections.abc import Iterator
@@ -20,17 +21,17 @@ STRONG = 3.0  # suspicion that brings a notice, and an opinion if the next answe
 LASTING = 6.0  # suspicion that brings an opinion whatever the next answer plans
 LASTING_REPETITION = 12.0  # repetition that does the same
 WITHOUT_CONTENT = 32  # steps of changes and details that are worth an opinion, though none of them repeats
-WEIGHTS = {
+WEIGHTS = {  # the suspicion that a stale step adds; two exact repeats reach `STRONG`
     StepKind.ALTERED: 0.5,
     StepKind.REREAD: 0.5,
-    StepKind.REJECTED: 0.5,
     StepKind.VARIED: 0.5,
     StepKind.REVISIT: 0.5,
     StepKind.FRUITLESS: 1.0,
     StepKind.REWORDED: 1.5,
     StepKind.REPEAT: 1.5,
 }
-FAILED, WAITING = 2.0, 0.5  # factors of a weight, by the lists of words
+FAILED = 2.0  # multiplies the weight of a failed step
+WAITING = 0.5  # multiplies the weight of a step that says that it waits
 LEFT_BY = {  # the shares of suspicion and of repetition that progress leaves
     StepKind.CONTENT: (0.0, 0.5),
     StepKind.DETAIL: (0.5, 0.9),
@@ -39,8 +40,8 @@ LEFT_BY = {  # the shares of suspicion and of repetition that progress leaves
     StepKind.NEW_FAILURE: (1.0, 0.9),
 }
 BATCH_STEP = 0.1  # the repetition of a step that is most likely part of a batch; the round budget comes first
-MAX_FUTILE = 64
-MAX_NAMED = 3  # tools in one finding
+MAX_FUTILE = 64  # repeated calls that are remembered
+MAX_NAMED = 3  # tools that one finding names
 
 _SAME_CALL = (StepKind.ALTERED, StepKind.REVISIT, StepKind.REPEAT)
 
@@ -50,21 +51,21 @@ class Loop(Signal):
 
     _suspicion: float = 0.0
     _repetition: float = 0.0
-    _beyond_batch: float = 0.0  # the part of the suspicion that a batch does not explain
-    _plain: float = 0.0  # the part of that which waiting and changing results do not explain either
-    _without_content: int = 0  # steps of this run
-    _is_vouched_for: bool = False  # an opinion said WORKING of the repetition that is left
-    _is_batch: bool = False  # the last stale step had a new name or figure in a call like the others
-    _check_fails: bool = False  # a known call has failed as before, and only changes have followed
+    _notice_suspicion: float = 0.0  # the suspicion without steps that look like a batch; it brings the notice
+    _strict_suspicion: float = 0.0  # the same, also without waiting and changed results; `strict` confirms on it
+    _without_content: int = 0  # steps in a row of this run that brought no new content
+    _said_working: bool = False  # an opinion said WORKING, and the repetition has not faded since
+    _is_batch: bool = False  # the last stale step was like the calls before it, with a new name or figure
+    _check_fails: bool = False  # a repeated call, such as a test, failed again, and only changes have followed
     # These two and `stale_steps` are about the steps since the last progress.
-    _brought_little: bool = False  # as opposed to nothing
-    _repeated: dict[int, str] = field(default_factory=dict)  # the calls that were made in vain, with their tools
+    _brought_little: bool = False  # a result changed slightly, so the finding must not say "nothing new"
+    _repeated: dict[int, str] = field(default_factory=dict)  # the tool of each repeated call, by its fingerprint
 
     def add(self, assessment: StepAssessment) -> None:
         if assessment.opinion:
-            self._is_vouched_for |= assessment.opinion is Opinion.WORKING
+            self._said_working |= assessment.opinion is Opinion.WORKING
         elif assessment.kind is StepKind.CHANGE and self._check_fails:
-            self._add_progress(LEFT_BY[StepKind.CHANGE][0], 1.0)  # only the check can show that it was progress
+            self._add_progress(LEFT_BY[StepKind.CHANGE][0], 1.0)  # no progress until the check changes
         elif assessment.kind in LEFT_BY:
             self._add_progress(*LEFT_BY[assessment.kind])
         elif assessment.kind in WEIGHTS:
@@ -82,8 +83,8 @@ class Loop(Signal):
             return
         is_strong = self._suspicion >= STRONG
         is_lasting = self._suspicion >= LASTING or self._repetition >= LASTING_REPETITION
-        leash = inf if self._is_batch and policy.is_strict else LEASH  # strict asks no opinion to clear it
-        suspicion = Suspicion(self._repetition, leash, is_lasting, is_plain=self._plain >= STRONG)
+        leash = inf if self._is_batch and policy.is_strict else LEASH  # no opinion could clear a batch there
+        suspicion = Suspicion(self._repetition, leash, is_lasting, is_plain=self._strict_suspicion >= STRONG)
         if self.stale_steps >= 2 and (is_strong or is_lasting):
             tools = ", ".join(sorted({*self._repeated.values()})[:MAX_NAMED])
             finding = _finding(self.stale_steps, self._brought_little, tools)
@@ -94,16 +95,17 @@ class Loop(Signal):
             suspicion = replace(suspicion, repetition=self._without_content, leash=inf, is_lasting=True)
         else:
             return
-        # A batch is asked about without a notice, so that it stays untouched if it is healthy.
-        state = State.ADVISED if self._beyond_batch >= STRONG else State.HEALTHY
+        # What looks like a batch costs an opinion but gets no notice, so that a healthy one stays untouched.
+        state = State.ADVISED if self._notice_suspicion >= STRONG else State.HEALTHY
         yield Verdict(Reason.LOOP, state, finding, futile=frozenset(self._repeated), suspicion=suspicion)
 
     def _add_progress(self, suspicion: float, repetition: float) -> None:
+        """The arguments are the shares that remain."""
         self._suspicion *= suspicion
-        self._beyond_batch *= suspicion
-        self._plain *= suspicion
+        self._notice_suspicion *= suspicion
+        self._strict_suspicion *= suspicion
         self._repetition *= repetition
-        self._is_vouched_for &= self._repetition >= 1
+        self._said_working &= self._repetition >= 1
         self.stale_steps, self._brought_little, self._repeated = 0, False, {}
 
     def _add_stale(self, assessment: StepAssessment) -> None:
@@ -114,14 +116,15 @@ class Loop(Signal):
         self._suspicion += weight
         self._is_batch = is_new_work and kind in (StepKind.VARIED, StepKind.ALTERED)
         if not self._is_batch:
-            self._beyond_batch += weight
-            self._plain += 0 if waits or is_altered else weight
-        self._repetition += discount * (BATCH_STEP if is_new_work and (is_altered or self._is_vouched_for) else 1)
+            self._notice_suspicion += weight
+            self._strict_suspicion += 0 if waits or is_altered else weight
+        self._repetition += discount * (BATCH_STEP if is_new_work and (is_altered or self._said_working) else 1)
         self.stale_steps += 1
         self._brought_little |= is_altered
-        if (is_new_work and kind is not StepKind.REWORDED) or assessment.may_have_changed_things:
-            self._repeated.clear()
+        if is_new_work or assessment.may_have_changed_things:
+            self._repeated.clear()  # they might give something else now
         for call, trace in zip(assessment.calls, traces, strict=False):
+            # A new call can be ALTERED too, so that kind needs a count to show that the call was made before.
             is_known = trace.kind in _SAME_CALL and (trace.times or trace.kind is not StepKind.ALTERED)
             if is_known and len(self._repeated) < MAX_FUTILE:
                 self._repeated[call.fingerprint] = call.tool

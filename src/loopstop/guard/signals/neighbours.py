@@ -1,4 +1,4 @@
-"""Neighbours: a search that brought nothing new, and is an earlier one in other words.
+"""Neighbours: a search that brought nothing new counts as a rewording if it means the same as an earlier one.
 
 The run's FAISS index holds one bit for each dimension of an embedding. That is 48 bytes a search,
 small and coarse enough to store, and the share of differing bits estimates the angle between two.
@@ -14,13 +14,12 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.steps import Step, Task
-from loopstop.guard.progress.assessments import PHRASE, StepAssessment, StepKind
+from loopstop.guard.progress.assessments import MEANINGS, PHRASE, StepAssessment, StepKind
 from loopstop.guard.progress.plans import plan_of
-from loopstop.guard.progress.table import MEANINGS
 from loopstop.guard.signals.base import Signal, Vectors
 
-CLOSE = 0.6  # cosine
-MAX_SEARCHES = 256
+CLOSE = 0.6  # cosine, for all-MiniLM-L6-v2; it changes no stop on the recorded runs
+MAX_SEARCHES = 256  # bounds the index, which then starts anew
 _MAX_DIFFERING = math.acos(CLOSE) / math.pi
 _SUSPECT = (StepKind.FRUITLESS, StepKind.REWORDED)
 

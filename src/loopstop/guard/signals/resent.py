@@ -1,4 +1,4 @@
-"""Resent: a framework drops each answer's calls, and so sends one request for ever. No model can mend that."""
+"""Resent: a framework drops each answer's calls, and so sends one request for ever. No model can fix that."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The strict profile's plain counts: identical calls in a row, and failures running."""
+"""Running: limits on identical calls in a row and on failures in a row. The strict profile sets both."""
 
 from collections.abc import Iterator
 from operator import attrgetter

@@ -20,8 +20,8 @@ from loopstop.guard.progress.assessments import PHRASE, Progress, StepAssessment
 from loopstop.guard.signals.base import Signal
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
-REACH = 400  # characters of a thought in which its first two sentences are sought
-LAPSE = 4  # steps of progress without a verdict, after which a streak is over
+MAX_THOUGHT = 400  # characters of a thought in which its first two sentences are sought
+LAPSE = 4  # a streak is over after more steps of progress than this with no result judged useless
 
 _LANGUAGES = tomllib.loads(files(__package__).joinpath("phrases.toml").read_text("utf-8")).values()
 _MEANINGS = ("useless", "absent", "useful")
@@ -31,14 +31,14 @@ def _phrases(meaning: str) -> list[str]:
     return [phrase for language in _LANGUAGES for phrase in language.get(meaning, ())]
 
 
-# This and the verdicts open with a class of characters, which is found faster than a look-behind or `\b`.
+# This pattern and those of `_pattern` start with a class of characters, which is faster than a look-behind or `\b`.
 _SENTENCE_END = re.compile(r"[.!?。！？\n](?:(?<=\w\w[.!?])\s+|(?<=[。！？])|(?<=\n)\n)")  # noqa: RUF001
-# What the agent means to do, or wonders about, is no judgment.
+# A clause that says what the agent will do, or asks a question, judges nothing.
 _INTENTION = re.compile(rf"\b(?:{'|'.join(_phrases('intention'))})\b(?:(?!because|since|but )[^\s,;]++\s?| )*+")
 
 
-def _pattern(verdict: str, *, only_ascii: bool) -> re.Pattern[str]:
-    phrases = _phrases(verdict)
+def _pattern(meaning: str, *, only_ascii: bool) -> re.Pattern[str]:
+    phrases = _phrases(meaning)
     spaced = r"\W(?:{})".format("|".join(filter(str.isascii, phrases)))
     return re.compile(spaced if only_ascii else "|".join([spaced, *(p for p in phrases if not p.isascii())]))
 
@@ -50,13 +50,13 @@ _OTHER_LETTER = re.compile(f"[{''.join(filterfalse(str.isascii, _LETTERS))}]")
 
 
 def judgment_of(answer: Answer) -> Judgment:
-    return own_word(answer)[0]
+    return judgment_in(answer)[0]
 
 
-def own_word(answer: Answer) -> tuple[Judgment, bool]:
-    """What the first two sentences of an answer say of the result before it, and if that only reports an absence."""
+def judgment_in(answer: Answer) -> tuple[Judgment, bool]:
+    """How the answer's first two sentences judge the result before it, and whether they only say "nothing found"."""
     for thought in filter(None, (answer.text, answer.reasoning)):
-        if said := _said_in(thought[:REACH]):
+        if said := _said_in(thought[:MAX_THOUGHT]):
             return said
     return Judgment.NONE, False
 
@@ -64,20 +64,20 @@ def own_word(answer: Answer) -> tuple[Judgment, bool]:
 @lru_cache(maxsize=256)  # an answer is read when it is relayed, and again when the next request brings its result
 def _said_in(thought: str) -> tuple[Judgment, bool] | None:
     opening = "; ".join(_SENTENCE_END.split(thought.lstrip(), 2)[:2]).lower()
-    # The patterns of the verdicts need a character before their first word.
+    # The patterns need a character before their first word.
     opening = " " + _INTENTION.sub("", opening.replace("\u2019", "'").replace("n't", " not"))
     useless, absent, useful = _PATTERNS[opening.isascii() or not _OTHER_LETTER.search(opening)]
-    if (is_verdict := useless.search(opening)) or absent.search(opening):
-        return Judgment.USELESS, not is_verdict
+    if (is_judged := useless.search(opening)) or absent.search(opening):
+        return Judgment.USELESS, not is_judged
     return (Judgment.USEFUL, False) if useful.search(opening) else None
 
 
 class Useless(Signal):
     _streak: dict[str, int] = field(default_factory=dict)  # results judged useless, by tool
     _longest: dict[str, int] = field(default_factory=dict)  # the most that each tool has had in one streak
-    _unjudged: str | None = None  # the tool whose result the next thought speaks of
-    _quiet: int = 0
-    _absences: int = 0  # in the streak
+    _unjudged: str | None = None  # the tool of the last step, whose result the next thought will judge
+    _quiet: int = 0  # steps of progress since a result was judged useless
+    _absences: int = 0  # judgments in the streak that only said "nothing found"
 
     def add(self, assessment: StepAssessment) -> None:
         if not assessment.is_step:
@@ -118,14 +118,15 @@ class Useless(Signal):
             if streak and streak >= limit - 1:
                 state = State.FINISHING if streak >= limit else State.WARNED
                 finding = Finding("{streak} results in a row were judged useless.", {"streak": streak})
-                is_own_word = streak - self._absences >= min(streak, limit)
+                # Finding nothing may be the point, as in an audit, so a streak that relies on it needs confirmation.
+                is_outright = streak - self._absences >= min(streak, limit)
                 leash = leash_for(limit, BALANCED.useless_streak, LEASH, policy)
-                suspicion = Suspicion(streak, leash, is_lasting=True) if leash and not is_own_word else None
+                suspicion = Suspicion(streak, leash, is_lasting=True) if leash and not is_outright else None
                 yield Verdict(Reason.USELESS, state, finding, suspicion=suspicion)
 
 
 def _tool_to_judge(assessment: StepAssessment) -> str | None:
-    """The step's tool, unless a verdict on its result would say nothing of the source."""
+    """The step's tool, or None if a useless result would not show that the tool is of no use."""
     if not assessment.traces or assessment.traces[0].waits or assessment.kind is StepKind.EXEMPT:
         return None
     # Most entries of a list are of no use, and a search for each of them may rightly find nothing.
