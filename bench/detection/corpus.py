@@ -2,8 +2,10 @@
 
 A corpus is gzipped JSON Lines. A run has an `id`, a `source`, an `outcome` (success, failure or
 exhausted; without one it counts as a success), and `tools` and `messages` in Chat Completions form.
+A scripted case adds `stop_by`: the step by which it must be ended, or null if it is healthy.
 """
 
+import csv
 import gzip
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -22,17 +24,20 @@ from loopstop.guard.progress.assessments import Opinion
 
 MIN_RUNS = 20  # a source with fewer runs of an outcome gives no figure for it
 NEVER = -1
+LABELS = Path(__file__).with_name("opinions.csv")
 
 Opinions = Callable[[str, int, str], Opinion]  # for a run's id, a position in it and the question
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     id: str
     source: str
     outcome: str
     transcript: Transcript
     costs: np.ndarray  # of each step: its whole prompt and its answer, in characters
+    is_case: bool = False
+    stop_by: int | None = None
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:
@@ -42,8 +47,15 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
             for run, transcript in zip(map(json.loads, lines), read_transcripts(path), strict=True):
                 if isinstance(transcript, UnreadablePart):
                     raise SystemExit(str(transcript))
-                runs.append(Run(run["id"], run["source"], run["outcome"] or "success", transcript, _costs(run)))
+                outcome, case = run["outcome"] or "success", ("stop_by" in run, run.get("stop_by"))
+                runs.append(Run(run["id"], run["source"], outcome, transcript, _costs(run), *case))
     return runs
+
+
+def read_labels() -> dict[tuple[str, int], Opinion]:
+    """The model-labelled opinions, by a run's id and a position in it."""
+    with LABELS.open(encoding="utf-8") as lines:
+        return {(line["id"], int(line["step"])): Opinion(line["opinion"]) for line in csv.DictReader(lines)}
 
 
 def _costs(run: dict) -> np.ndarray:

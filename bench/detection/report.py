@@ -5,15 +5,13 @@ no answer there counts as STUCK, the worst case for harm, and is written to --qu
 """
 
 import argparse
-import csv
 import json
 from pathlib import Path
 
-from bench.detection.corpus import Scorer, embedding, read_runs, replayed, row
+from bench.detection.corpus import Scorer, embedding, read_labels, read_runs, replayed, row
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion
 
-LABELS = Path(__file__).with_name("opinions.csv")
 ABLATED = ("loop", "attempts", "useless", "neighbours", "drift")
 
 
@@ -22,9 +20,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--questions", type=Path)
     options = parser.parse_args()
-    runs, embed, unanswered = read_runs(options.files), embedding(), []
-    with LABELS.open(encoding="utf-8") as lines:
-        labels = {(line["id"], int(line["step"])): Opinion(line["opinion"]) for line in csv.DictReader(lines)}
+    runs, embed, labels, unanswered = read_runs(options.files), embedding(), read_labels(), []
 
     def labelled(run: str, step: int, question: str) -> Opinion:
         if (run, step) not in labels:
