@@ -1,5 +1,5 @@
 from loopstop.guard.policy import ToolPolicy
-from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.guard.progress.assessments import CallAssessment, CallOutcome
 from loopstop.guard.tools.breaker import after_result, with_probe
 
 POLICY = ToolPolicy()
@@ -13,27 +13,27 @@ def after(outcomes, breaker=None, run=1, start=0, every=1):
 
 
 def test_five_outages_running_open_it():
-    assert after([Outcome.OUTAGE] * 4).verdict(5) is None
-    assert after([Outcome.OUTAGE] * 5).verdict(5).futile == {7}
+    assert after([CallOutcome.OUTAGE] * 4).verdict(5) is None
+    assert after([CallOutcome.OUTAGE] * 5).verdict(5).futile == {7}
 
 
 def test_a_failure_that_is_no_outage_shows_that_the_tool_is_up():
-    assert after([*[Outcome.OUTAGE] * 4, Outcome.FAILURE, Outcome.OUTAGE]).outages == 1
+    assert after([*[CallOutcome.OUTAGE] * 4, CallOutcome.FAILURE, CallOutcome.OUTAGE]).outages == 1
 
 
 def test_outages_far_apart_never_open_it():
-    assert after([Outcome.OUTAGE] * 20, every=100).verdict(2000) is None
+    assert after([CallOutcome.OUTAGE] * 20, every=100).verdict(2000) is None
 
 
 def test_only_the_probe_decides():
-    opened = after([Outcome.OUTAGE] * 5)
+    opened = after([CallOutcome.OUTAGE] * 5)
     assert (opened.may_probe(63), opened.may_probe(64)) == (False, True)
     probing = with_probe(opened, 2, POLICY, 70)
     assert probing.verdict(71).futile
-    assert after([Outcome.OK], probing, run=3, start=71) == probing
-    assert after([Outcome.OK], probing, run=2, start=71) is None
-    assert after([Outcome.OUTAGE], probing, run=2, start=71).open_until == 131
+    assert after([CallOutcome.OK], probing, run=3, start=71) == probing
+    assert after([CallOutcome.OK], probing, run=2, start=71) is None
+    assert after([CallOutcome.OUTAGE], probing, run=2, start=71).open_until == 131
 
 
 def test_a_lost_probe_is_replaced():
-    assert with_probe(after([Outcome.OUTAGE] * 5), 2, POLICY, 70).may_probe(130)
+    assert with_probe(after([CallOutcome.OUTAGE] * 5), 2, POLICY, 70).may_probe(130)

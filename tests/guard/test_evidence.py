@@ -10,7 +10,7 @@ from loopstop.guard.history.conversation import steps_of
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Answer, Call, Result, Step, Task
 from loopstop.guard.policy import BALANCED, Policy, ToolPolicy
-from loopstop.guard.progress.assessments import Outcome, Progress, StepKind, decode_assessments, encode_assessments
+from loopstop.guard.progress.assessments import CallOutcome, Progress, StepKind, decode_assessments, encode_assessments
 from loopstop.guard.verdicts import State
 from tests.guard.healthy import HEALTHY
 from tests.guard.loops import LOOPS
@@ -111,7 +111,7 @@ def test_an_exempt_call_does_not_hide_the_loop_beside_it():
 def test_results_are_matched_in_order_when_every_id_is_the_same():
     calls = (Call("0", "a", "{}"), Call("0", "b", "{}"))
     _, [assessment] = fold([Step(Answer(calls=calls), (Result("0", "fine"), Result("0", "Error: no")))])
-    assert [call.outcome for call in assessment.calls] == [Outcome.OK, Outcome.FAILURE]
+    assert [call.outcome for call in assessment.calls] == [CallOutcome.OK, CallOutcome.FAILURE]
 
 
 def test_a_signal_can_be_switched_off():

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp.http.outbox import fields_of, with_data
 from loopstop.mcp.messages import RpcMessage, error_result, joined, outcome_of_response, parse
 from loopstop.mcp.stdio.pipes import LineSplitter, Oversized
@@ -17,17 +17,17 @@ def error(code, text):
 @pytest.mark.parametrize(
     ("response", "outcome"),
     [
-        (wire.result(1), Outcome.OK),
-        (wire.result(1, wire.OUTAGE), Outcome.OK),  # the tool worked, and this is what it found
-        (wire.outage(1), Outcome.OUTAGE),
-        (wire.result(1, "connect ECONNREFUSED 127.0.0.1:5432", is_error=True), Outcome.OUTAGE),
-        (wire.result(1, "No such issue", is_error=True), Outcome.FAILURE),
-        (wire.result(1, "1 failed: test_connect timed out", is_error=True), Outcome.FAILURE),
-        (wire.response(1, isError=True, content=[7, {"type": "image"}]), Outcome.FAILURE),
-        (error(-32603, "Request timed out"), Outcome.OUTAGE),
-        (error(-32602, "request timeout must be a number"), Outcome.FAILURE),
+        (wire.result(1), CallOutcome.OK),
+        (wire.result(1, wire.OUTAGE), CallOutcome.OK),  # the tool worked, and this is what it found
+        (wire.outage(1), CallOutcome.OUTAGE),
+        (wire.result(1, "connect ECONNREFUSED 127.0.0.1:5432", is_error=True), CallOutcome.OUTAGE),
+        (wire.result(1, "No such issue", is_error=True), CallOutcome.FAILURE),
+        (wire.result(1, "1 failed: test_connect timed out", is_error=True), CallOutcome.FAILURE),
+        (wire.response(1, isError=True, content=[7, {"type": "image"}]), CallOutcome.FAILURE),
+        (error(-32603, "Request timed out"), CallOutcome.OUTAGE),
+        (error(-32602, "request timeout must be a number"), CallOutcome.FAILURE),
         (wire.response(1, resultType="input_required"), None),
-        (wire.response(1, task={"taskId": "a"}), Outcome.OK),
+        (wire.response(1, task={"taskId": "a"}), CallOutcome.OK),
     ],
 )
 def test_a_response_has_the_outcome_that_the_guard_would_give_it(response, outcome):

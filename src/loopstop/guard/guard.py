@@ -27,7 +27,7 @@ from loopstop.guard.lineage.stored import Bridge, Continuation, TurnState
 from loopstop.guard.observe import observed
 from loopstop.guard.plan_reserve import PlanReserve
 from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Opinion, Outcome, StepAssessment
+from loopstop.guard.progress.assessments import CallOutcome, Opinion, StepAssessment
 from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import Action, Shown
 from loopstop.guard.rescue import Rescue, RescueEnd, RescueModel, RescueState
@@ -204,7 +204,7 @@ class Guard:
             if not count % STEPS_AT_ONCE:
                 yield commands.Pause()
         calls = self.assessments[-1].calls if self.assessments and self._counts_outages else ()
-        if calls and any(call.outcome is Outcome.OUTAGE or call.circuit in self._breakers for call in calls):
+        if calls and any(call.outcome is CallOutcome.OUTAGE or call.circuit in self._breakers for call in calls):
             counted = yield commands.CountOutages(calls, self.position.run.id)
             self._breakers = self._breakers if counted is None else counted
 

@@ -25,8 +25,7 @@ from loopstop.guard.lineage.stored import (
     Switch,
     TurnState,
 )
-from loopstop.guard.progress.assessments import Outcome as CallOutcome
-from loopstop.guard.progress.assessments import StepAssessment
+from loopstop.guard.progress.assessments import CallOutcome, StepAssessment
 from loopstop.guard.records import ENDINGS, Action, Failure, Record, RescueRecord
 from loopstop.guard.signals.useless import judgment_of
 from loopstop.guard.spending.spend import NOTHING, Spend, Usage

@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, field
 from msgspec.json import Decoder, encode
 
 from loopstop.guard.history.steps import Result
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.progress.failures import outcome_of
 
 T = TypeVar("T")
@@ -162,12 +162,12 @@ def arguments_of(call: RpcMessage) -> dict[str, object]:
     return mapping(_read(_ANY, bytes(call.params.arguments)))
 
 
-def outcome_of_response(response: RpcMessage) -> Outcome | None:
+def outcome_of_response(response: RpcMessage) -> CallOutcome | None:
     """None if the call has no outcome yet: the client is to send it again, with the input that the server wants."""
     if response.result.is_error is not True and not response.error:
-        return None if response.result.result_type == "input_required" else Outcome.OK
+        return None if response.result.result_type == "input_required" else CallOutcome.OK
     if response.error.get("code") in _CLIENT_FAULTS:
-        return Outcome.FAILURE
+        return CallOutcome.FAILURE
     return outcome_of(Result("", error_text_of(response), flagged=True))
 
 

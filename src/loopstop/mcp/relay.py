@@ -13,7 +13,7 @@ from math import inf
 
 from cachetools import FIFOCache
 
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.tools.backoff import MAX_DELAY, backoff_delay
 from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Channel, PendingCall
@@ -60,7 +60,7 @@ class ToolRelay:
     def call_sent_as(self, id: Id | None) -> PendingCall | None:
         return self._tries.get(id)
 
-    def fail(self, id: Id, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> bool:
+    def fail(self, id: Id, text: str, outcome: CallOutcome | None, retry_after: float = 0.0) -> bool:
         """The transport knows that this request will get no answer. Returns False if the relay does not follow it."""
         if call := self._tries.get(id):
             if self._ends_with(call, failure := error_result(call.request, text), outcome, retry_after):
@@ -68,7 +68,7 @@ class ToolRelay:
             return True
         return self._response(id, messages.error_response(id, text)) is None
 
-    def end_calls(self, channel: Channel, text: str, outcome: Outcome | None) -> None:
+    def end_calls(self, channel: Channel, text: str, outcome: CallOutcome | None) -> None:
         """Answer each call of a channel that is closing."""
         self.stop_retrying(channel)
         for call in sorted(channel.calls, key=lambda call: call.number):
@@ -149,7 +149,7 @@ class ToolRelay:
         if call := self._tries.get(id):
             response = call.for_client(response)
             outcome = messages.outcome_of_response(response)
-            call.gave_up_waiting = outcome is Outcome.OUTAGE and is_own_wait(call.request, response)
+            call.gave_up_waiting = outcome is CallOutcome.OUTAGE and is_own_wait(call.request, response)
             return response if self._ends_with(call, response, outcome) else None
         if messages.is_own(id):
             self._tools.answered(id, response)
@@ -186,7 +186,7 @@ class ToolRelay:
 
     def _expire(self, call: PendingCall, seconds: float, is_silence: bool) -> None:
         self._server.record(call, ToolEvent.TIMEOUT)
-        self._server.count(call, Outcome.OUTAGE)
+        self._server.count(call, CallOutcome.OUTAGE)
         self._end(call, None)
         if not call.enforced:
             return
@@ -198,10 +198,10 @@ class ToolRelay:
         call.channel.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
 
     def _ends_with(
-        self, call: PendingCall, response: RpcMessage, outcome: Outcome | None, retry_after: float = 0.0
+        self, call: PendingCall, response: RpcMessage, outcome: CallOutcome | None, retry_after: float = 0.0
     ) -> bool:
         """A try has ended. Returns whether the call has too; if not, its response is held for a retry."""
-        if outcome is Outcome.OUTAGE and retry_after <= MAX_DELAY and self._has_tries_left(call):
+        if outcome is CallOutcome.OUTAGE and retry_after <= MAX_DELAY and self._has_tries_left(call):
             if call.enforced and (self._tools.is_safe(call) or not self._tools.knows(call)):
                 self._end_try(call)
                 call.failure, call.retry = response, asyncio.create_task(self._retry(call, retry_after))
@@ -229,7 +229,7 @@ class ToolRelay:
 
     def _give_up(self, call: PendingCall) -> None:
         assert call.failure is not None
-        self._end(call, Outcome.OUTAGE)
+        self._end(call, CallOutcome.OUTAGE)
         call.channel.answer(call.failure)
 
     def _end_try(self, call: PendingCall) -> None:
@@ -239,7 +239,7 @@ class ToolRelay:
             self._waits.try_ended(call.clock)
             call.clock = None
 
-    def _end(self, call: PendingCall, outcome: Outcome | None) -> None:
+    def _end(self, call: PendingCall, outcome: CallOutcome | None) -> None:
         self._end_try(call)
         if call.retry:
             call.retry.cancel()
@@ -247,7 +247,7 @@ class ToolRelay:
             del self._calls[call.id]
         if self._tokens.get(call.progress_token) is call:
             del self._tokens[call.progress_token]
-        if outcome is Outcome.OUTAGE:
+        if outcome is CallOutcome.OUTAGE:
             self._server.record(call, ToolEvent.OUTAGE)
         self._server.count(call, outcome)
         call.channel.calls.remove(call)

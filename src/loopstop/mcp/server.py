@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from loopstop.guard.history.fingerprints import fingerprint_of, strings_in
 from loopstop.guard.history.steps import Result
-from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.guard.progress.assessments import CallAssessment, CallOutcome
 from loopstop.guard.progress.failures import outcome_of
 from loopstop.guard.tools.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.mcp.breakers import Breakers
@@ -58,11 +58,11 @@ class Server:
         self._change(call, probe)
         return None
 
-    def count(self, call: PendingCall, outcome: Outcome | None) -> None:
+    def count(self, call: PendingCall, outcome: CallOutcome | None) -> None:
         """Count how a call ended, after all its tries. None says nothing of the tool, as when it was cancelled."""
-        if outcome is not Outcome.OUTAGE and not self._breaker(call):
+        if outcome is not CallOutcome.OUTAGE and not self._breaker(call):
             return
-        if outcome is Outcome.OUTAGE and call.gave_up_waiting:
+        if outcome is CallOutcome.OUTAGE and call.gave_up_waiting:
             self._restart_unless_repeated(call)
         now = time.time()
         if outcome is None:
@@ -75,7 +75,7 @@ class Server:
         """The tool was reached, and waited for something in this call, so only the same call adds to the count."""
         key, fingerprint = (self._owner, call.circuit), fingerprint_of(call.tool, arguments_of(call.request))
         if self._breakers.last_waits.get(key) != fingerprint:
-            self.count(call, Outcome.FAILURE)
+            self.count(call, CallOutcome.FAILURE)
         self._breakers.last_waits[key] = fingerprint
 
     def _breaker(self, call: PendingCall) -> Breaker | None:
@@ -99,4 +99,4 @@ def is_own_wait(call: RpcMessage, response: RpcMessage) -> bool:
     blames_network = any(_TIMEOUT.search(line) and _NETWORK.search(line) for line in text.splitlines())
     if blames_network or not _OWN_LIMIT.search(text):
         return False
-    return outcome_of(Result("", _TIMEOUT.sub("", text), flagged=True)) is not Outcome.OUTAGE
+    return outcome_of(Result("", _TIMEOUT.sub("", text), flagged=True)) is not CallOutcome.OUTAGE

@@ -1,11 +1,11 @@
 import pytest
 
 from loopstop.guard.history.steps import Result
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.progress.failures import outcome_of
 
 RESULTS = {
-    Outcome.OK: [
+    CallOutcome.OK: [
         "",
         "503",
         '{"error": null, "rows": 3}',
@@ -15,7 +15,7 @@ RESULTS = {
         "connection refused\nexit code: 0",
         '{"timeout": 30, "rate_limit": 100}',
     ],
-    Outcome.FAILURE: [
+    CallOutcome.FAILURE: [
         "Error: no such order",
         "An error occurred while running the tool.",
         '{"ok": false}',
@@ -26,7 +26,7 @@ RESULTS = {
         "FAILED test_retry - TimeoutError\n1 failed in 2s\nexit code: 1",
         "오류: 권한이 없습니다",
     ],
-    Outcome.OUTAGE: [
+    CallOutcome.OUTAGE: [
         "Error: 503 Service Unavailable",
         "Error: 503 report service unavailable",
         "backend unavailable",
@@ -45,4 +45,4 @@ def test_a_result_tells_its_outcome(outcome, text):
 
 
 def test_the_wire_formats_flag_is_believed():
-    assert outcome_of(Result("", "hm", flagged=True)) is Outcome.FAILURE
+    assert outcome_of(Result("", "hm", flagged=True)) is CallOutcome.FAILURE

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.policy import BALANCED, PROFILES, Policy, ToolPolicy
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.verdicts import Reason, State
 from tests.guard.runs import fold, items_of, state_after, verdicts_after
 from tests.guard.scripts import prose, shell, step, word
@@ -53,14 +53,14 @@ def test_each_retry_of_an_outage_is_released_later():
 
 def test_a_service_that_the_agent_sleeps_for_is_not_out():
     _, assessments = fold(items_of([shell("sleep 5; curl http://a.test", "Connection refused", 7)]))
-    assert assessments[1].calls[0].outcome is Outcome.FAILURE
+    assert assessments[1].calls[0].outcome is CallOutcome.FAILURE
 
 
 def test_a_late_result_is_an_outage_and_the_model_is_told():
     policy = with_pay(timeout=2)
     [task, paid] = items_of([step("pay", {}, "Paid")])
     evidence, assessments = fold([task, replace(paid, seconds=3)], policy)
-    assert assessments[1].calls[0].outcome is Outcome.OUTAGE
+    assert assessments[1].calls[0].outcome is CallOutcome.OUTAGE
     assert [verdict.reason for verdict in evidence.verdicts(policy)] == [Reason.TIMEOUT]
     assert fold([task, replace(paid, seconds=1)], policy)[0].verdicts(policy) == []
 

@@ -19,7 +19,7 @@ from loopstop.cli.operations.terminal import json_option, note, paragraph, write
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
-from loopstop.guard.progress.assessments import Outcome, Progress
+from loopstop.guard.progress.assessments import CallOutcome, Progress
 from loopstop.guard.verdicts import Reason
 from loopstop.store.controls import Mark, mark_stop
 
@@ -98,7 +98,7 @@ def _steps(timeline: Timeline, now: datetime) -> Iterator[str]:
 
 
 def _step(row: TimelineRow, step: TimelineStep) -> Iterator[str]:
-    calls = [call.tool if call.outcome is Outcome.OK else f"{call.tool} ({call.outcome})" for call in step.calls]
+    calls = [call.tool if call.outcome is CallOutcome.OK else f"{call.tool} ({call.outcome})" for call in step.calls]
     more = [f"and {len(calls) - MAX_CALLS} more"] if len(calls) > MAX_CALLS else []
     remarks = (
         step.why,

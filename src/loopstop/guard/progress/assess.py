@@ -13,7 +13,7 @@ from loopstop.guard.progress.assessments import (
     MEANINGS,
     PHRASE,
     CallAssessment,
-    Outcome,
+    CallOutcome,
     Progress,
     StepAssessment,
     StepKind,
@@ -119,9 +119,9 @@ def _assess_call(
     earlier = seen.calls.get(plan.intent)
     if earlier and content.unseen and content.digest in earlier.results:
         content = replace(content, unseen={}, new_size=0)  # it looks new only because `seen` dropped its pieces
-    if outcome is Outcome.FAILURE and not earlier and is_silent(result):
-        outcome = Outcome.OK
-    failure = 0 if outcome is Outcome.OK else _cause_of(content, plan)
+    if outcome is CallOutcome.FAILURE and not earlier and is_silent(result):
+        outcome = CallOutcome.OK
+    failure = 0 if outcome is CallOutcome.OK else _cause_of(content, plan)
     is_dialogue = not step.answer.calls and not step.is_feedback
     facts = CallFacts(plan, content, outcome, failure, is_dialogue, step.sent_back, settings, seen, earlier)
     kind = kind_of(facts)
@@ -131,7 +131,7 @@ def _assess_call(
     )
     late = settings.timeout is not None and step.seconds > settings.timeout and not settings.exempt
     # A service that the agent is waiting for has not broken down.
-    outcome = Outcome.OUTAGE if late else Outcome.FAILURE if failure and waits else outcome
+    outcome = CallOutcome.OUTAGE if late else CallOutcome.FAILURE if failure and waits else outcome
     similarity = round(1 - content.new_size / content.size, 2) if content.size else 1.0
     trace = Trace(
         kind=kind,

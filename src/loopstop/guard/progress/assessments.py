@@ -26,7 +26,7 @@ class Progress(StrEnum):
 _NO_STEPS = (Progress.TASK, Progress.REFUSED, Progress.OPINION)
 
 
-class Outcome(StrEnum):
+class CallOutcome(StrEnum):
     OK = "ok"
     FAILURE = "failure"
     OUTAGE = "outage"  # a failure that looks transient: timeout, connection, 429, 5xx
@@ -98,7 +98,7 @@ class CallAssessment(Struct, frozen=True, array_like=True):
     fingerprint: int  # of the canonical call
     semantic_hash: int  # the fingerprint, or that of an earlier search that means the same
     circuit: int  # see `fingerprints.circuit`
-    outcome: Outcome = Outcome.OK
+    outcome: CallOutcome = CallOutcome.OK
     similarity: float = 0.0  # the share of its result that the run had seen before
     rule: str = ""  # see `Policy.rule_for`
 

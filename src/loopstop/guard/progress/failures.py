@@ -11,7 +11,7 @@ A loop ends without any of these words, but they decide a good deal:
 import re
 
 from loopstop.guard.history.steps import Result
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.progress.words import SHORT
 
 BARE = 100  # characters of an exception's bare message, or at the start of JSON, in which a failure is sought
@@ -59,11 +59,11 @@ _NOT_YET = re.compile(
 )
 
 
-def outcome_of(result: Result) -> Outcome:
+def outcome_of(result: Result) -> CallOutcome:
     ends = _ends(result.text)
     status = _EXIT_STATUS.search(ends) if "code" in ends or "exit" in ends else None
     if status and not result.flagged and status[1] == "0":
-        return Outcome.OK
+        return CallOutcome.OK
     failed = result.flagged or status is not None or _reads_as_failure(ends)
     # Some frameworks give an exception's message and nothing else. A line of a log or of JSON is not such a message.
     is_bare = len(ends) <= BARE and ends.count(":") < 2 and not ends.startswith(("{", "["))
@@ -73,8 +73,8 @@ def outcome_of(result: Result) -> Outcome:
         and _TRANSIENT.search(ends)
         and not _TEST_REPORT.search(ends)
     ):
-        return Outcome.OUTAGE
-    return Outcome.FAILURE if failed else Outcome.OK
+        return CallOutcome.OUTAGE
+    return CallOutcome.FAILURE if failed else CallOutcome.OK
 
 
 def is_silent(result: Result) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from loopstop.guard.policy import ToolPolicy
-from loopstop.guard.progress.assessments import Outcome, StepKind
+from loopstop.guard.progress.assessments import CallOutcome, StepKind
 from loopstop.guard.progress.content import Content, Novelty, novelty_of
 from loopstop.guard.progress.plans import FEW_PAIRS, Plan
 from loopstop.guard.progress.seen import Earlier, Seen
@@ -32,7 +32,7 @@ class CallFacts(Struct):
 
     plan: Plan
     content: Content
-    outcome: Outcome
+    outcome: CallOutcome
     failure: int  # a digest of the cause, or 0 if it did not fail
     is_dialogue: bool  # the call is an answer in words, and the result may be a person's reply
     sent_back: bool  # see `Step.sent_back`
@@ -62,7 +62,7 @@ class CallFacts(Struct):
 
     @property
     def is_permitted_retry(self) -> bool:
-        extra = EXTRA_ATTEMPTS if self.outcome is Outcome.OUTAGE else -1  # the last failure is already suspect
+        extra = EXTRA_ATTEMPTS if self.outcome is CallOutcome.OUTAGE else -1  # the last failure is already suspect
         return bool(self.failure) and 0 < self.times < self.settings.attempts + extra
 
     @property

@@ -9,7 +9,7 @@ from loopstop.guard.confirmation import FAILURE_LEASH, leash_for
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Call
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
-from loopstop.guard.progress.assessments import CallAssessment, Outcome, StepAssessment, StepKind
+from loopstop.guard.progress.assessments import CallAssessment, CallOutcome, StepAssessment, StepKind
 from loopstop.guard.progress.table import EXTRA_ATTEMPTS
 from loopstop.guard.signals.base import Signal, waiting_discount
 from loopstop.guard.tools.backoff import backoff_delay
@@ -32,7 +32,7 @@ class Attempts(Signal):
     _failing: dict[int, _Failing] = field(default_factory=dict)  # by fingerprint, since the last progress
 
     def add(self, assessment: StepAssessment) -> None:
-        if not self._failing and all(call.outcome is Outcome.OK for call in assessment.calls):
+        if not self._failing and all(call.outcome is CallOutcome.OK for call in assessment.calls):
             return
         if assessment.may_have_changed_things and not any(trace.late for trace in assessment.traces):
             self._failing.clear()
@@ -45,9 +45,9 @@ class Attempts(Signal):
         pairs = zip(assessment.calls, assessment.traces, strict=False)
         for key, (call, trace) in {call.fingerprint: (call, trace) for call, trace in pairs}.items():
             before = self._failing.pop(key, None)
-            if call.outcome is Outcome.OK or trace.kind in (StepKind.POLL, StepKind.EXEMPT):
+            if call.outcome is CallOutcome.OK or trace.kind in (StepKind.POLL, StepKind.EXEMPT):
                 continue
-            cause = 0 if call.outcome is Outcome.OUTAGE else trace.failure
+            cause = 0 if call.outcome is CallOutcome.OUTAGE else trace.failure
             if not before or (before.cause != cause and trace.kind is not StepKind.REPEAT):
                 before = _Failing(call, cause)
             repetition = before.repetition + waiting_discount(assessment) * (WAITING if trace.waits else 1)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from loopstop.guard.confirmation import LEASH, leash_for
 from loopstop.guard.policy import DEFAULT_TOOL, Policy, ToolPolicy, split_pattern
-from loopstop.guard.progress.assessments import CallAssessment, Outcome
+from loopstop.guard.progress.assessments import CallAssessment, CallOutcome
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
 PROBE_TIMEOUT = 60.0  # seconds after which a probe of a tool without a timeout counts as lost
@@ -55,7 +55,7 @@ def after_result(
     rule = policy.breaker
     if breaker and breaker.is_open and breaker.probing != run:
         return breaker
-    if call.outcome is not Outcome.OUTAGE or not rule.outages or policy.exempt:
+    if call.outcome is not CallOutcome.OUTAGE or not rule.outages or policy.exempt:
         return None
     if breaker is None or (not breaker.is_open and now - breaker.since > rule.window):
         # It must find its settings again by this name, so a pattern for an argument is part of it.

@@ -10,7 +10,7 @@ from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Answer, Call, Step
 from loopstop.guard.progress.assess import with_results
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.guard.progress.failures import outcome_of
 from loopstop.guard.spending.budgets import SUBJECTS
 from loopstop.guard.spending.windows import SUBJECT
@@ -79,7 +79,7 @@ def account(steps: Sequence[Step]) -> str:
         thought = said if step.answer.text and said.strip() else thought
         for action, text, outcome in _exchanges(calls, step):
             tried[action] += 1
-            if outcome is not Outcome.OK:
+            if outcome is not CallOutcome.OK:
                 failure = f"{action}: {text}"
             elif text:
                 found.setdefault(text, action)
@@ -96,7 +96,7 @@ def account(steps: Sequence[Step]) -> str:
     return "\n\n".join(sections)
 
 
-def _exchanges(calls: Sequence[Call], step: Step) -> Iterator[tuple[str, str, Outcome]]:
+def _exchanges(calls: Sequence[Call], step: Step) -> Iterator[tuple[str, str, CallOutcome]]:
     for call, result in with_results(calls, step):
         yield one_line(f"{call.tool} {call.arguments}", 120), one_line(result.text, 300), outcome_of(result)
 

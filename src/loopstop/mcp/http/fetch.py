@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loopstop.config import network
 from loopstop.dialects import sse
 from loopstop.engine.errors import UpstreamError
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp import wording
 from loopstop.mcp.http.outbox import Outbox, WholeResponse, fields_of, with_data
 from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, parse
@@ -66,9 +66,9 @@ class Fetch:
             if self._has_calls():
                 raise UpstreamError("The MCP server closed the stream before it answered")
         except UpstreamError as error:
-            self._fail(f"{error}.", Outcome.OUTAGE)
+            self._fail(f"{error}.", CallOutcome.OUTAGE)
         except _UnusableError as error:
-            self._fail(str(error), Outcome.FAILURE)
+            self._fail(str(error), CallOutcome.FAILURE)
         except Exception:
             log.exception("the MCP relay failed on a reply")
             self._fail("Loopstop had an internal error while it read the MCP server's reply.", None)
@@ -147,7 +147,7 @@ class Fetch:
             call = self._relay.call_sent_as(parsed[0].id)
             self._outbox.error_reply = replace(whole, body=call.for_client(parsed[0]).data) if call else whole
         if self.waiting:
-            outcome = Outcome.OUTAGE if network.is_transient(whole.status) else Outcome.FAILURE
+            outcome = CallOutcome.OUTAGE if network.is_transient(whole.status) else CallOutcome.FAILURE
             text = f"The MCP server answered with HTTP {whole.status}, and no result."
             asked = dict(whole.headers).get(b"retry-after", b"").decode("latin-1").strip()
             self._end_requests(text, outcome, network.retry_after(asked))
@@ -166,13 +166,13 @@ class Fetch:
         self.waiting.difference_update(answered)
         return joined(data, parsed, self._relay.from_server(parsed, self._outbox))
 
-    def _fail(self, text: str, outcome: Outcome | None) -> None:
+    def _fail(self, text: str, outcome: CallOutcome | None) -> None:
         if not self._outbox.has_had_calls:
             id = next(iter(self.waiting), None)
             self._outbox.error_reply = WholeResponse(502, JSON, error_response(id, text).data)
         self._end_requests(text, outcome)
 
-    def _end_requests(self, text: str, outcome: Outcome | None, retry_after: float = 0.0) -> None:
+    def _end_requests(self, text: str, outcome: CallOutcome | None, retry_after: float = 0.0) -> None:
         for id in self.waiting:
             is_followed = self._relay.fail(id, f"{text} {wording.MAY_HAVE_RUN}", outcome, retry_after)
             # Any other request's stream is the client's to resume, if it can be.

@@ -10,7 +10,7 @@ import structlog
 
 from loopstop.config import Config
 from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Outcome
+from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp import messages, wording
 from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Channel
@@ -79,7 +79,7 @@ class StdioBridge(Channel):
         status = await self._child.exited
         self._from_server.finish(MAX_IN_PIPE)
         self._from_client.finish(MAX_IN_PIPE)
-        self._relay.end_calls(self, f"{wording.server_exited(status)} {wording.MAY_HAVE_RUN}", Outcome.OUTAGE)
+        self._relay.end_calls(self, f"{wording.server_exited(status)} {wording.MAY_HAVE_RUN}", CallOutcome.OUTAGE)
         await asyncio.gather(ending, self._flush())
         return status
 
@@ -126,7 +126,9 @@ class StdioBridge(Channel):
             return
         if envelope.method:
             self.send(error_response(envelope.id, wording.REQUEST_TOO_LARGE, messages.INVALID_REQUEST))
-        elif not self._relay.fail(envelope.id, f"{wording.ANSWER_TOO_LARGE} {wording.MAY_HAVE_RUN}", Outcome.FAILURE):
+        elif not self._relay.fail(
+            envelope.id, f"{wording.ANSWER_TOO_LARGE} {wording.MAY_HAVE_RUN}", CallOutcome.FAILURE
+        ):
             self.answer(error_response(envelope.id, wording.ANSWER_TOO_LARGE))
 
     def _learn_name(self, result: messages.RpcResult) -> None:

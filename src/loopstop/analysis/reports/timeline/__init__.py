@@ -18,7 +18,7 @@ from loopstop.analysis.reports.units import IN_ORDER, Totals, moment, totals_of
 from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
-from loopstop.guard.progress.assessments import Opinion, Outcome, Progress, StepAssessment, decode_assessments
+from loopstop.guard.progress.assessments import CallOutcome, Opinion, Progress, StepAssessment, decode_assessments
 from loopstop.guard.records import Action, Failure
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
@@ -37,7 +37,7 @@ _TURNS = f"""SELECT at, readings, excerpts, step, state, action, reason, finding
 
 class ToolCall(Struct, frozen=True):
     tool: str
-    outcome: Outcome
+    outcome: CallOutcome
     seen_before: float  # the share of its result that the run had already seen
 
 
