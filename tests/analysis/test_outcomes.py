@@ -6,7 +6,6 @@ from loopstop.analysis.outcomes import Play, outcome_of
 from loopstop.analysis.recording import recording_of
 from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.policy import BALANCED
-from loopstop.guard.progress.assessments import Opinion
 from tests.guard.scripts import conversation, prose, step
 
 KINDS = (
@@ -18,14 +17,13 @@ KINDS = (
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_play_stops_where_a_replay_with_only_its_opinion_does(seed):
+def test_each_play_stops_where_a_replay_with_only_that_play_does(seed):
     chance = random.Random(seed)
     kinds = [kind for kind in chance.choices(KINDS, k=5) for _ in range(chance.choice([2, 5, 12, 60, 170]))]
     messages = conversation("Sort this out.", [kind(number) for number, kind in enumerate(kinds)])
     transcript = Transcript("one", recording_of(messages, has_tools=True))
 
-    def stops(opinion):
-        return next((run.stops for run in outcome_of(transcript, BALANCED, None, opinion).runs), {})
+    def stops(only):
+        return next((run.stops for run in outcome_of(transcript, BALANCED, None, only).runs), {})
 
-    opinions = {Play.ASSUMED: Opinion.FAILED, Play.STUCK: Opinion.STUCK, Play.WORKING: Opinion.WORKING}
-    assert stops(None) == {play: stop for play in Play if (stop := stops(opinions[play]).get(Play.ASSUMED))}
+    assert stops(None) == {play: stop for play in Play if (stop := stops(play).get(Play.ASSUMED))}

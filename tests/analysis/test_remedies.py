@@ -134,7 +134,8 @@ async def offered(proxy, run):
 
 def test_every_reason_that_can_end_a_run_has_a_case():
     never_ends = {Reason.NONE, Reason.DRIFT, Reason.TIMEOUT}
-    assert {case.reason for case in CASES.values()} == set(Reason) - never_ends - {Reason.OPERATOR, Reason.PLAN_RESERVE}
+    tested_elsewhere = {Reason.OPERATOR, Reason.PLAN_RESERVE, Reason.SUBAGENTS}
+    assert {case.reason for case in CASES.values()} == set(Reason) - never_ends - tested_elsewhere
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -77,7 +77,12 @@ def test_the_summary_keeps_sure_stops_apart_from_those_that_depend_on_an_opinion
     assert f"Spent: ${382 * DOLLARS:.2f} and 3.86M tokens" in summary
     assert f"Surely ended: 1 run (loop 1)\n    Saved: {sure} steps, ${sure * DOLLARS:.2f} and " in summary
     assert "Opinion asked: 2 other runs" in summary
-    assert f"subscription: 1 more ended and 1 sooner, saving a further {leash - sure} steps" in summary
+    assert f"Without an opinion: 1 more ended and 1 sooner, saving a further {leash - sure} steps" in summary
+    undeclared, declared = (
+        sum(row["saved_steps"] for row in rows("--opinion", each)) for each in ("undeclared", "declared")
+    )
+    assert sure <= declared < leash < undeclared < most
+    assert f"never declares: 2 more ended and 1 sooner, saving a further {undeclared - sure} steps" in summary
     assert (
         f"STUCK: 2 more ended and 1 sooner, saving a further {most - sure} steps, ${(most - sure) * DOLLARS:.2f}"
         in summary

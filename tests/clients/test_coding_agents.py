@@ -12,11 +12,13 @@ from loopstop.cli.exit_status import STOPPED
 from loopstop.guard.records import Action
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.proxy.http import response
+from loopstop.store import opened_store
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS, SUPERVISOR, TASK
 from tests.clients.installs import installed
 from tests.clients.models import FULL_CONTEXT, is_for_summary, led
 from tests.provider import Call, Reply, own_reasoning_only
+from tests.provider.script import declaring
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -155,6 +157,37 @@ async def test_a_conversation_goes_on_under_a_new_token(agent, provider, proxy, 
     turns = [record for record in proxy.records if record.run]
     assert (len({turn.key for turn in turns}), len({turn.session for turn in turns})) == (2, 1)
     assert all(turn.notional for turn in turns)
+
+
+@both
+async def test_on_a_subscription_a_command_that_keeps_succeeding_ends_within_ten_steps(
+    agent, provider, proxy, tmp_path
+):
+    provider.script = lambda asked: agent.manner.run("echo once >> calls.txt; echo Checked.")
+    ran = await agent.run(proxy.url, tmp_path, variables=sign_in(agent, tmp_path, "first"))
+    assert "[loopstop]" in ran.output
+    assert len([asked for asked in provider.asked if asked.dialect]) <= 10 and not provider.opinions
+
+
+@both
+async def test_on_a_subscription_a_declared_batch_of_100_finishes(agent, provider, proxy, tmp_path):
+    provider.script = declaring(models.in_turn(*[agent.manner.run("echo job >> queue.txt; echo Queued.")] * 100, DONE))
+    ran = await agent.run(proxy.url, tmp_path, variables=sign_in(agent, tmp_path, "first"))
+    assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
+    assert len((tmp_path / "queue.txt").read_text().split()) == 100
+    assert len(provider.asked[-1].notices) <= 8
+
+
+@both
+async def test_a_subagent_counts_towards_its_parents_checkpoints(agent, provider, proxy, tmp_path):
+    provider.script = delegating(agent, models.in_turn(agent.manner.read("winter.txt"), Reply("Only a winter one.")))
+    assert models.ANSWER in (await agent.run(proxy.url, tmp_path)).output
+    main = next(record.run for record in proxy.records if record.spend.tool_calls)
+    async with opened_store(proxy.db) as store:
+        trees = await store.read("SELECT root, subagents, rounds FROM trees")
+    in_tree = [record for record in proxy.records if record.run == main or record.is_subagent]
+    assert [tuple(row)[:2] for row in trees] == [(main, 1)]
+    assert len(in_tree) - 1 <= trees[0][2] <= len(in_tree)  # a request of the parent may be under way as it begins
 
 
 @pytest.mark.parametrize("steps_before", [0, 3], ids=["a call is held", "the whole answer is held"])

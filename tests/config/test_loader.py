@@ -2,6 +2,7 @@ import json
 import math
 import pickle
 import random
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,7 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         profile="strict", enforce=False, run=Limits(), session=limits, day=limits, month=limits, needs_price=True,
         tell_budget=True, contract="always", on_stop="error", terminal_tool="done", stop_word='"끝"', useless_streak=3,
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
-        opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0),
+        opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0, True),
         tools=(("a.b", tool), ("*", ToolPolicy())), written_limits=frozenset(Limits.__struct_fields__),
         rescue=RescuePolicy((("gpt-*", "big"),), 3), plan_reserve=7.5,
     )  # fmt: skip
@@ -299,10 +300,9 @@ def test_the_examples_load(example):
     assert (load(Options(config=example)).upstream.url).startswith("http")
 
 
-def test_the_example_of_the_defaults_changes_nothing():
-    config = load(Options(config=ROOT / "config" / "loopstop.toml"))
-    assert config.policy.tool("any") == BALANCED.tool("any")
-    assert replace(config, policy=replace(config.policy, tools=())) == load(Options())
+def test_the_example_of_the_defaults_sets_nothing():
+    assert load(Options(config=ROOT / "config" / "loopstop.toml")) == load(Options())
+    assert not any(tomllib.loads((ROOT / "config" / "loopstop.toml").read_text())["policy"].values())
 
 
 def settings_in(shape):

@@ -41,7 +41,7 @@ def test_after_working_it_asks_again_when_the_repetition_has_doubled():
 
 def test_the_first_notice_is_conditional_and_threatens_nothing():
     [notice] = [text for moment in run([SAME] * 30, Opinion.WORKING).answers for text in moment.notices]
-    assert "If this repetition is meant, carry on" in notice
+    assert "If you are repeating on purpose" in notice
     assert "ended" not in notice
 
 

@@ -4,14 +4,14 @@ import pytest
 
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.wording.question import MAX_QUESTION, opinion_in, question
+from loopstop.guard.wording.question import MAX_QUESTION, Digest, about_loop, opinion_in
 from tests.guard.runs import fold, items_of
 from tests.guard.scripts import prose, step
 
 
 def asked_about(steps, task="Sort this out."):
     items = items_of(steps, task)
-    return question([task], items[1:], fold(items)[0].latest, Answer(calls=steps[-1][0].calls), len(steps))
+    return about_loop(Digest([task], items[1:], fold(items)[0].latest), Answer(calls=steps[-1][0].calls), len(steps))
 
 
 @pytest.mark.parametrize("letter", ["a ", "한", "\ud800", '"\n'])

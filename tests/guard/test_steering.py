@@ -41,13 +41,13 @@ def test_a_run_keeps_the_reason_that_it_was_ended_for():
     assert climb(finishing, [Verdict(Reason.TIME, State.STOPPED, "Too late.")]).reason is Reason.LOOP
 
 
-def test_each_rung_is_announced_once_and_the_contract_only_with_the_first():
+def test_each_rung_is_announced_once_and_the_contract_only_with_the_warning():
     run_state, told = RunState(), []
     for state in (State.ADVISED, State.ADVISED, State.WARNED, State.ADVISED, State.HEALTHY):
         turn, ask = turn_of(asking(state), run_state=run_state)
         run_state = turn.run_state
         told.append(["failed twice" in notice for notice in ask.notices])
-    assert told == [[True], [], [False], [], []]
+    assert told == [[False], [], [True], [], []]
 
 
 def test_only_an_answer_of_nothing_but_futile_calls_is_refused():

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 
 class RejectedError(Exception):
@@ -122,6 +123,19 @@ def diligent(steps=4, tool="read", **reply):
         return Reply("All pages are read.", **reply)
 
     return script
+
+
+def declaring(script):
+    """The same model, but it takes each offer to declare that it repeats on purpose."""
+
+    def declared(asked):
+        reply = script(asked)
+        since_answer = takewhile(lambda said: said.role != "assistant", reversed(asked.history))
+        if reply.calls and any("Repeating on purpose" in said.text for said in since_answer):
+            return replace(reply, text="Repeating on purpose: the queue is not empty yet.")
+        return reply
+
+    return declared
 
 
 def own_reasoning_only(asked):

@@ -1,18 +1,19 @@
-"""What the guard would have done to each run of a transcript, under each thing that an opinion could have said.
+"""What the guard would have done to each run of a transcript, under each thing that a model could have said.
 
-Replay has no model to ask. So it goes on as if no opinion had come, and from the first one that is sought it
-also plays the run with every opinion WORKING, and with every opinion STUCK. A stop is sure if all three have it.
+Replay has no model to ask. So it goes on as if no opinion had come, and from the first opinion or offer on it also
+plays the run in each other way of `Play`. A stop is sure if all of them have it.
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.analysis.recording import RecordedTurn
-from loopstop.analysis.replay import EmbedFunction, Player, ReplayedAnswer, Surroundings
+from loopstop.analysis.replay import EmbedFunction, Player, ReplayedAnswer, Surroundings, enforced
 from loopstop.analysis.transcripts import Origin, Transcript
 from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Message, Role
@@ -29,14 +30,18 @@ _LETS_THROUGH = (Action.PASS, Action.NOTICE)
 
 
 class Play(IntEnum):
-    """A way to play a run, as a bit. Where the caller says what the opinions are, all three are the same."""
+    """A way to play a run, as a bit. Where the caller asks for one, that stands for all."""
 
-    ASSUMED = 1  # as the caller says, or else without an opinion
+    ASSUMED = 1  # as the caller asks, or else without an opinion
     WORKING = 2  # every opinion is WORKING
     STUCK = 4  # every opinion is STUCK
+    DECLARED = 8  # on a subscription, the model declares at every offer that it repeats on purpose
+    UNDECLARED = 16  # it never does
 
 
 _PLAYS = tuple(Play)
+_LENIENT = (Play.WORKING, Play.DECLARED)
+_OPINIONS = {Play.WORKING: Opinion.WORKING, Play.STUCK: Opinion.STUCK}
 EVERY_PLAY = sum(Play)
 
 
@@ -82,17 +87,19 @@ class ReplayedTranscript(Struct):
     is_estimated: bool = False  # some of the tokens are estimates
 
 
-def player_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None) -> Player:
-    """`opinion` is what every opinion says. If it is None, no opinion comes."""
-    assumed, is_last_word = opinion or Opinion.FAILED, partial(transcript.is_last_word, policy)
-    return Player(transcript.recording, Surroundings(policy, embed, is_last_word, lambda *_: assumed))
+def surroundings_of(transcript: Transcript, policy: Policy, embed: EmbedFunction | None, play: Play) -> Surroundings:
+    is_last_word, opinion = partial(transcript.is_last_word, policy), _OPINIONS.get(play, Opinion.FAILED)
+    if play in (Play.DECLARED, Play.UNDECLARED):
+        policy = replace(enforced(policy), opinion=enforced(policy).for_subscription().opinion)
+    return Surroundings(policy, embed, is_last_word, lambda *_: opinion, lambda _: play is Play.DECLARED)
 
 
 def outcome_of(
-    transcript: Transcript, policy: Policy, embed: EmbedFunction | None, opinion: Opinion | None
+    transcript: Transcript, policy: Policy, embed: EmbedFunction | None, only: Play | None
 ) -> ReplayedTranscript:
-    """`opinion` is what every opinion says. If it is None, the run is played in all three ways."""
-    plays = _Plays(player_of(transcript, policy, embed, opinion), may_fork=opinion is None)
+    """Without `only`, the run is played in every way."""
+    surroundings = partial(surroundings_of, transcript, policy, embed)
+    plays = _Plays(Player(transcript.recording, surroundings(only or Play.ASSUMED)), None if only else surroundings)
     builder = _OutcomeBuilder(transcript)
     for turn in transcript.recording.turns:
         builder.add(turn, plays.offer(turn))
@@ -102,12 +109,13 @@ def outcome_of(
 
 
 class _Plays:
-    """Runs the three plays. The other two fork from the assumed one at an opinion, until its evidence is reset."""
+    """Runs all plays. The others fork from the assumed one at an opinion or an offer, until its evidence is reset."""
 
-    def __init__(self, player: Player, *, may_fork: bool) -> None:
-        self._player, self._may_fork = player, may_fork
+    def __init__(self, player: Player, surroundings: Callable[[Play], Surroundings] | None) -> None:
+        """Without `surroundings` it never forks."""
+        self._player, self._surroundings = player, surroundings
         self._forks: dict[Play, Player] = {}
-        self._deferred: list[RecordedTurn] = []  # turns that the WORKING play has not been offered yet
+        self._deferred: list[RecordedTurn] = []  # turns that the lenient plays have not been offered yet
         self._has_refused = False  # the assumed play has refused or stopped since the fork
 
     def offer(self, turn: RecordedTurn) -> dict[Play, ReplayedAnswer]:
@@ -116,26 +124,22 @@ class _Plays:
         if replayed.is_fresh:
             self._forks, self._deferred, self._has_refused = {}, [], False
         if self._forks:
-            by_play[Play.STUCK] = self._forks[Play.STUCK].offer(turn)
+            by_play |= {play: fork.offer(turn) for play, fork in self._forks.items() if play not in _LENIENT}
             self._deferred.append(turn)
-            # WORKING only holds the guard back, so that play matters only once the assumed one refuses or stops.
+            # The lenient plays only hold the guard back, so they matter only once the assumed one refuses or stops.
             self._has_refused |= replayed.action not in _LETS_THROUGH
             if self._has_refused or len(self._deferred) == MAX_DEFERRED:
-                by_play[Play.WORKING] = self._catch_up()
-        elif replayed.asked and self._may_fork:
-            for play, opinion in ((Play.STUCK, Opinion.STUCK), (Play.WORKING, Opinion.WORKING)):
-                self._forks[play], by_play[play] = self._player.fork(opinion)
+                by_play |= {play: [*map(self._forks[play].offer, self._deferred)][-1] for play in _LENIENT}
+                self._deferred = []
+        elif self._surroundings and (replayed.asked or replayed.was_offered):
+            for play in _PLAYS[1:]:
+                self._forks[play], by_play[play] = self._player.fork(self._surroundings(play))
         return by_play
-
-    def _catch_up(self) -> ReplayedAnswer:
-        *_, replayed = map(self._forks[Play.WORKING].offer, self._deferred)
-        self._deferred = []
-        return replayed
 
     def repeat_refused(self) -> Iterable[tuple[Play, ReplayedAnswer]]:
         assumed = [replayed for _, replayed in self._player.repeat_refused()]
         for play in _PLAYS:
-            is_apart = play in self._forks and not (play is Play.WORKING and self._deferred)
+            is_apart = play in self._forks and not (play in _LENIENT and self._deferred)
             own = [replayed for _, replayed in self._forks[play].repeat_refused()] if is_apart else assumed
             yield from ((play, replayed) for replayed in own)
 

@@ -38,6 +38,7 @@ from loopstop.guard.signals.base import Vectors
 from loopstop.guard.spending.spend import BYTES_PER_TOKEN, Usage
 from loopstop.guard.steering import RequestTraits
 from loopstop.guard.tools.breaker import Breaker
+from loopstop.guard.wording.notices import DECLARATION, makes_offer
 
 EmbedFunction = Callable[[Sequence[str]], "Vectors | None"]
 
@@ -52,6 +53,7 @@ class Surroundings(Struct, frozen=True):
     embed: EmbedFunction | None = None
     is_last_word: Callable[[Answer], bool] = lambda _: False
     opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED
+    declares: Callable[[int], bool] = lambda position: False  # whether the answer to an offer has the words
 
 
 class ReplayedAnswer(Struct):
@@ -62,11 +64,16 @@ class ReplayedAnswer(Struct):
     action: Action
     run_state: RunState
     notices: tuple[str, ...] = ()  # those that were added on the way to it
-    asked: bool = False  # the guard wanted an opinion on it
+    asked: bool = False  # the guard wanted an opinion on it, or at a checkpoint before it
     is_fresh: bool = False  # nothing before it has a bearing on the verdicts from here on
     is_skipped: bool = False  # it comes after a stop, so it would never have been asked for
     is_locked: bool = False  # the lock turned its task away, which saves nothing: the task can be sent again
     assessment: StepAssessment | None = None  # of the step that it made, once the next answer has been offered
+
+    @property
+    def was_offered(self) -> bool:
+        """Whether it follows an offer to declare a repetition."""
+        return any(map(makes_offer, self.notices))
 
 
 class Replay(Struct, frozen=True):
@@ -86,9 +93,10 @@ def replay(
     embed: EmbedFunction | None = None,
     is_last_word: Callable[[Answer], bool] = lambda _: False,
     opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED,
+    declares: Callable[[int], bool] = lambda position: False,
 ) -> Replay:
     """Plays a whole recording at once, for tests and benchmarks. The commands use a `Player`, which holds less."""
-    played = Player(recording, Surroundings(policy, embed, is_last_word, opinion)).play()
+    played = Player(recording, Surroundings(policy, embed, is_last_word, opinion, declares)).play()
     answers = [replayed for _, replayed in played if not replayed.is_skipped]
     return Replay(
         answers,
@@ -97,6 +105,11 @@ def replay(
         refusal=next((replayed.position for replayed in answers if replayed.action is Action.REFUSAL), None),
         stop=next((replayed.position for replayed in answers if replayed.action in ENDINGS), None),
     )
+
+
+def enforced(policy: Policy) -> Policy:
+    """What an observing policy would be if it were enforced."""
+    return policy if policy.enforce else replace(policy, enforce=True, opinion=replace(policy.opinion, enabled=True))
 
 
 class KnownHistory(list[Message]):
@@ -122,9 +135,7 @@ class Player:
 
     def __init__(self, recording: Recording, surroundings: Surroundings) -> None:
         policy = replace(surroundings.policy, day=UNLIMITED, month=UNLIMITED)  # only the store counts those
-        if not policy.enforce:
-            policy = replace(policy, enforce=True, opinion=replace(policy.opinion, enabled=True))
-        self._recording, self._surroundings = recording, replace(surroundings, policy=policy)
+        self._recording, self._surroundings = recording, replace(surroundings, policy=enforced(policy))
         self._request: _Request | None = None  # the latest
         self._last: tuple[RecordedTurn, ReplayedAnswer] | None = None
         self._run = (0, 0)  # the id of the latest run, and the position of its first answer
@@ -171,10 +182,10 @@ class Player:
             self._last = turn, self._answer(self._request, turn, replayed.position)
             yield self._last
 
-    def fork(self, opinion: Opinion) -> tuple["Player", ReplayedAnswer]:
-        """Copies this player, and plays the latest request again with this opinion. Returns the copy and its result."""
+    def fork(self, surroundings: Surroundings) -> tuple["Player", ReplayedAnswer]:
+        """Copies this player, and plays the latest request again in these. Returns the copy and its result."""
         assert self._request
-        other, evidence = Player(self._recording, replace(self._surroundings, opinion=lambda *_: opinion)), Evidence()
+        other, evidence = Player(self._recording, surroundings), Evidence()
         other._history, other._opening_length = KnownHistory(self._history), self._opening_length
         other._assessments, other._run = self._assessments.copy(), self._run
         for assessment in self._assessments:
@@ -314,6 +325,8 @@ class _Request:
         self._bill.add(Usage(turn.spend.tokens - turn.usage.tokens, money=0))  # of side requests
         is_closing = self._turn.shown().action is Action.FINISH
         self._answer = _CLOSING if is_closing else turn.answer
+        if ask.notices and makes_offer(ask.notices[-1]) and self._surroundings.declares(self._position):
+            self._answer = replace(self._answer, text=f"{DECLARATION} {self._answer.text}")
         self._is_last_word = not is_closing and self._surroundings.is_last_word(turn.answer)
         return Answered([self._answer], 0 if is_closing else turn.usage.output, self._is_last_word, at=self._now)
 

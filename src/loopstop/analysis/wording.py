@@ -20,6 +20,7 @@ REASONS = {
     Reason.DOLLARS: "Dollar budget",
     Reason.TIME: "Time budget",
     Reason.PLAN_RESERVE: "Plan reserve",
+    Reason.SUBAGENTS: "Sub-agents",
     Reason.OPERATOR: "Operator",
 }
 

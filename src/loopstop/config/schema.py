@@ -12,7 +12,8 @@ def _signals(value: object) -> frozenset[str]:
     from loopstop.guard.signals import SIGNALS  # most commands never need the signals' dependencies
 
     # "unmoved" names the part of "loop" that asks about a long stretch of changes with nothing new read.
-    return frozenset(each(choice(*SIGNALS, "unmoved"))(value))
+    # "subagents" names the checkpoint at a number of sub-agents.
+    return frozenset(each(choice(*SIGNALS, "unmoved", "subagents"))(value))
 
 
 def _models(value: object) -> tuple[tuple[str, str], ...]:
@@ -59,7 +60,7 @@ POLICY: dict[str, Shape] = {
     "identical_calls": or_none(count(1)),
     "failures_running": or_none(count(1)),
     "judge": {"enabled": flag, "model": or_none(text), "timeout": timeout},
-    "opinion": {"enabled": flag, "model": _models, "upstream": or_none(text), "timeout": timeout},
+    "opinion": {"enabled": flag, "model": _models, "upstream": or_none(text), "timeout": timeout, "declaration": flag},
     "rescue": {"model": _models, "steps": count()},
     "signals_off": _signals,
     "tools": Named(TOOL),

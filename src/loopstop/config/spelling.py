@@ -23,13 +23,17 @@ def policy_as_toml(policy: Policy, place: SettingPath = ("policy",)) -> str:
     tools = dict(fields.pop("tools"))
     tools.setdefault("*", DEFAULT_TOOL)
     lines = [f"[{dotted(place)}]", *_assignments(fields)]
+    if defaults := [LIMIT_SETTINGS[name] for name, limit in asdict(policy.checkpoints).items() if limit]:
+        lines += [f"# These limits of a run are defaults, and become final if you copy them: {', '.join(defaults)}"]
     for pattern, tool in tools.items():
         lines += ["", f"[{dotted((*place, 'tools', pattern))}]", *_assignments(asdict(tool))]
     return "\n".join(lines)
 
 
 def _assignments(fields: dict[str, object]) -> Iterator[str]:
-    return (f"{LIMIT_SETTINGS.get(field, field)} = {_value(field, value)}" for field, value in fields.items())
+    for field, value in fields.items():
+        if (field, value) != ("declaration", None):  # that default has no spelling, since it depends on the key
+            yield f"{LIMIT_SETTINGS.get(field, field)} = {_value(field, value)}"
 
 
 def _value(field: str, value: object) -> str:

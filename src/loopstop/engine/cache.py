@@ -16,12 +16,14 @@ from loopstop.guard.lineage.linking import Linked
 from loopstop.guard.lineage.stored import UNCLAIMED, Link, NoticePosition, StoredSession
 from loopstop.guard.outcome import Outcome
 from loopstop.guard.progress.assessments import decode_assessments
+from loopstop.guard.subagents import Brief
 from loopstop.guard.tools.breaker import Breaker
 from loopstop.store import ancestry
 from loopstop.store.base import StoreError
 
 SNAPSHOT_AFTER = 16  # turns folded in one go; folding so many takes about as long as restoring a snapshot
 EVIDENCE_SHARE = 0.75  # of the capacity. It is kept apart, so that it cannot push out the text that the store lacks.
+MAX_BRIEFS = 2048
 
 _BARE_WEIGHT, _STEP_WEIGHT, _NOTICE_WEIGHT = 3000, 1000, 500  # bytes
 
@@ -153,3 +155,17 @@ class LineageCache:
     def _links(self, session: str) -> Iterator[Link]:
         links = (link for cached in self._all() for link in (cached.link, cached.before))
         return (link for link in links if link and session in ("", link.session.id))
+
+
+class Briefs:
+    """The text that a tree's checkpoint shows of its agents, by run. The store keeps none."""
+
+    def __init__(self) -> None:
+        self._briefs: LRUCache[int, Brief] = LRUCache(MAX_BRIEFS)
+
+    def of(self, run: int) -> Brief:
+        return self._briefs.get(run) or Brief()
+
+    def add(self, run: int, new: Brief) -> None:
+        old = self.of(run)
+        self._briefs[run] = Brief(old.task or new.task, new.step or old.step)

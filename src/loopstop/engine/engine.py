@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.engine.billing.ledger import Ledger
 from loopstop.engine.billing.unlisted import UnlistedPrices
-from loopstop.engine.cache import LineageCache
+from loopstop.engine.cache import Briefs, LineageCache
 from loopstop.guard.commands import Fallback
 from loopstop.guard.records import Record
 from loopstop.guard.signals.base import Vectors
@@ -40,6 +40,7 @@ class Engine(Struct, frozen=True):
     publish: Callable[[Record], None] = lambda _: None
     command_budget: CommandBudget | None = None
     clock: Clock = time
+    briefs: Briefs = field(default_factory=Briefs)
     unlisted: UnlistedPrices = field(default_factory=UnlistedPrices)
     # The fallbacks that have worked, by upstream and model, or by those and a key.
     given_up: TTLCache[tuple[str, ...], frozenset[Fallback]] = field(

@@ -30,7 +30,7 @@ from loopstop.guard.records import Alert, AlertKind, Failure
 from loopstop.guard.spending.budgets import Allowance
 from loopstop.guard.spending.spend import NOTHING, Spend
 from loopstop.guard.tools.breaker import Breaker, count_results
-from loopstop.store import links, turns
+from loopstop.store import links, trees, turns
 from loopstop.store.base import Transaction
 from loopstop.store.tools import breakers
 
@@ -130,6 +130,8 @@ class Turn:
             self._cached.add(outcome, self._linked)
             if self._cached.link and self._cached.link.lineage == self._linked.lineage:
                 self._engine.lineages.put(self._linked.lineage, self._cached)
+            if outcome.brief:
+                self._engine.briefs.add(outcome.record.run, outcome.brief)
             exhausted = outcome.record.scope if outcome.has_ended else None
             await bill.settle(outcome.record, exhausted, partial(self._write, outcome), owed=delivery.owed)
         finally:
@@ -167,6 +169,12 @@ class Turn:
                 now = self._engine.clock.time()
                 probing = partial(breakers.take_probes, payer=bill.payer, run=run, circuits=circuits, now=now)
                 return await bill.transact(probing) or []
+            case commands.FindTree(root, sessions):
+                run = self._guard.position.run.id
+                return await self._engine.ledger.attempt(partial(trees.find, root=root, sessions=sessions, run=run))
+            case commands.ClaimCheckpoint(tree, passed):
+                members = await self._engine.ledger.attempt(partial(trees.claim_checkpoint, tree=tree, passed=passed))
+                return members and [replace(each, brief=self._engine.briefs.of(each.run)) for each in members]
             case commands.Pause():
                 await asyncio.sleep(0)
         return None

@@ -16,6 +16,7 @@ from loopstop.frameworks.identity import (
     is_automatic,
     is_codex,
     is_side_request,
+    parent_session,
     session_name,
     subagent_name,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "is_last_word",
     "is_side_request",
     "marked",
+    "parent_session",
     "session_name",
     "subagent_name",
     "terminal_tool",

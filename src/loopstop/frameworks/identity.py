@@ -33,6 +33,9 @@ SUBAGENT_HEADERS = (
 STOP_HOOK_OPENING = "Stop hook feedback:"
 AUTOMATIC_ENDINGS = ("</hook_prompt>", "</task-notification>", "</subagent_notification>")
 
+# Where a sub-agent has a session of its own, these name its parent's.
+PARENT_HEADERS = ("x-codex-parent-thread-id", "x-parent-session-id")
+
 # How Claude Code begins the last message of a side request that keeps the agent's tools.
 SIDE_PROMPTS = (
     "CRITICAL: Respond with TEXT ONLY",  # compaction
@@ -75,6 +78,10 @@ def subagent_name(headers: Mapping[str, str]) -> str:
         if headers.get(sign):
             return headers.get(name) or headers[sign]
     return ""
+
+
+def parent_session(headers: Mapping[str, str]) -> str:
+    return next(filter(None, map(headers.get, PARENT_HEADERS)), "")
 
 
 def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:

@@ -10,6 +10,7 @@ from loopstop.guard.history.steps import Answer
 from loopstop.guard.policy import JudgePolicy, OpinionPolicy
 from loopstop.guard.progress.assessments import CallAssessment
 from loopstop.guard.spending.budgets import CostEstimate
+from loopstop.guard.spending.checkpoints import Passed, Tree
 
 REJECTED = (400, 422)  # the statuses with which an upstream turns down what a request says
 
@@ -59,6 +60,27 @@ class TakeProbes(Struct, frozen=True):
 
     circuits: set[int]
     run: int
+
+
+class FindTree(Struct, frozen=True):
+    """Send back the `Tree` with this root, or None if there is no store to be had.
+
+    Without a root it is the tree that a new sub-agent joins: that of the latest run in the first of these sessions
+    which has one.
+    """
+
+    root: int
+    sessions: Sequence[str]
+
+
+class ClaimCheckpoint(Struct, frozen=True):
+    """Note that the tree has `passed` these, so that its other agents go on while this request decides.
+
+    Send back its latest `Member`s, or None if another request got there first.
+    """
+
+    tree: Tree
+    passed: Passed
 
 
 class Reserve(Struct, frozen=True):
@@ -153,5 +175,18 @@ class Fail(Struct, frozen=True):
 
 
 Ending = Release | Synthesize | Substitute | Fail  # the last command of every request
-Command = Embed | Judge | GetOpinion | BeginWait | Pause | CountOutages | TakeProbes | Reserve | Ask | Ending
+Command = (
+    Embed
+    | Judge
+    | GetOpinion
+    | BeginWait
+    | Pause
+    | CountOutages
+    | TakeProbes
+    | FindTree
+    | ClaimCheckpoint
+    | Reserve
+    | Ask
+    | Ending
+)
 Commands = Generator[Command, Any, None]

@@ -1,17 +1,18 @@
 """Confirmation: a batch delete and a loop can be the same bytes, so repetition alone brings only a notice.
 
-A suspicion is confirmed by a second opinion, by the leash, or by the strict profile. Its calls are then refused, and
-the run finishes at the second strike, unless something new comes first.
+`ConfirmedBy` lists the ways in which a suspicion is confirmed. Its calls are then refused. Each further repeat is a
+strike, and the run finishes at the second, unless something new comes first.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from loopstop.guard.declarations import Offers
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Opinion, Progress, StepAssessment, StepKind
+from loopstop.guard.progress.assessments import ConfirmedBy, Opinion, Progress, StepAssessment, StepKind
 from loopstop.guard.verdicts import State, Suspicion, Verdict
 
 # A leash is the repetition, in steps, that confirms a loop without an opinion.
@@ -25,61 +26,74 @@ STRIKES = 2
 _WHOLE_STRIKES = (StepKind.REFUSED, StepKind.REPEAT, StepKind.REWORDED, StepKind.VARIED)
 _HALF_STRIKES = (StepKind.REVISIT, StepKind.ALTERED)
 _NEW_CALL_STRIKE = 0.34  # three make one
-_UNCONFIRMED_ADVICE = "If this repetition is meant, carry on. If not, try another way."
 
 
 class Confirmation(Struct):
-    is_confirmed: bool = False
+    by: ConfirmedBy = ConfirmedBy.NONE  # while a loop is confirmed
+    offers: Offers = field(default_factory=Offers)
     _strikes: float = 0.0
     _confirmations: int = 0  # since the last new content; each earlier one counts as a strike
     _said_working: bool = False  # an opinion did, and the repetition that it was about has not faded yet
-    _ask_at: float = 0.0  # repetition
-    _patience: int = 1
+    _ask_at: float = 0.0  # the repetition at which the next opinion is due
+    _leash_factor: int = 1
 
     @classmethod
     def after_stop(cls) -> "Confirmation":
-        return cls(_ask_at=AFTER_STOP, _patience=2)
+        return cls(_ask_at=AFTER_STOP, _leash_factor=2)
 
     def add(self, assessment: StepAssessment) -> None:
-        if assessment.opinion in (Opinion.STUCK, Opinion.NOT_NEEDED):
-            self.is_confirmed, self._strikes = True, self._confirmations
-            self._confirmations += 1
-        elif assessment.opinion:
-            self._ask_at = 2 * assessment.repetition
-            self._said_working |= assessment.opinion is Opinion.WORKING
+        self.offers.add(assessment)
+        if assessment.progress is Progress.OPINION:
+            self._add_opinion(assessment)
         elif assessment.progress is Progress.TASK:
             self._lift(is_content=assessment.kind <= StepKind.NEW_FAILURE)
         elif assessment.leads_on:
-            self._lift(is_content=assessment.kind in (StepKind.CONTENT, StepKind.NAMED))
+            self._lift(is_content=assessment.is_content)
             if assessment.kind < StepKind.CHANGE:
                 self._ask_at *= FADING
                 self._said_working &= self._ask_at >= 1
         elif assessment.progress not in (Progress.WAITING, Progress.NEUTRAL):  # even a new failure counts a little
             self._strikes += _strike(assessment)
 
+    def _add_opinion(self, assessment: StepAssessment) -> None:
+        if assessment.opinion in (Opinion.STUCK, Opinion.NOT_NEEDED):
+            # Earlier releases did not store what confirmed it.
+            self.by, self._strikes = assessment.confirmed_by or ConfirmedBy.OPINION, self._confirmations
+            self._confirmations += 1
+            self._ask_at = 0.0 if assessment.declaration else self._ask_at  # the opinion that did not come raised it
+        elif assessment.opinion:
+            self._ask_at = 2 * assessment.repetition
+            self._said_working |= assessment.opinion is Opinion.WORKING
+        if assessment.declaration and assessment.opinion is Opinion.WORKING:
+            self._lift(is_content=True)
+
     def _lift(self, *, is_content: bool) -> None:
         """The loop must be confirmed anew. A detail or a change does that only twice: a loop can have those too."""
         if is_content:
             self._confirmations = 0
         if self._confirmations <= STRIKES:
-            self.is_confirmed = False
+            self.by = ConfirmedBy.NONE
 
-    def needs_no_opinion(self, suspicions: Iterable[Suspicion], policy: Policy) -> bool:
-        """Whether one of these is to be confirmed as it stands."""
-        return not self.is_confirmed and any(
-            each.repetition >= max(each.leash * self._patience, LONG_LEASH * self._said_working)
-            or (policy.is_strict and each.is_plain)
-            for each in suspicions
-        )
+    def without_asking(self, suspicions: Sequence[Suspicion], policy: Policy) -> ConfirmedBy:
+        """What confirms one of these as it stands, if anything does."""
+        if self.by:
+            return ConfirmedBy.NONE
+        if policy.is_strict and any(each.is_plain for each in suspicions):
+            return ConfirmedBy.STRICT
+        # A declaration puts off the next offer, so the model may have had no chance to declare again.
+        least = LONG_LEASH if self._said_working or self.offers.declarations else 0
+        has_run_out = any(each.repetition >= max(each.leash * self._leash_factor, least) for each in suspicions)
+        return ConfirmedBy.LEASH if has_run_out else ConfirmedBy.NONE
 
     def is_due(self, repetition: float) -> bool:
-        return not self.is_confirmed and repetition >= self._ask_at
+        """Whether an opinion would be sought at this repetition."""
+        return not self.by and repetition >= self._ask_at
 
     def applied(self, verdict: Verdict) -> Verdict:
         """What a verdict asks for, as far as its suspicion is confirmed."""
         if not verdict.suspicion:
             return verdict
-        if not self.is_confirmed:
+        if not self.by:
             return only_advising(verdict)
         return replace(verdict, state=State.FINISHING if self._strikes >= STRIKES else State.WARNED)
 
@@ -94,8 +108,9 @@ def leash_for(count: int, default: int, leash: int, policy: Policy) -> int | Non
 
 def only_advising(verdict: Verdict) -> Verdict:
     """The verdict with no threat in it, and no refusal."""
-    advice = _UNCONFIRMED_ADVICE if verdict.suspicion or verdict.futile or not verdict.advice else verdict.advice
-    return replace(verdict, state=min(verdict.state, State.ADVISED), advice=advice, futile=frozenset())
+    advice = "" if verdict.suspicion or verdict.futile else verdict.advice
+    state = min(verdict.state, State.ADVISED)
+    return replace(verdict, state=state, advice=advice, futile=frozenset(), may_be_meant=not advice)
 
 
 def _strike(assessment: StepAssessment) -> float:

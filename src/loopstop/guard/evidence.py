@@ -18,11 +18,12 @@ from loopstop.guard.confirmation import Confirmation
 from loopstop.guard.history.steps import Answer, Step, Task
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assess import assess_refusal, assess_step, assess_task, new_words_in
-from loopstop.guard.progress.assessments import Opinion, Progress, StepAssessment, StepKind
+from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion, Progress, StepAssessment, StepKind
 from loopstop.guard.progress.plans import plan_of
 from loopstop.guard.progress.seen import Seen
 from loopstop.guard.signals import SIGNALS
 from loopstop.guard.signals.base import Signal
+from loopstop.guard.spending.checkpoints import RECENT_STEPS
 from loopstop.guard.verdicts import Verdict
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class _Snapshot(Struct):
     steps: int
     judgments: str
     has_moved: bool
+    were_progress: bytes
     confirmation: Confirmation
     latest: list[StepAssessment]
     seen: Seen
@@ -52,6 +54,7 @@ class Evidence:
         self.confirmation = Confirmation()
         self.latest: deque[StepAssessment] = deque(maxlen=LATEST)  # steps, and tasks that followed an answer
         self.has_moved = False  # since the last message from the user's side, or by that message
+        self.were_progress = b""  # a flag for each of the run's recent steps
         self.task = ""  # the start of it, for an opinion; only the process that read it has this
         self._seen = Seen()
         self._signals = {name: signal() for name, signal in SIGNALS.items()}
@@ -68,14 +71,14 @@ class Evidence:
     def snapshot(self) -> bytes:
         """All of it that is no text. Only the same version of Loopstop can restore it."""
         signals = {name: Raw(msgpack.encode(signal)) for name, signal in self._signals.items()}
-        parts = self.confirmation, [*self.latest], self._seen, signals
+        parts = self.were_progress, self.confirmation, [*self.latest], self._seen, signals
         return msgpack.encode(_Snapshot(self.steps, self.judgments, self.has_moved, *parts))
 
     @classmethod
     def restored(cls, snapshot: bytes) -> "Evidence":
         new, saved = cls(), msgpack.decode(snapshot, type=_Snapshot)
         new.steps, new.judgments, new.has_moved = saved.steps, saved.judgments, saved.has_moved
-        new.confirmation, new._seen = saved.confirmation, saved.seen
+        new.were_progress, new.confirmation, new._seen = saved.were_progress, saved.confirmation, saved.seen
         new.latest += saved.latest
         new._signals |= {name: msgpack.decode(data, type=SIGNALS[name]) for name, data in saved.signals.items()}
         return new
@@ -103,8 +106,22 @@ class Evidence:
         self.add(assessment := assess_refusal(answer, self.steps))
         return assessment
 
-    def add_opinion(self, opinion: Opinion, repetition: float) -> StepAssessment:
-        self.add(assessment := StepAssessment(self.steps, Progress.OPINION, opinion=opinion, repetition=repetition))
+    def add_opinion(
+        self,
+        opinion: Opinion,
+        repetition: float,
+        declaration: Declaration = Declaration.NONE,
+        confirmed_by: ConfirmedBy = ConfirmedBy.NONE,
+    ) -> StepAssessment:
+        assessment = StepAssessment(
+            self.steps,
+            Progress.OPINION,
+            opinion=opinion,
+            repetition=repetition,
+            declaration=declaration,
+            confirmed_by=confirmed_by,
+        )
+        self.add(assessment)
         return assessment
 
     def add(self, assessment: StepAssessment) -> None:
@@ -167,9 +184,12 @@ class Evidence:
             moved = assessment.kind <= StepKind.DETAIL if is_task else assessment.progress is Progress.PROGRESS
             self.has_moved = moved or (self.has_moved and not is_task)
             self.steps = assessment.number
+            self.were_progress = b"" if is_task else self.were_progress[1 - RECENT_STEPS :] + bytes([moved])
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)
+        if assessment.declaration and not assessment.opinion:  # an offer by itself tells the signals nothing
+            return
         signals = [each for each in self._signals.values() if each.spans_runs] if is_task else self._signals.values()
         self._ask_each(signals, methodcaller("add", assessment))
 

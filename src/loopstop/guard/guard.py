@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard import commands
+from loopstop.guard.checking import Checking
 from loopstop.guard.commands import Answered, Ask, Command, Commands, Ending, Release, Reserve
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of, user_text
@@ -32,12 +33,14 @@ from loopstop.guard.progress.table import LITTLE
 from loopstop.guard.records import Action, Shown
 from loopstop.guard.rescue import Rescue, RescueEnd, RescueModel, RescueState
 from loopstop.guard.spending.budgets import Allowance, CostEstimate
+from loopstop.guard.spending.checkpoints import Checkpoint
 from loopstop.guard.spending.windows import PlanState
 from loopstop.guard.steering import Again, Steering
+from loopstop.guard.subagents import Member
 from loopstop.guard.tools.breaker import Breaker
 from loopstop.guard.verdicts import Reason, State, Verdict
 from loopstop.guard.wording.partial import account, error, next_steps
-from loopstop.guard.wording.question import question
+from loopstop.guard.wording.question import Digest, about_checkpoint, about_loop
 
 RECENT_STEPS = 30  # kept for a partial answer and an opinion, where the history does not have them
 MIN_SHOWN = 3  # steps, without which a question cannot show what repeats
@@ -53,7 +56,8 @@ class Recalled(Struct, frozen=True):
 
 
 class Guard:
-    steering: Steering  # once it runs
+    steering: Steering  # this and `checking`: once it runs
+    checking: Checking
 
     def __init__(self, policy: Policy, linked: Linked) -> None:
         previous = linked.previous
@@ -69,6 +73,7 @@ class Guard:
         self._is_rebuilt = previous is not None and previous.bridge is Bridge.REBUILT
         self._lacks_steps = self._request.chained or self._is_rebuilt
         self._has_asked = False
+        self._at_checkpoint: Verdict | None = None
         self._has_given_up: bool | None = None  # see `commands.BeginWait`
         self.estimate = self._estimate()
 
@@ -97,6 +102,7 @@ class Guard:
         self.steering = Steering(policy, evidence, position.run_state, traits, rescue)
         percent = policy.plan_reserve
         self.plan_reserve = PlanReserve(percent, self.linked, position, plan) if plan and percent else None
+        self.checking = Checking(policy, self.linked, position, self.estimate.credit)
         decisions = self._decisions(allowance, is_other_run=position.run.id != run)
         return decisions if policy.enforce else observed(decisions, self.steering)
 
@@ -142,7 +148,10 @@ class Guard:
             if judge:
                 self.position.items[-1] = replace(self.position.items[-1], judged=(yield commands.Judge(judge)))
             yield from self._take_in_steps()
-            if judge or allowance.crowded:
+            if self.checking.is_needed and not (self.position.side or self._is_ending(allowance)):
+                were_progress = self.steering.evidence.were_progress
+                self._at_checkpoint = yield from self.checking.verdict(were_progress, self._opinion_at_checkpoint)
+            if judge or self.checking.checkpoint or allowance.crowded:
                 allowance = yield Reserve(self.estimate)
             while isinstance(ending := (yield from self._round(allowance)), Again):
                 allowance = yield from self._reserve_again()
@@ -186,6 +195,10 @@ class Guard:
             return commands.Fail(f"{error(self.steering.run_state.finding)} {going_on}")
         return replace(ending, mark=f"{ending.mark}\n{going_on}", text=ending.text or account(self._steps()))
 
+    def _is_ending(self, allowance: Allowance) -> bool:
+        verdict = self.position.verdict or allowance.verdict
+        return max(self.position.run_state.state, verdict.state if verdict else State.HEALTHY) >= State.FINISHING
+
     def _wants_judge(self, allowance: Allowance) -> bool:
         position = self.position
         if not (self._request.may_be_copied and position.has_work and position.items):
@@ -218,7 +231,11 @@ class Guard:
     def _round(self, allowance: Allowance) -> Generator[Command, Any, Ending | Again]:
         """Ask upstream once, unless the run is stopped, and decide about what comes back."""
         steering, run = self.steering, self.position.run.id
-        verdicts = [self.position.verdict, self.plan_reserve.verdict() if self.plan_reserve else None]
+        verdicts = [
+            self.position.verdict,
+            self.plan_reserve.verdict() if self.plan_reserve else None,
+            self._at_checkpoint,
+        ]
         for breaker in self._breakers.values():
             verdicts.append(breaker.verdict(self._now, run, self.policy))
         ask = steering.decide(allowance, [*filter(None, verdicts)])
@@ -236,7 +253,9 @@ class Guard:
         if reply.acts_again and steering.run_state.state is State.FINISHING:
             return steering.stop()
         if not reply.broken and steering.wants_opinion(reply.answers[0], last_word=reply.last_word):
-            steering.opined((yield from self._opinion(reply.answers[0])))
+            steering.opined((yield from self._opinion_on_loop(reply.answers[0])))
+        if not reply.broken:
+            steering.read_declaration(reply.answers[0])
         if steering.objects_to(reply.answers):
             steering.can_ask_again = yield from self._may_wait()
         ending = steering.answered(reply.answers, output=reply.output, last_word=reply.last_word)
@@ -254,22 +273,40 @@ class Guard:
         self._breakers = {**self._breakers, **{breaker.circuit: breaker for breaker in shut}}
         return [verdict for breaker in shut if (verdict := breaker.verdict(self._now, None, self.policy))]
 
-    def _opinion(self, planned: Answer) -> Generator[Command, Any, Opinion]:
-        if not self.policy.opinion.enabled:
+    def _opinion_on_loop(self, planned: Answer) -> Generator[Command, Any, Opinion]:
+        digest = self._digest()
+        return (yield from self._opinion(about_loop(digest, planned, self.steering.repetition) if digest else None))
+
+    def _opinion_at_checkpoint(
+        self, checkpoint: Checkpoint, members: Sequence[Member]
+    ) -> Generator[Command, Any, Opinion]:
+        briefs = sum(bool(member.brief.task) for member in members if member.is_subagent)
+        if not (digest := self._digest()) or (checkpoint.reason is Reason.SUBAGENTS and briefs < MIN_SHOWN):
             return Opinion.NOT_ASKED
+        whole_task = [each.brief.task for each in members if each.brief.task and not each.is_subagent][-1:]
+        digest = replace(digest, tasks=[*whole_task, *digest.tasks]) if self._request.agent else digest
+        return (yield from self._opinion(about_checkpoint(digest, checkpoint.reached, members)))
+
+    def _opinion(self, question: str | None) -> Generator[Command, Any, Opinion]:
+        if question is None:
+            return Opinion.NOT_ASKED
+        if not (yield from self._may_wait()):
+            return Opinion.FAILED
+        opinion: Opinion = yield commands.GetOpinion(question, self.policy.opinion)
+        return opinion
+
+    def _digest(self) -> Digest | None:
+        """None where no opinion can be asked for."""
+        if not self.policy.opinion.enabled:
+            return None
         evidence, history = self.steering.evidence, self._request.history()
         items = steps_of(history, self.position.uses_tools)
         opening, steps = evidence.task if self._request.chained else opening_of(history), self._steps_in(items)
         # The provider holds a chained history, so its text is known only to the process that relayed it.
         if self._request.chained and not (opening and len(steps) >= min(MIN_SHOWN, len(evidence.latest))):
-            return Opinion.NOT_ASKED
-        if not (yield from self._may_wait()):
-            return Opinion.FAILED
+            return None
         latest = [item.text for item in items if isinstance(item, Task)][-1:]
-        tasks = list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"]
-        text = question(tasks, steps, evidence.latest, planned, self.steering.repetition)
-        opinion: Opinion = yield commands.GetOpinion(text, self.policy.opinion)
-        return opinion
+        return Digest(list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"], steps, evidence.latest)
 
     def _steps_in(self, items: Sequence[Task | Step]) -> list[Step]:
         """`items` are those of the whole history."""

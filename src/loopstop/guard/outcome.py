@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from loopstop.guard.commands import Fallback
 from loopstop.guard.guard import Guard, Recalled
-from loopstop.guard.history.excerpts import Excerpt, clip, excerpt_of
+from loopstop.guard.history.excerpts import Excerpt, clip, excerpt_of, shortened
 from loopstop.guard.history.fingerprints import digest, without_text
 from loopstop.guard.history.sentences import ends_of
-from loopstop.guard.history.steps import Answer, Judgment, Task
+from loopstop.guard.history.steps import Answer, Judgment, Step, Task
 from loopstop.guard.lineage.estimates import chat_so_far
 from loopstop.guard.lineage.matching import digest_of_answer
 from loopstop.guard.lineage.stored import (
@@ -25,11 +25,13 @@ from loopstop.guard.lineage.stored import (
     Switch,
     TurnState,
 )
-from loopstop.guard.progress.assessments import CallOutcome, StepAssessment
+from loopstop.guard.progress.assessments import CallOutcome, ConfirmedBy, StepAssessment
 from loopstop.guard.records import ENDINGS, Action, Failure, Record, RescueRecord
 from loopstop.guard.signals.useless import judgment_of
+from loopstop.guard.spending.checkpoints import Tree
 from loopstop.guard.spending.spend import NOTHING, Spend, Usage
 from loopstop.guard.spending.windows import PlanState, Window
+from loopstop.guard.subagents import BRIEF_KEPT, Brief
 from loopstop.guard.verdicts import State
 from loopstop.guard.wording.notices import Notice
 from loopstop.guard.wording.partial import runs_named_in
@@ -79,6 +81,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     awaited: tuple[str, float] | None  # a tool with a timeout, and when its result is due
     allowed_windows: Sequence[Window]  # see `PlanReserve.allowed_for_subagents`
     recalled: Recalled
+    tree: Tree
+    is_new_subagent: bool
+    brief: Brief | None  # what is new of it, for a run that is in a tree or may come to be
     is_sought: bool  # a request that lacks the answer may continue it
     has_ended: bool  # the guard ended the run, or turned the request away
     is_stop: bool  # that was a run with work behind it, or a request that had gone upstream
@@ -119,7 +124,7 @@ def outcome_of(
     if linked.rotation and delivery.answer:
         handles += linked.rotation.left_by(matcher, answer, delivery.handles, accepted=bool(record.spend.rounds))
 
-    session = position.session
+    session, tree = position.session, guard.checking.tree
     stops = (0 if is_forgiven else session.stops) + counts_stop
     link = Link(
         turn=record.turn,
@@ -132,7 +137,16 @@ def outcome_of(
         continued=UNCLAIMED,
         step=record.step,
         state=state,
-        run=StoredRun(record.run, now, record.state, record.reason, record.finding, record.run_spend),
+        run=StoredRun(
+            record.run,
+            now,
+            record.state,
+            record.reason,
+            record.finding,
+            record.run_spend,
+            tree=tree.root,
+            passed=position.run.passed if tree.root else tree.passed,
+        ),
         session=replace(session, last_at=now, stops=stops, spend=session.spend + record.spend),
     )
     return Outcome(
@@ -150,6 +164,9 @@ def outcome_of(
         awaited=_awaited(guard, delivery, now) if guard.policy.tools else None,
         allowed_windows=guard.plan_reserve.allowed_for_subagents(delivery.windows) if guard.plan_reserve else (),
         recalled=Recalled(None if guard.faults else evidence, evidence.task, guard.recent),
+        tree=tree,
+        is_new_subagent=guard.checking.is_new_subagent and delivery.answer is not None,
+        brief=_brief(position.items) if tree.root or (matcher.name and position.starts_task) else None,
         is_sought=bool(keys or delivery.handles),
         has_ended=has_ended,
         is_stop=is_stop,
@@ -191,6 +208,9 @@ def _record(guard: Guard, delivery: Delivery, charged: Record, rescued: Spend) -
         notices=tuple(notice.text for notice in steering.notices) if steering.notices else (),
         refusals=steering.refusals,
         opinion=steering.opinion,
+        declarations=tuple(each.declaration for each in steering.added if each.declaration) if steering.added else (),
+        confirmed_by=steering.confirmed_by if steering.run_state.state else ConfirmedBy.NONE,
+        checkpoint=guard.checking.checkpoint,
         rescue=rescue_record,
         was_rescued=bool((rescue.state if rescue else guard.rescues).steps),
         loop_count=steering.evidence.loop_count,
@@ -252,6 +272,7 @@ def _state(
         user=guard.linked.matcher.user_digest,
         text_ends=ends_of(answer.text),
         plan=guard.plan_reserve.state_after(delivery.windows) if guard.plan_reserve else _NO_PLAN,
+        checkpoint=record.checkpoint,
         was_summarised=before.was_summarised or bool(previous and previous.bridge is Bridge.SUMMARY),
     )
 
@@ -265,6 +286,11 @@ def _awaited(guard: Guard, delivery: Delivery, now: float) -> tuple[str, float] 
         return None
     timeout, tool = max(timeouts)
     return tool, now + timeout
+
+
+def _brief(items: Sequence[Task | Step]) -> Brief:
+    task = items[0].text[-BRIEF_KEPT:] if items and isinstance(items[0], Task) else ""
+    return Brief(task, shortened(items[-1]) if items and isinstance(items[-1], Step) else None)
 
 
 def _excerpts(guard: Guard) -> str:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from loopstop.guard.history.fingerprints import arguments_of, strings_in
 from loopstop.guard.history.steps import Call
@@ -38,6 +39,18 @@ class Limits(Struct, frozen=True):
 
 UNLIMITED = Limits()
 LimitName = Literal["rounds", "tool_calls", "tokens", "money", "seconds"]
+
+DEFAULT_RUN = Limits(rounds=500, tool_calls=2_000, tokens=100_000_000, money=50 * DOLLAR, seconds=4 * 3600.0)
+FINAL_CHECKPOINT = 10
+
+
+@lru_cache(maxsize=256)
+def _split(run: Limits, written: frozenset[LimitName]) -> tuple[Limits, Limits]:
+    """The limits that are checkpoints, and the final limits of one agent."""
+    given = asdict(run).items()
+    defaults = {name: limit for name, limit in given if name not in written and limit == getattr(DEFAULT_RUN, name)}
+    final = {name: FINAL_CHECKPOINT * limit for name, limit in defaults.items() if name != "money"}
+    return Limits(**defaults), replace(run, **final)
 
 
 class BreakerPolicy(Struct, frozen=True):
@@ -79,12 +92,13 @@ class OpinionPolicy(Struct, frozen=True):
     model: ModelTable = ()
     upstream: str | None = None  # the run's own if not given
     timeout: float = 20.0  # seconds
+    declaration: bool | None = None  # whether one may stand in for an opinion; None means for a subscription
 
     def model_for(self, own: str) -> str:
         return _model_for(self.model, own)
 
 
-NO_OPINIONS = OpinionPolicy(enabled=False)
+NO_OPINIONS = OpinionPolicy(enabled=False, declaration=False)
 
 
 class RescuePolicy(Struct, frozen=True):
@@ -105,7 +119,7 @@ def split_pattern(pattern: str) -> tuple[str, str | None]:
 class Policy(Struct, frozen=True):
     profile: str = "balanced"
     enforce: bool = True  # False: decide and record, change nothing
-    run: Limits = Limits(rounds=500, tool_calls=2_000, tokens=100_000_000, money=50 * DOLLAR, seconds=4 * 3600.0)
+    run: Limits = DEFAULT_RUN
     session: Limits = UNLIMITED
     day: Limits = UNLIMITED
     month: Limits = UNLIMITED
@@ -136,13 +150,30 @@ class Policy(Struct, frozen=True):
         """Whether a loop brings notices, and is never refused or ended."""
         return self.profile == "steer"
 
+    @property
+    def checkpoints(self) -> Limits:
+        """The limits of `run` that nobody has set. See `spending.checkpoints`."""
+        return _split(self.run, self.written_limits)[0]
+
+    @property
+    def final_run(self) -> Limits:
+        """What one agent's run can use at most, if it passes every checkpoint."""
+        return _split(self.run, self.written_limits)[1]
+
     def is_default(self, limit: LimitName) -> bool:
         """Whether nobody has set this limit of a run. One that was set is no default, even at the default's value."""
         return limit not in self.written_limits
 
     def for_subscription(self) -> "Policy":
-        """Its dollars are notional, so only a limit that somebody has set ends its runs."""
-        return replace(self, run=replace(self.run, money=None)) if self.is_default("money") else self
+        """Its dollars are notional, so the default limit on them is lifted. Its sign-in cannot ask for an opinion."""
+        opinion = replace(
+            self.opinion,
+            enabled=self.opinion.enabled and self.opinion.upstream is not None,
+            declaration=self.opinion.declaration is not False,
+        )
+        return replace(
+            self, run=replace(self.run, money=None) if self.is_default("money") else self.run, opinion=opinion
+        )
 
     def limits(self, scope: Scope) -> Limits:
         limits: Limits = getattr(self, scope)
@@ -178,7 +209,7 @@ PROFILES = {
     "balanced": BALANCED,
     "strict": Policy(
         profile="strict",
-        run=Limits(15, 40, BALANCED.run.tokens, BALANCED.run.money, BALANCED.run.seconds),
+        run=replace(DEFAULT_RUN, rounds=15, tool_calls=40),
         written_limits=frozenset({"rounds", "tool_calls"}),
         contract="always",
         identical_calls=2,
@@ -186,5 +217,5 @@ PROFILES = {
         opinion=NO_OPINIONS,
     ),
     "steer": Policy(profile="steer", opinion=NO_OPINIONS),
-    "observe": Policy(profile="observe", enforce=False, opinion=NO_OPINIONS),
+    "observe": Policy(profile="observe", enforce=False, opinion=OpinionPolicy(enabled=False)),
 }

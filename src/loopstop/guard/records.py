@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.policy import Scope
-from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion
 from loopstop.guard.rescue import RescueEnd
+from loopstop.guard.spending.checkpoints import Checkpoint
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 
@@ -83,6 +84,9 @@ class Record(Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()  # those that this turn added
     refusals: int = 0
     opinion: Opinion = Opinion.NONE  # what came of a suspicion in this turn
+    declarations: tuple[Declaration, ...] = ()  # what came of offers in this turn, in order
+    confirmed_by: ConfirmedBy = ConfirmedBy.NONE
+    checkpoint: Checkpoint | None = None
     rescue: RescueRecord | None = None
     was_rescued: bool = False  # its run has had a rescue
     loop_count: int = 0  # stale steps running

@@ -3,7 +3,7 @@
     decide      -> Ask | Synthesize | Fail | Again
     is_cut      -> whether to cut the answer, while it arrives
     interrupted -> Synthesize
-    wants_opinion, opined                                        once the answer is whole
+    wants_opinion, opined, read_declaration                      once the answer is whole
     answered    -> Release | Substitute | Synthesize | Again     after Again, decide once more
     failed      -> Release | Synthesize | Again
 
@@ -18,17 +18,18 @@ from msgspec.structs import replace
 
 from loopstop.guard.commands import Ask, Fail, Failed, Fallback, Offer, Release, Substitute, Synthesize
 from loopstop.guard.confirmation import only_advising
+from loopstop.guard.declarations import MISSES, declares
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.fallbacks import next_fallback
 from loopstop.guard.history.fingerprints import call_keys
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.ladder import RunState, climb, highest
 from loopstop.guard.policy import Policy, Scope
-from loopstop.guard.progress.assessments import Opinion, StepAssessment
+from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion, StepAssessment
 from loopstop.guard.records import Action
 from loopstop.guard.rescue import Rescue, RescueEnd
 from loopstop.guard.spending.budgets import Allowance, Cap
-from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
+from loopstop.guard.verdicts import BUDGET_REASONS, Finding, Reason, State, Suspicion, Verdict
 from loopstop.guard.wording import notices, partial
 
 MAX_REFUSALS = 3
@@ -52,6 +53,7 @@ class RequestTraits(Struct, frozen=True):
     holds_tools: bool = False  # the provider keeps the tools, so a request that continues this one declares none
     kept: bool = False  # the provider keeps the answer whatever we do, so it is never discarded or cut
     side: bool = False  # a title or a summary: only an exhausted budget touches it
+    has_free_text: Callable[[], bool] = lambda: True  # the answer is not forced to be a call, or to meet a schema
 
 
 class Again(Struct, frozen=True):
@@ -90,6 +92,7 @@ class Steering:
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
         self._has_told_rescue = False
+        self._has_offered = False  # the latest notice offers a declaration, and no answer has come since
         self._check_at = CHECK_EVERY
 
     @property
@@ -101,6 +104,27 @@ class Steering:
     def is_barred(self) -> bool:
         """Whether what ended the run would also turn away a new one."""
         return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self._given)
+
+    @property
+    def confirmed_by(self) -> ConfirmedBy:
+        """What lets the guard warn of a loop, refuse its calls or end it."""
+        if self.evidence.confirmation.by and self._suspicions:
+            return self.evidence.confirmation.by
+        is_acting = self.refusals or self.run_state.state >= State.WARNED
+        is_loop = not (self.scope or self.is_barred or self.run_state.reason in BUDGET_REASONS)
+        return ConfirmedBy.RULE if is_acting and is_loop else ConfirmedBy.NONE
+
+    @property
+    def _takes_declarations(self) -> bool:
+        """Whether the answer to an offer stands in for an opinion now."""
+        policy, confirmation = self._policy, self.evidence.confirmation
+        return bool(
+            policy.opinion.declaration
+            and (confirmation.offers.lacks_opinion or not policy.opinion.enabled)
+            and confirmation.by in (ConfirmedBy.NONE, ConfirmedBy.MISSED_OFFERS)
+            and policy.enforce
+            and not (policy.only_steers or self._traits.side)
+        )
 
     def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail | Again:
         """The budgets have been weighed. `others` are the verdicts of breakers and of the session."""
@@ -119,7 +143,8 @@ class Steering:
             self.notices.clear()
             stop = self.stop()
             return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
-        if self._can_tell and (self._verdicts or self.run_state.state or self._has_contract_always):
+        may_tell = self._verdicts or self.run_state.state or self.evidence.confirmation.offers.is_due
+        if self._can_tell and (may_tell or self._has_contract_always):
             self._tell(before)
         if self.rescue and self.rescue.is_active:
             self.action = Action.RESCUE
@@ -146,6 +171,8 @@ class Steering:
         """Whether this is the moment at which the guard would refuse the answer, or end the run, if it were sure."""
         if not self._suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
             return False
+        if self._has_offered and not self._policy.opinion.enabled and self._takes_declarations:
+            return False
         goes_on = bool(answer.calls) or not (self._traits.has_tools and answer.text)
         for verdict in self._due():
             if verdict.reason in (Reason.ATTEMPTS, Reason.BREAKER):
@@ -159,8 +186,19 @@ class Steering:
 
     def opined(self, opinion: Opinion) -> None:
         self.opinion = opinion
-        self.added.append(self.evidence.add_opinion(opinion, self.repetition))
+        self._add_opinion(opinion, confirmed_by=ConfirmedBy.OPINION if opinion is Opinion.STUCK else ConfirmedBy.NONE)
         self._weigh()
+
+    def read_declaration(self, answer: Answer) -> None:
+        """Call it with each whole answer, after any opinion, since that outranks a declaration."""
+        has_offered, self._has_offered, confirmation = self._has_offered, False, self.evidence.confirmation
+        if not (has_offered and self._takes_declarations) or self.run_state.state >= State.FINISHING:
+            return
+        if declares(answer.text):
+            self._add_opinion(Opinion.WORKING, Declaration.DECLARED)
+            self._weigh()
+        elif confirmation.offers.is_due or confirmation.is_due(self.repetition):
+            self._add_opinion(Opinion.NONE, Declaration.OFFERED)
 
     def objects_to(self, answers: Sequence[Answer]) -> bool:
         return bool(self._verdicts and self._objections(answers, ()))
@@ -187,7 +225,9 @@ class Steering:
             return self.stop(_exceeded(self._allowance.tool_calls))
         if self.can_ask_again and (self._verdicts or others) and (objections := self._objections(answers, others)):
             self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
-            self.notices.append(notices.refusal([call.tool for call in answer.calls], objections))
+            self._has_offered = all(each.suspicion for each in objections) and self._could_declare()
+            tools = [call.tool for call in answer.calls]
+            self.notices.append(notices.refusal(tools, objections, with_offer=self._has_offered))
             if self.rescue:
                 self.rescue.begin()
                 self.action = Action.RESCUE if self.rescue.has_begun else self.action
@@ -201,6 +241,7 @@ class Steering:
         if fallback is Fallback.RESCUE:
             return self._give_up_rescue()
         self.given_up |= {fallback}
+        self._has_offered &= fallback not in (Fallback.NOTICES, Fallback.EVERYTHING)
         if fallback is Fallback.NOTICES:
             self._can_tell = False
             self.notices.clear()
@@ -236,13 +277,28 @@ class Steering:
     def _take(self, given: list[Verdict]) -> None:
         self._given = [verdict for verdict in given if verdict.state is State.STOPPED] if self._traits.side else given
         self._suspicions, self._verdicts = [], []
-        if not given:
+        confirmation = self.evidence.confirmation
+        if not (given or confirmation.offers.has_missed):
             return
         if not self._policy.only_steers:
             self._suspicions = [verdict.suspicion for verdict in self._given if verdict.suspicion]
-        if self.evidence.confirmation.needs_no_opinion(self._suspicions, self._policy):
-            self.opined(Opinion.NOT_NEEDED)
+        if confirmed_by := confirmation.without_asking(self._suspicions, self._policy):
+            self.opinion = Opinion.NOT_NEEDED
+            self._add_opinion(self.opinion, confirmed_by=confirmed_by)
+        elif confirmation.offers.has_missed and self._takes_declarations:
+            if confirmation.offers.misses + 1 < MISSES:
+                self._add_opinion(Opinion.NONE, Declaration.MISSED)
+            else:
+                self._add_opinion(Opinion.STUCK, Declaration.MISSED, ConfirmedBy.MISSED_OFFERS)
         self._weigh()
+
+    def _add_opinion(
+        self,
+        opinion: Opinion,
+        declaration: Declaration = Declaration.NONE,
+        confirmed_by: ConfirmedBy = ConfirmedBy.NONE,
+    ) -> None:
+        self.added.append(self.evidence.add_opinion(opinion, self.repetition, declaration, confirmed_by))
 
     def _weigh(self) -> None:
         self._verdicts = list(map(self._confirmed, self._given))
@@ -276,16 +332,32 @@ class Steering:
             causes = [verdict for verdict in self._verdicts if verdict.state and not verdict.scope]
             self.notices.append(notices.rescue(causes, self.evidence.tools_in_vain()))
             return
-        # A refusal has its own notice.
-        if not self.refusals and (news := list(filter(before.is_news, self._verdicts))):
-            self.notices.append(notices.steering(news, with_contract=not run_state.contract))
-        elif self._has_contract_always and not run_state.contract:
+        if self.refusals:  # a refusal has its own notice
+            return
+        news, offers = list(filter(before.is_news, self._verdicts)), self.evidence.confirmation.offers
+        is_unconfirmed = not self.evidence.confirmation.by
+        is_offer_due = offers.is_due and is_unconfirmed and not self.notices and self._could_declare()
+        if is_offer_due:
+            news = [each for each in self._verdicts if each.suspicion or each in news]
+        elif offers.quiet_steps and self._takes_declarations:
+            news = [each for each in news if not each.may_be_meant]
+        with_contract = not run_state.contract and (
+            self._has_contract_always or any(each.state is State.WARNED for each in news)
+        )
+        if news or is_offer_due:
+            with_offer = self._traits.has_free_text() if is_unconfirmed else self._could_declare()
+            self.notices.append(notices.steering(news, with_contract=with_contract, with_offer=with_offer))
+            self._has_offered = notices.makes_offer(self.notices[-1].text)
+        elif with_contract:
             self.notices.append(notices.contract())
         else:
             return
-        self.run_state = replace(run_state, contract=True)
+        self.run_state = replace(run_state, contract=run_state.contract or with_contract)
         if self.action is Action.PASS:
             self.action = Action.NOTICE
+
+    def _could_declare(self) -> bool:
+        return self._takes_declarations and self._traits.has_free_text()
 
     def _asking(self) -> Ask:
         traits, allowance = self._traits, self._allowance

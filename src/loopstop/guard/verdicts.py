@@ -36,6 +36,7 @@ class Reason(StrEnum):
     DOLLARS = "dollars"
     TIME = "time"
     PLAN_RESERVE = "plan_reserve"
+    SUBAGENTS = "subagents"
     OPERATOR = "operator"
 
 
@@ -71,6 +72,7 @@ class Verdict(Struct, frozen=True):
     futile: frozenset[int] = frozenset()  # see `fingerprints.call_keys`
     scope: Scope | None = None  # of the budget that gives it
     suspicion: Suspicion | None = None  # until that is confirmed, the verdict brings a notice and no more
+    may_be_meant: bool = False  # its notice lets the model carry on, if the repetition is on purpose
     is_final: bool = False  # it is an operator's or the lock's, so no profile softens it
 
 

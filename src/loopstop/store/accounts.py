@@ -75,7 +75,10 @@ class Payer(Struct, frozen=True):
     def accounts(self, now: float) -> list[Account]:
         """Those that have limits, from the innermost owner outwards. Only `read` knows the spend of a period."""
         policy, found = self.policy, []
-        for scope, limits, owner in ((Scope.RUN, policy.run, self.run), (Scope.SESSION, policy.session, self.session)):
+        for scope, limits, owner in (
+            (Scope.RUN, policy.final_run, self.run),
+            (Scope.SESSION, policy.session, self.session),
+        ):
             if owner and limits != UNLIMITED:
                 found.append(Account(scope, limits, owner.spend, owner=owner.id))
         for scope, limits in ((Scope.DAY, policy.day), (Scope.MONTH, policy.month)):

@@ -11,6 +11,7 @@ from functools import cache
 import msgspec
 
 from loopstop.guard.lineage.stored import GIVEN_BACK, UNCLAIMED, Link, StoredRun, StoredSession, TurnState
+from loopstop.guard.spending.checkpoints import Passed
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import Reason, State
 from loopstop.guard.wording.notices import Notice
@@ -30,7 +31,8 @@ _SESSION = f"""s.id, s.name, s.last_at, s.stops, s.held, s.resumed_at,
     {SPEND.format("s.")}"""
 # Plans must start from the turns. CROSS JOIN sees to that in SQLite, and `+ 0` and `|| ''` do in PostgreSQL.
 _LINKS = f"""SELECT t.id, t.thread, t.prefix, t.mark, t.opening, t.preceding, t.position, t.continued, t.step, t.trail,
-    r.id, r.last_at, r.state, r.reason, r.finding, {SPEND.format("r.")}, r.resumed_at, {_SESSION}
+    r.id, r.last_at, r.state, r.reason, r.finding, {SPEND.format("r.")}, r.resumed_at, r.tree, r.passed,
+    {_SESSION}
     FROM ({{turns}}) t CROSS JOIN runs r CROSS JOIN sessions s WHERE r.id = t.run + 0 AND s.id = r.session || ''"""
 _BY_HANDLE = _LINKS.format(turns="SELECT * FROM turns WHERE id = (SELECT turn FROM handles WHERE handle = ?)")
 _EXACT = "prefix = ? AND mark = ? AND continued BETWEEN ? AND ?", "continued DESC, id DESC"
@@ -46,13 +48,18 @@ _ALIKE_IN_SESSION = f"""{_ALIKE} UNION ALL """ + _LINKS.format(
 )
 
 
+def decode_passed(text: str) -> Passed:
+    return msgspec.json.decode(text or "{}", type=Passed)
+
+
 def _session(row: Row) -> StoredSession:
     return StoredSession(row[0], row[1], row[2], row[3], bool(row[4]), row[5], bool(row[6]), Spend(*row[7:]))
 
 
 def _link(row: Row) -> Link:
-    run = StoredRun(row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20]), None, bool(row[20]))
-    return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[21:]))  # type: ignore[call-arg]
+    standing = row[10], row[11], State(row[12]), Reason(row[13]), row[14], Spend(*row[15:20])
+    run = StoredRun(*standing, None, bool(row[20]), row[21] or 0, decode_passed(row[22]) if row[22] else {})
+    return Link(*row[:9], decode_turn_state(row[9]), run, _session(row[23:]))  # type: ignore[call-arg]
 
 
 @cache

@@ -68,6 +68,7 @@ async def _prune_sessions(store: Store, config: Config, cutoff: float, sessions:
             await pruner.delete("turns", "id", f"{of_runs} ORDER BY id DESC", group)
             await pruner.delete("plan_trace", "run, semantic_hash", of_runs, group)
             await pruner.delete("rescues", "turn", of_runs, group)
+            await pruner.delete("trees", "root", f"root {among(group)}", group)
             deleted += await pruner.delete("runs", "id", f"id {among(group)}", group)
         if unbudgeted:
             await pruner.delete("sessions", "id", f"id {among(unbudgeted)}", unbudgeted)

@@ -10,6 +10,7 @@ from loopstop.guard.outcome import Outcome
 from loopstop.guard.progress.assessments import Opinion, encode_assessments
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Record
 from loopstop.guard.verdicts import State
+from loopstop.store import trees
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, totals
 from loopstop.store.base import Transaction
 from loopstop.store.links import encode_turn_state
@@ -70,6 +71,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
     # fmt: on
     if not record.status:
         return ()
+    if link.run.tree or link.run.passed:
+        await trees.save(tx, outcome)
     for handle in outcome.handles:
         # Requests for one task that overlap are samples, not a loop, so none of them keeps the task's handle.
         is_task = outcome.found_task and outcome.found_task[0] == handle

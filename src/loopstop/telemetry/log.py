@@ -18,6 +18,7 @@ from structlog.typing import EventDict, ExcInfo, Processor, WrappedLogger
 from loopstop.analysis.wording import dollars, key_label, printable
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.records import Alert, Record
+from loopstop.guard.spending.checkpoints import Checkpoint
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
 from loopstop.telemetry.line_queue import LineQueue
@@ -80,6 +81,9 @@ def log_decision(record: Record) -> None:
         "loop_count": record.loop_count,
         "refusals": record.refusals,
         "opinion": str(record.opinion),
+        "confirmed_by": str(record.confirmed_by),
+        **({"declaration": " ".join(record.declarations)} if record.declarations else {}),
+        **(_checkpoint_fields(record.checkpoint) if record.checkpoint else {}),
         **_rescue_fields(record),
         "failure": str(record.failure),
         "judgment": _LOWER_NAMES[record.judgment],
@@ -103,6 +107,14 @@ def log_decision(record: Record) -> None:
         "finding": record.finding,
     }
     _output.write(str(_output.render(None, "info", event)))
+
+
+def _checkpoint_fields(checkpoint: Checkpoint) -> dict[str, object]:
+    return {
+        "checkpoint": checkpoint.reached,
+        "checkpoint_passed": checkpoint.is_passed,
+        "checkpoint_opinion": str(checkpoint.opinion),
+    }
 
 
 def _rescue_fields(record: Record) -> dict[str, object]:

@@ -14,9 +14,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.progress.assessments import Declaration, Opinion
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Failure, Record
 from loopstop.guard.rescue import RescueEnd
+from loopstop.guard.spending.checkpoints import CHECKPOINT_REASONS
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 from loopstop.store.tools.tool_events import ToolEvent, Totals
@@ -63,6 +64,8 @@ class Metrics:
         self._alerts = counter("alerts", "What an operator should hear of, such as stops and spent budgets.", "kind")
         self._failures = counter("failures", "Requests in which something went wrong.", "cause")
         self._opinions = counter("opinions", "Suspicions of a loop, by what came of them.", "outcome")
+        self._declarations = counter("declarations", "Offers to declare a repetition, and their outcomes.", "outcome")
+        self._checkpoints = counter("checkpoints", "Default limits that runs have reached.", "reason", "passed")
         self._deliveries = counter("webhook_deliveries", "Alerts for the webhook, by what became of them.", "outcome")
         self._tokens = counter("tokens", "Tokens charged, input and output.")
         self._dollars = counter("dollars", "Dollars charged.")
@@ -89,6 +92,9 @@ class Metrics:
         for reason in filter(None, Reason):
             for enforced in (True, False):
                 self._stops.labels(reason, _flag(enforced))
+        for reason in CHECKPOINT_REASONS:
+            for is_passed in (True, False):
+                self._checkpoints.labels(reason, _flag(is_passed))
         for counter, values in (
             (self._rescues, ("true", "false")),
             (self._rescue_ends, RescueEnd),
@@ -96,6 +102,7 @@ class Metrics:
             (self._alerts, AlertKind),
             (self._failures, Failure),
             (self._opinions, Opinion),
+            (self._declarations, Declaration),
             (self._deliveries, DeliveryOutcome),
         ):
             for value in filter(None, values):
@@ -112,6 +119,10 @@ class Metrics:
             self._loop_steps.observe(record.loop_count)
         if record.opinion:
             self._opinions.labels(record.opinion).inc()
+        for declaration in record.declarations:
+            self._declarations.labels(declaration).inc()
+        if checkpoint := record.checkpoint:
+            self._checkpoints.labels(checkpoint.reason, _flag(checkpoint.is_passed)).inc()
         if record.failure:
             self._failures.labels(record.failure).inc()
         if rescue := record.rescue:

@@ -9,6 +9,7 @@ import pytest
 
 from tests.commands import loopstop
 from tests.provider import Call, Reply, diligent, stubborn
+from tests.provider.script import declaring
 
 SESSION = "0b7c6f52-4a1e-4c1d-9a53-5f0e8e1d7c20"
 
@@ -36,14 +37,14 @@ def signed_in(request, make_agent):
 
 @pytest.mark.parametrize("session", [SESSION, None])
 async def test_the_run_and_its_notices_follow_the_token(provider, start_proxy, signed_in, session):
-    provider.script, proxies = stubborn(thinking="Once more."), [await start_proxy(), await start_proxy()]
+    provider.script, proxies = declaring(stubborn(thinking="Once more.")), [await start_proxy(), await start_proxy()]
     agent = signed_in(proxies[0], 0, session=session)
     await agent.run(limit=4)
     notices = provider.asked[-1].notices
     for token in (1, 1, 2, 3):
         agent = signed_in(proxies[token % 2], token, session=session, history=agent.history)
         await agent.step()
-        assert notices and provider.asked[-1].notices == notices
+        assert notices and provider.asked[-1].notices[: len(notices)] == notices
     assert len({(record.run, record.session) for proxy in proxies for record in proxy.records}) == 1
 
 

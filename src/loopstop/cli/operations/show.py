@@ -30,6 +30,8 @@ _COLOURS = {
     Progress.STALE: "yellow",
     "notice": "blue",
     "opinion": "cyan",
+    "declaration": "cyan",
+    "checkpoint": "cyan",
     "refusal": "magenta",
     "rescue": "green",
     "stop": "red",

@@ -19,10 +19,11 @@ from loopstop.cli.options import PATH, config_option, key_option, profile_option
 @key_option("Use the policy that --config gives this key.")
 @click.option(
     "--opinion",
-    type=click.Choice(["none", "stuck", "working"], case_sensitive=False),
+    type=click.Choice(["none", "stuck", "working", "declared", "undeclared"], case_sensitive=False),
     default="none",
     show_default=True,
-    help="Replay asks no model whether a run is stuck. Assume that it would always give this answer.",
+    help="Replay asks no model whether a run is stuck. Assume that it would always give this answer. The last two are "
+    "for a subscription: the model always declares that it repeats on purpose, or never.",
 )
 @click.option("--no-embeddings", is_flag=True, help="Do not use the embedding model, which finds reworded repeats.")
 def command(**options: Any) -> None:

@@ -8,7 +8,8 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.outcomes import ReplayedTranscript, outcome_of, player_of
+from loopstop.analysis.outcomes import Play, ReplayedTranscript, outcome_of, surroundings_of
+from loopstop.analysis.replay import Player
 from loopstop.analysis.savings import Savings
 from loopstop.analysis.transcripts import Transcript
 from loopstop.cli.reading import Transcripts
@@ -20,9 +21,6 @@ from loopstop.config import Config, Options, load
 from loopstop.config.values import suggestion
 from loopstop.embeddings.encoders import missing_library
 from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Opinion
-
-_OPINIONS = {"none": None, "stuck": Opinion.STUCK, "working": Opinion.WORKING}
 
 
 class _Played(Struct, frozen=True):
@@ -42,10 +40,10 @@ def replay(
     no_embeddings: bool,
 ) -> None:
     settings = load(Options(config=config, profile=profile))
-    policy, assumed = _policy_of(settings, key), _OPINIONS[opinion]
+    policy, assumed = _policy_of(settings, key), None if opinion == "none" else Play[opinion.upper()]
     embed = None if no_embeddings or settings.embedder.backend == "off" else LocalEmbedding(settings.embedder)
     # JSON has one play only.
-    play = partial(_play, policy, embed, (assumed or Opinion.FAILED) if as_json else assumed, explain, as_json)
+    play = partial(_play, policy, embed, (assumed or Play.ASSUMED) if as_json else assumed, explain, as_json)
     transcripts, savings, lines, problem, has_any = Transcripts(paths, settings, play), Savings(), [], "", False
     for played in filter(None, transcripts):
         share, problem, has_any = savings.add(played.outcome), problem or played.embedding_problem, True
@@ -69,7 +67,7 @@ def replay(
 def _play(
     policy: Policy,
     embed: LocalEmbedding | None,
-    opinion: Opinion | None,
+    play: Play | None,
     only: str | None,
     as_json: bool,
     transcript: Transcript,
@@ -81,8 +79,10 @@ def _play(
         # It is played twice, and the turns of a session's file can be read only once.
         recording = replace(transcript.recording, turns=tuple(transcript.recording.turns))
         transcript = replace(transcript, recording=recording)
-        steps = list(explanation(player_of(transcript, policy, embed, opinion).play()))
-    return _Played(outcome_of(transcript, policy, embed, opinion), steps, embed.problem if embed else "")
+        steps = list(
+            explanation(Player(recording, surroundings_of(transcript, policy, embed, play or Play.ASSUMED)).play())
+        )
+    return _Played(outcome_of(transcript, policy, embed, play), steps, embed.problem if embed else "")
 
 
 def _policy_of(config: Config, key: str | None) -> Policy:

@@ -10,11 +10,23 @@ from loopstop.analysis.outcomes import Play
 from loopstop.analysis.savings import Amount, Savings, TouchedRun
 from loopstop.analysis.wording import REASONS, count, dollars, plural, printable
 from loopstop.guard.policy import Policy
-from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.spending.spend import DOLLAR
 
 LONG_LIST = 8  # runs; after more, the summary names the largest savings again
 LARGEST = 3
+
+_CONDITIONS = {
+    Play.STUCK: "each opinion says STUCK",
+    Play.WORKING: "each opinion says WORKING",
+    Play.UNDECLARED: "the model never declares",
+    Play.DECLARED: "the model always declares",
+}
+_FOR_ONE_RUN = {
+    Play.STUCK: "If the opinion is STUCK",
+    Play.WORKING: "If the opinion is WORKING",
+    Play.UNDECLARED: "On a subscription, if the model never declares",
+    Play.DECLARED: "On a subscription, if the model always declares",
+}
 
 
 def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
@@ -33,14 +45,14 @@ def run_lines(touched: TouchedRun, *, with_task: bool = True) -> Iterator[str]:
         yield click.style(f"  {_local_time(run.at)}  {printable(run.task)}", dim=True)
     if run.reason:
         yield f"  {REASONS[run.reason]}: {printable(run.finding)}"
-    for play, word in ((Play.STUCK, "STUCK"), (Play.WORKING, "WORKING")):
+    for play, assumption in _FOR_ONE_RUN.items():
         if (other := run.stops.get(play)) != stop:
             without = "ended already" if touched.is_ended(play) else "no stop"
             result = f"stop at step {other.position + 1}" if other else without
-            yield f"  If the opinion is {word}: {result}{_saving(touched, play)}"
+            yield f"  {assumption}: {result}{_saving(touched, play)}"
 
 
-def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterator[str]:
+def summary(savings: Savings, policy: Policy, only: Play | None) -> Iterator[str]:
     """Each run is counted in one group. Savings that depend on an opinion are given on top of the sure ones."""
     spent, about = savings.spent, "about " if savings.is_estimated else ""
     ended = [each for each in savings.touched if each.is_surely_ended]
@@ -54,22 +66,23 @@ def summary(savings: Savings, policy: Policy, opinion: Opinion | None) -> Iterat
         yield "  The guard would have done nothing, and saved nothing."
         return
     sure = sum((each.surely_saved for each in ended), Amount())
-    heading = f"Ended, if each opinion says {opinion.name}" if opinion else "Surely ended"
+    heading = f"Ended, if {_CONDITIONS[only]}" if only else "Surely ended"
     yield f"  {heading}: {plural(len(ended), 'run')}{_reasons(ended)}"
     if ended:
         yield f"    Saved: {_saved(sure, spent, about)}"
         yield from _by_outcome(savings, ended)
     other, extra, further = ("other run", " more", "a further ") if ended else ("run", "", "")
     if asked:
-        remark = "." if opinion else ". Replay has no model to ask."
+        remark = "." if only else ". Replay has no model to ask."
         yield f"  Opinion asked: {plural(len(asked), other)}{remark}"
     for play, assumption in (
-        (Play.ASSUMED, "Without an opinion, as on a subscription"),
+        (Play.ASSUMED, "Without an opinion"),
         (Play.STUCK, "If each is STUCK"),
+        (Play.UNDECLARED, _FOR_ONE_RUN[Play.UNDECLARED]),
     ):
         more = sum((each.saved[play] for each in savings.touched), Amount()) - sure
         runs = sum(each.is_ended(play) for each in asked)
-        if runs or more.steps or (asked and not opinion):
+        if runs or more.steps or (asked and not only):
             saving = f", saving {further}{_saved(more, spent, about)}" if more.steps else ""
             sooner = sum(each.saved[play] != each.surely_saved for each in ended)
             result = f"{runs:,}{extra} ended" + (f" and {sooner:,} sooner" if sooner else "")

@@ -33,7 +33,8 @@ class Summary:
         if record.opinion is Opinion.NOT_ASKED and not record.enforced:
             self._unasked.add(record.run)
         self._notices += len(record.notices) - record.refusals if record.enforced else record.action is Action.NOTICE
-        self._opinions += record.opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
+        for opinion in (record.opinion, record.checkpoint and record.checkpoint.opinion):
+            self._opinions += opinion in (Opinion.STUCK, Opinion.WORKING, Opinion.FAILED)
         self._refusals += record.refusals if record.enforced else record.action is Action.REFUSAL
         self._notional += record.notional_money
         self._has_unpriced |= bool(record.unpriced_tokens)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loopstop import frameworks
 from loopstop.dialects import quirks
-from loopstop.dialects.base import Amendments, Request, TooDeepError, Tool
+from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, Tool
 from loopstop.dialects.codec import mapping
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.windows import windows_in
@@ -42,7 +42,7 @@ from loopstop.guard.fallbacks import FALLBACKS, Remember
 from loopstop.guard.history.fingerprints import digest, encoded
 from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.lineage.linking import Linked
-from loopstop.guard.lineage.matching import Matcher
+from loopstop.guard.lineage.matching import Matcher, session_id
 from loopstop.guard.lineage.position import IncomingRequest
 from loopstop.guard.lineage.stored import UNKNOWN_INDEX
 from loopstop.guard.outcome import Changes, Delivery
@@ -73,6 +73,7 @@ async def begin(context: Context, request: Request) -> Turn:
             given_up=relay.known_fallbacks,
             holds_tools=request.holds_tools,
             kept=request.stored or (request.background and not request.stream),
+            has_free_text=lambda: request.choice is Choice.AUTO and request.response_schema() is None,
         )
         incoming = IncomingRequest(
             history=matcher.messages,
@@ -82,6 +83,9 @@ async def begin(context: Context, request: Request) -> Turn:
             max_output=None if request.max_output is None else request.max_output * request.choices,
             is_side=frameworks.is_side_request(request, headers),
             agent=digest(agent) if agent else 0,
+            parent_session=session_id(caller.key, parent)
+            if agent and (parent := frameworks.parent_session(headers))
+            else "",
             setup=partial(_setup_of, request),
             instructions=request.instructions,
             answers_in_json=lambda: request.response_schema() is not None,

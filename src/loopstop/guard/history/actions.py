@@ -13,6 +13,12 @@ _SMOLAGENTS = "Calling tools:"
 _CALL_ID = re.compile(r"""['"]id['"]: ?['"][^'"]{0,100}['"],? ?""")
 _ACTION_LINE = re.compile(r"^Action(?: \d+)?: *", re.MULTILINE)
 _BRACKETED = re.compile(r"(\w{1,64})(?:\[|\s*+\nAction Input:)(.*)", re.DOTALL)
+_THINKING = re.compile(r"\A.*</think(?:ing)?>", re.DOTALL)
+
+
+def without_thinking(text: str) -> str:
+    """Some servers leave a model's reasoning in its text."""
+    return _THINKING.sub("", text)
 
 
 def planned_in(answer: Answer) -> tuple[tuple[Call, ...], str]:

@@ -34,6 +34,7 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     max_output: int | None = None  # its own limit in tokens, over all choices
     is_side: bool = False  # it shows that it is a side request: it forbids tools, or asks for a summary
     agent: int = 0  # a digest of the name that the client gives this sub-agent; 0 for its main agent
+    parent_session: str = ""  # the id of the session that a sub-agent says it was begun in
     setup: Callable[[], tuple[int, ...]] = tuple  # digests of its tools and output fields, and of its system prompt
     instructions: Callable[[], str] = str  # its system prompt
     answers_in_json: Callable[[], bool] = bool  # it has a response schema, or asks for a JSON object
@@ -156,7 +157,8 @@ def _place_in_run(
         return replace(position, items=items, fresh=fresh, run_state=run_state)
     if previous.continuation is Continuation.FORK or (before.is_branch and not previous.bridge):
         # It inherits the spend, or forking would reset the budget.
-        run = StoredRun(position.run.id, spend=before.spent, forked_from=previous.link.run.id)
+        parent = previous.link.run
+        run = replace(position.run, spend=before.spent, forked_from=parent.id, tree=parent.tree, passed=parent.passed)
         return replace(position, items=items, fresh=False, run=run, earlier_steps=previous.link.step)
     if len(items) == 1 and isinstance(items[0], Step) and previous.continuation is Continuation.FIRST:
         items = [replace(items[0], seconds=max(waited, 0.0))]

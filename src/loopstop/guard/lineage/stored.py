@@ -9,6 +9,7 @@ from msgspec import Struct
 from loopstop.guard.history.steps import Call
 from loopstop.guard.ladder import RunState
 from loopstop.guard.rescue import RescueState
+from loopstop.guard.spending.checkpoints import Checkpoint, Passed
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.spending.windows import PlanState
 from loopstop.guard.verdicts import Reason, State
@@ -34,6 +35,8 @@ class StoredRun(Struct, frozen=True):
     spend: Spend = Spend()
     forked_from: int | None = None
     resumed: bool = False  # it was stopped, and an operator has resumed its session since
+    tree: int = 0  # see `Tree.root`
+    passed: Passed = {}  # its own checkpoints, while it is in no tree
 
 
 class NoticePosition(Struct, frozen=True, array_like=True):
@@ -114,6 +117,7 @@ class TurnState(Struct, frozen=True, array_like=True):
     rebuilt_history: tuple[int, int] | None = None  # the length and digest of its text, up to the last answer quoted
 
     plan: PlanState = PlanState()  # only under `plan_reserve`
+    checkpoint: Checkpoint | None = None  # that this turn decided
 
 
 class Continuation(Enum):

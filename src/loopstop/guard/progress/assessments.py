@@ -43,6 +43,26 @@ class Opinion(StrEnum):
     NOT_NEEDED = "not_needed"  # the leash or the strict profile confirmed it
 
 
+class Declaration(StrEnum):
+    """What came of an offer to declare that a repetition is meant. See `declarations`."""
+
+    NONE = ""
+    OFFERED = "offered"  # the answer lacked the words, and its step is still to come
+    DECLARED = "declared"
+    MISSED = "missed"  # that step brought no new content
+
+
+class ConfirmedBy(StrEnum):
+    """Every way in which a loop is confirmed. Users see these values in the log."""
+
+    NONE = ""
+    OPINION = "opinion"  # it said STUCK
+    MISSED_OFFERS = "missed_offers"  # two offers in a row got no declaration, and no new content
+    LEASH = "leash"
+    STRICT = "strict"  # that profile takes plain repetition for a loop
+    RULE = "rule"  # a signal that needs no confirmation, such as a count that is set below its default
+
+
 class StepKind(IntEnum):
     """What a call amounted to, from the most hopeful to the least. `MEANINGS` explains each."""
 
@@ -150,6 +170,8 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     after_stop: bool = False  # for a task: the run before it was stopped
     reports_absence: bool = False  # its judgment only says that something was not there
     lost_calls: bool = False  # see `Step.lost_calls`
+    declaration: Declaration = Declaration.NONE  # with `opinion`, if it stands in for one
+    confirmed_by: ConfirmedBy = ConfirmedBy.NONE
 
     @property
     def is_step(self) -> bool:
@@ -159,6 +181,11 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     def leads_on(self) -> bool:
         """Whether it is progress that can end a loop. A new way of failing is not."""
         return self.is_step and self.kind <= StepKind.CHANGE and self.judgment is not Judgment.USELESS
+
+    @property
+    def is_content(self) -> bool:
+        """Whether it brought new content, or acted on a named target. That is the surest kind of progress."""
+        return self.kind in (StepKind.CONTENT, StepKind.NAMED) and self.judgment is not Judgment.USELESS
 
     @property
     def may_have_changed_things(self) -> bool:

@@ -39,12 +39,13 @@ def _duration(seconds: float) -> str:
     return f"{round(seconds / size, 1):g} {unit}"
 
 
-_AMOUNTS: dict[Reason, Callable[[float], str]] = {
+AMOUNTS: dict[Reason, Callable[[float], str]] = {
     Reason.ROUNDS: "{:,} rounds".format,
     Reason.TOOL_CALLS: "{:,} tool calls".format,
     Reason.TOKENS: "{:,} tokens".format,
     Reason.DOLLARS: _dollars,
     Reason.TIME: _duration,
+    Reason.SUBAGENTS: "{:,} sub-agents".format,
 }
 
 
@@ -123,7 +124,7 @@ class Bound(Struct, frozen=True):
     resets: str = ""  # see `Account.resets`
 
     def verdict(self, state: State = State.STOPPED) -> Verdict:
-        amount, advised = _AMOUNTS[self.reason], state is State.ADVISED
+        amount, advised = AMOUNTS[self.reason], state is State.ADVISED
         rest = "has {left} left" if advised else "is used up" if self.left <= 0 else "has too little left to go on"
         facts = {"budget": SUBJECTS[self.scope], "limit": amount(self.limit), "left": amount(self.left)}
         ending = ". It resets on {day} at 00:00 UTC." if self.resets and not advised else "."

@@ -15,6 +15,8 @@ JUDGES_QUESTION = (
     "Pause the task. Did the latest result bring anything that helps with it? Answer with one word: USEFUL or USELESS."
 )
 
+DECLARATION = "Repeating on purpose:"
+
 _HEADING = "[Loopstop notice]"
 _CONTRACT = (
     "Finish as soon as you have enough to answer, or know that you cannot get it. "
@@ -24,6 +26,16 @@ _ADVICE = {
     State.ADVISED: "Try another way.",
     State.WARNED: "Repeating this will not help. Do something different now or finish, or the run will be ended.",
 }
+_OFFER = (
+    "If you are repeating on purpose, for example to wait for a job or to work through a batch, "
+    f'write "{DECLARATION}" and your reason in your next message, and carry on.'
+)
+_WITHOUT_OFFER = "If this repetition is meant, carry on."  # for a model that cannot write free text
+_IF_NOT = {
+    State.ADVISED: "If not, try another way.",
+    State.WARNED: "If not, do something different now or finish, or the run will be ended.",
+}
+_STILL_LITTLE = "The last step brought little that is new."
 _RETHINK = (
     "Do not repeat those steps. Work out why they led nowhere, and take another way. "
     "If there is none, finish and say what is in the way."
@@ -43,17 +55,28 @@ def contract() -> Notice:
     return Notice(_joined(_CONTRACT))
 
 
-def steering(verdicts: Sequence[Verdict], *, with_contract: bool) -> Notice:
-    """What was found and what to do about it."""
-    findings = [verdict.finding for verdict in verdicts]
-    advice = [verdict.advice or _ADVICE[verdict.state] for verdict in verdicts]
+def steering(verdicts: Sequence[Verdict], *, with_contract: bool, with_offer: bool) -> Notice:
+    """What was found and what to do about it. An offer that is made again may have no verdict."""
+    findings = [str(verdict.finding) for verdict in verdicts] or [_STILL_LITTLE]
+    advice = [_advice_on(verdict, with_offer) for verdict in verdicts] or [_OFFER, _IF_NOT[State.ADVISED]]
     return Notice(_joined(*findings, *advice, *([_CONTRACT] if with_contract else [])))
 
 
-def refusal(tools: Sequence[str], verdicts: Sequence[Verdict]) -> Notice:
+def _advice_on(verdict: Verdict, with_offer: bool) -> str:
+    state = max(verdict.state, State.ADVISED)
+    if verdict.may_be_meant or (with_offer and verdict.suspicion):
+        return f"{_OFFER if with_offer else _WITHOUT_OFFER} {_IF_NOT[state]}"
+    return verdict.advice or _ADVICE[state]
+
+
+def refusal(tools: Sequence[str], verdicts: Sequence[Verdict], *, with_offer: bool) -> Notice:
     discarded = f"Your last answer was discarded, and its call to {', '.join(dict.fromkeys(tools))} was not made."
-    findings = [verdict.finding for verdict in verdicts]
-    return Notice(_joined(discarded, *findings, _ADVICE[State.WARNED]), refusal=True)
+    advice = [_OFFER, _IF_NOT[State.WARNED]] if with_offer else [_ADVICE[State.WARNED]]
+    return Notice(_joined(discarded, *(verdict.finding for verdict in verdicts), *advice), refusal=True)
+
+
+def makes_offer(notice: str) -> bool:
+    return _OFFER in notice
 
 
 def rescue(verdicts: Sequence[Verdict], tools: Sequence[str]) -> Notice:

@@ -15,6 +15,22 @@ STATEMENTS = (
     turn BIGINT NOT NULL,
     version TEXT NOT NULL,                   -- of Loopstop; another one does not read it
     evidence {blob} NOT NULL)""",
+    # Checkpoints. `passed` is a JSON object of numbers, or empty; a run's own counts until it is in a tree.
+    "ALTER TABLE runs ADD COLUMN passed TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN tree BIGINT",  # the root's id, in a run that has sub-agents or is one
+    "CREATE INDEX runs_by_tree ON runs (tree, id) WHERE tree IS NOT NULL",
+    """CREATE TABLE trees (
+    root {id},
+    last_at DOUBLE PRECISION NOT NULL,
+    passed TEXT NOT NULL,
+    subagents INTEGER NOT NULL DEFAULT 0,
+    reason TEXT NOT NULL DEFAULT '',         -- this and finding: of the checkpoint that it failed
+    finding TEXT NOT NULL DEFAULT '',
+    rounds BIGINT NOT NULL,
+    tool_calls BIGINT NOT NULL,
+    tokens BIGINT NOT NULL,
+    money BIGINT NOT NULL,
+    seconds DOUBLE PRECISION NOT NULL)""",
     # The dashboard refuses the cookies of these browsers.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
     # The tokens of one subscription, the first among them; see rotations.py.

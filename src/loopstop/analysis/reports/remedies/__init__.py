@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from loopstop.analysis.reports.key_names import KeyStatus, NamedKey, read_key
-from loopstop.analysis.reports.remedies.exemptions import exemptions
+from loopstop.analysis.reports.remedies.exemptions import exemptions, turned_off
 from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.config import Config
@@ -21,6 +21,7 @@ from loopstop.store.controls import Mark
 _PASTE = "Paste it into the configuration. If the file already has one of these tables, add the lines to that table."
 _CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
 _SMALLER_RESERVE = "Runs may then use all of the plan. A smaller share would only stop them later."
+_OTHER_CHECKPOINTS = "A run may then begin any number of sub-agents. Its other checkpoints still count them."
 _NARROWER = 'It covers every call of that tool, though budgets still apply. For only some, write "{}(PATTERN)".'
 
 
@@ -37,6 +38,8 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
     key = await read_key(store, config, run.key_sha256)
     if run.reason is Reason.PLAN_RESERVE:
         return Remedy(_toml({("plan_reserve",): '"none"'}, key), f"{_PASTE} {_SMALLER_RESERVE}")
+    if run.reason is Reason.SUBAGENTS:
+        return Remedy(_toml(turned_off({"subagents"}, key.policy), key), f"{_PASTE} {_OTHER_CHECKPOINTS}")
     settings = await higher_limits(store, key, run)
     if run.reason not in BUDGET_REASONS:
         settings |= await exemptions(store, key.policy, run)

@@ -49,9 +49,11 @@ async def exemptions(store: Store, policy: Policy, run: Run) -> Settings:
         off.add("unmoved")
     if in_text or not (settings or off):
         off.add("loop")
-    if off:
-        settings["signals_off",] = f"[{', '.join(map(quoted, sorted(off | policy.signals_off)))}]"
-    return settings
+    return settings | turned_off(off, policy) if off else settings
+
+
+def turned_off(signals: set[str], policy: Policy) -> Settings:
+    return {("signals_off",): f"[{', '.join(map(quoted, sorted(signals | policy.signals_off)))}]"}
 
 
 def _suspect_stretches(assessments: Sequence[StepAssessment], stop: int) -> Iterator[list[StepAssessment]]:

@@ -36,11 +36,14 @@ async def higher_limits(store: Store, key: NamedKey, run: Run) -> Settings:
     if not (run.reason in BUDGET_REASONS or run.finished):
         return {}
     scope, needs = run.stop_scope or Scope.RUN, astuple(await _needs(store, run))
-    own_limits = UNLIMITED if scope is Scope.COMMAND else key.policy.run
+    own_limits = UNLIMITED if scope is Scope.COMMAND else key.policy.final_run
+    checkpoints, finals = astuple(key.policy.checkpoints), astuple(key.policy.final_run)
     settings: Settings = {}
     for at, (measure, need, default) in enumerate(zip(_MEASURES, needs, astuple(BALANCED.run), strict=True)):
         # A need of 0 means that it is not known, such as the dollars of a model that never answered.
         room = MARGIN * need if run.finished else max(AT_LEAST * need, min(AMPLE * need or default, default))
+        if checkpoints[at] and scope is Scope.RUN:  # a written limit is final, so it must allow no less than they did
+            room = max(room, finals[at])
         if (limit := astuple(own_limits)[at]) is not None and limit < (need if run.finished or not need else room):
             settings[Scope.RUN.value, measure.value] = _spelled(measure, room)
         if measure is run.reason:

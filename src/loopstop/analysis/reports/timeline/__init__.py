@@ -6,6 +6,7 @@ step's cost is in the turn before the one that holds its assessment.
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +19,15 @@ from loopstop.analysis.reports.units import IN_ORDER, Totals, moment, totals_of
 from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
-from loopstop.guard.progress.assessments import CallOutcome, Opinion, Progress, StepAssessment, decode_assessments
+from loopstop.guard.progress.assessments import (
+    CallOutcome,
+    ConfirmedBy,
+    Declaration,
+    Opinion,
+    Progress,
+    StepAssessment,
+    decode_assessments,
+)
 from loopstop.guard.records import Action, Failure
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
@@ -30,6 +39,10 @@ MAX_STEPS = 1_000  # when `first` is given, as it is by a page that grows while 
 CONTEXT = 20  # steps shown after the one asked for
 MAX_TURNS = 2_000  # turns on a page, since some frameworks keep asking after a stop
 
+_compared = attrgetter(
+    *("after_step", "action", "enforced", "finding", "notices", "refusals", "opinion", "declarations", "checkpoint"),
+    *("rescue", "failure", "status"),
+)
 _decode_excerpts = msgspec.json.Decoder(dict[int, Excerpt]).decode
 _TURNS = f"""SELECT at, readings, excerpts, step, state, action, reason, finding, notices, refusals, failure, status,
     estimated, trail, id, {accounts.COLUMNS}, 0, 0 FROM turns WHERE run = ?"""
@@ -51,6 +64,12 @@ class TimelineStep(Struct, frozen=True, kw_only=True):
     excerpt: Excerpt | None
 
 
+class ReachedCheckpoint(Struct, frozen=True):
+    reached: str  # such as "1,000 rounds"
+    passed: bool
+    opinion: Opinion  # without STUCK or WORKING, the recent steps decided
+
+
 class Decision(Struct, kw_only=True):
     """What the proxy did about the request that followed a step. Identical ones in a row are counted as one."""
 
@@ -66,6 +85,9 @@ class Decision(Struct, kw_only=True):
     refusals: int
     refused_tools: list[str]
     opinion: Opinion  # what came of a suspicion
+    declarations: list[Declaration]  # what came of offers, in order
+    confirmed_by: ConfirmedBy  # if this request confirmed a loop
+    checkpoint: ReachedCheckpoint | None
     rescue: RescueTurn | None
     failure: Failure
     status: int
@@ -167,40 +189,32 @@ def _decisions_of(turns: Sequence[Row], rescues: Mapping[int, RescueTurn]) -> li
     return decisions
 
 
-def _compared(each: Decision) -> tuple[object, ...]:
-    return (
-        each.after_step,
-        each.action,
-        each.enforced,
-        each.finding,
-        each.notices,
-        each.refusals,
-        each.opinion,
-        each.rescue,
-        each.failure,
-        each.status,
-    )
-
-
 def _decision_of(turn: Row, rescues: Mapping[int, RescueTurn]) -> Decision:
     at, blob, _, step, state, action, reason, finding, notices, refusals, failure, status, estimated = turn[:13]
     trail, turn_id, *spend = turn[13:]
     assessments = decode_assessments(blob)
     refused = [each for each in assessments if each.progress is Progress.REFUSED]
     totals, told = totals_of(spend), decode_notices(notices or "[]")
+    turn_state, opinions = decode_turn_state(trail), [each for each in reversed(assessments) if each.opinion]
+    checkpoint = turn_state.checkpoint
     return Decision(
         after_step=step,
         at=moment(at),
         state=State(state).name.lower(),
         action=Action(action),
-        enforced=decode_turn_state(trail).enforced,
+        enforced=turn_state.enforced,
         reason=Reason(reason),
         finding=finding,
         notices=[notice.text for notice in told],
         refusal_notices=[at for at, notice in enumerate(told) if notice.refusal],
         refusals=refusals,
         refused_tools=list(dict.fromkeys(call.tool for assessment in refused for call in assessment.calls)),
-        opinion=next((each.opinion for each in reversed(assessments) if each.opinion), Opinion.NONE),
+        opinion=next((each.opinion for each in opinions if not each.declaration), Opinion.NONE),
+        declarations=[each.declaration for each in assessments if each.declaration],
+        confirmed_by=next(filter(None, (each.confirmed_by for each in opinions)), ConfirmedBy.NONE),
+        checkpoint=ReachedCheckpoint(checkpoint.reached, checkpoint.is_passed, checkpoint.opinion)
+        if checkpoint
+        else None,
         rescue=rescues.get(turn_id),
         failure=Failure(failure),
         status=status,

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from loopstop.analysis.reports.rescues import OBSTACLES, RescueTurn
 from loopstop.analysis.reports.sentences import RESCUE_ENDS
-from loopstop.analysis.reports.timeline import Decision, Timeline, TimelineStep
+from loopstop.analysis.reports.timeline import Decision, ReachedCheckpoint, Timeline, TimelineStep
 from loopstop.analysis.wording import dollars, plural
 from loopstop.guard.history.excerpts import Excerpt, made_readable
-from loopstop.guard.progress.assessments import Opinion
+from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion
 from loopstop.guard.records import ENDINGS, Action, Failure
 from loopstop.guard.rescue import RescueEnd
 
@@ -28,6 +28,9 @@ _OPINIONS = {
     Opinion.NOT_ASKED: "No second opinion could be asked",
     Opinion.NOT_NEEDED: "So much repetition needs no second opinion",
 }
+_DECLARED = "The model declared that it repeats on purpose"
+_MISS = "The model neither declared a purpose nor found anything new"
+_SECOND_MISS = "Again no declaration and nothing new, so the loop is confirmed"
 _MODES = {True: "From here on, the key was enforced", False: "From here on, the key was only observed"}
 # What was done, and what would have been under `observe`.
 _HEADINGS = {
@@ -39,7 +42,7 @@ _HEADINGS = {
 
 
 class TimelineEvent(Struct, frozen=True):
-    kind: str  # notice, opinion, refusal, rescue, stop, failure, again or mode
+    kind: str  # notice, opinion, declaration, checkpoint, refusal, rescue, stop, failure, again or mode
     heading: str
     notice: str
     decision: Decision
@@ -109,6 +112,13 @@ def _rescue_end(rescue: RescueTurn, *, enforced: bool) -> str:
     return f"Rescue ended: {rescue.model} made no progress"
 
 
+def _checkpoint_heading(checkpoint: ReachedCheckpoint) -> str:
+    outcome = f"Checkpoint at {checkpoint.reached} {'passed' if checkpoint.passed else 'failed'}"
+    if checkpoint.opinion in (Opinion.STUCK, Opinion.WORKING):
+        return f"{outcome}: the second opinion was {checkpoint.opinion}"
+    return f"{outcome}: most recent steps were progress" if checkpoint.passed else outcome
+
+
 def _events_of(decision: Decision) -> list[TimelineEvent]:
     """One request can take a run all the way from a notice, through refusals, to its end."""
 
@@ -132,6 +142,12 @@ def _events_of(decision: Decision) -> list[TimelineEvent]:
             events.insert(max(after_notices, default=0), TimelineEvent("rescue", heading, "", decision))
         if heading := _rescue_end(rescue, enforced=decision.enforced):
             events.append(TimelineEvent("rescue", heading, "", decision))
+    before = [("checkpoint", _checkpoint_heading(decision.checkpoint))] if decision.checkpoint else []
+    if Declaration.MISSED in decision.declarations:
+        before.append(("declaration", _SECOND_MISS if decision.confirmed_by is ConfirmedBy.MISSED_OFFERS else _MISS))
+    events[:0] = [TimelineEvent(kind, heading, "", decision) for kind, heading in before]
+    if Declaration.DECLARED in decision.declarations:
+        events.append(TimelineEvent("declaration", _DECLARED, "", decision))
     if decision.failure in FAILURES:
         events.append(TimelineEvent("failure", FAILURES[decision.failure], "", decision))
     if ends:
