@@ -10,8 +10,8 @@ from operator import attrgetter
 from msgspec import Struct
 
 from loopstop.guard.progress.assessments import Progress, StepAssessment, StepKind, Trace
-from loopstop.guard.progress.plans import FEW_PAIRS, Plan
-from loopstop.guard.progress.words import SHORT, unpacked
+from loopstop.guard.progress.plans import FEW_PAIRS, MAX_TEXT, Plan
+from loopstop.guard.progress.words import SHORT, codes_of, unpacked, without_figures, words_in
 
 RECENT_CALLS = 32  # calls that a new call is compared with; at 64, a scripted run that fills in a web form was stopped
 # The words of this many latest results are not new in the next one. `is_padded` and `is_next_target` look back
@@ -26,6 +26,7 @@ MAX_CALLS = 512
 CALL_BYTES, DIGEST_BYTES = 300, 80
 
 _SHAPE, _STEMS, _PAIRS = attrgetter("shape"), attrgetter("stems"), attrgetter("pairs")
+_WORDS = attrgetter("words")
 
 
 class Earlier(Struct, frozen=True, array_like=True):
@@ -137,6 +138,14 @@ class Seen(Struct, dict=True):
         """The codes of the words that are not new in this call's result, and `others`."""
         results = {*self._results_of.get(plan.shape, ()), *self._results[-LATEST:]}
         return {*others, *unpacked(b"".join(results))}
+
+    def are_own_words(self, plan: Plan, text: bytes) -> bool:
+        """Whether the words that are new in this text all come from earlier recent calls."""
+        codes = codes_of(without_figures(words_in(text[: MAX_TEXT // 2])[:-1]))  # the last word may be cut
+        if 2 * len(codes - self._words) > len(codes):  # only for speed
+            return False
+        new = codes - self.known_words(plan, plan.codes)
+        return bool(new) and new.issubset(unpacked(b"".join(map(_WORDS, self._traces))))
 
     def is_next_target(self, plan: Plan) -> bool:
         """Whether the call has a new name where one of the latest had another, and the task or a result lists both."""

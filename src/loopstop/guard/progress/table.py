@@ -5,6 +5,7 @@ the kinds. Some rows change no recorded run, and are there for settings or for h
 """
 
 from collections.abc import Callable
+from itertools import islice
 
 from msgspec import Struct
 
@@ -22,6 +23,7 @@ FEW_WORDS = 2  # a new call needs more new words than this; at 4, filling in a w
 FEW_FIGURES = 6  # up to this many new figures, with no new word, may be only a clock or a meter
 MOSTLY_NEW = 0.8  # if this share of a result's words is new, they are not noise
 LONG_ANSWER = 48  # an answer with more new pairs of words than this is work in itself, such as the next part of a text
+SAMPLE_PIECES = 8  # at the start of what is new in a result, that show whose words it has
 # These two save time. With more bytes than this in unseen pieces, a result is new without a count of its words.
 PLAINLY_NEW = 600  # for a new call
 PLAINLY_CHANGED = 6_000  # for a repeated call
@@ -90,6 +92,11 @@ class CallFacts(Struct):
         return 0 < self.novelty.count <= FEW_FIGURES and not self.novelty.words and self.is_variant
 
     @property
+    def is_read_back(self) -> bool:
+        """Whether what is new in the result is only what the agent itself has just written, such as a file."""
+        return self.seen.are_own_words(self.plan, b"\n".join(islice(self.content.unseen.values(), SAMPLE_PIECES)))
+
+    @property
     def is_variant(self) -> bool:
         return self.seen.is_variant(self.plan)
 
@@ -119,6 +126,7 @@ KNOWN_CALL: Table = (
     # A person whose reply is at least half new is not repeating themselves.
     (StepKind.CONTENT,     lambda call: call.is_dialogue and call.new_share >= 0.5),
     (StepKind.NEW_FAILURE, lambda call: call.novelty.count > LITTLE and call.failure),
+    (StepKind.DETAIL,      lambda call: call.novelty.count > LITTLE and call.is_read_back),
     (StepKind.CONTENT,     lambda call: call.novelty.count > LITTLE),
     # A short result that is nearly all new, such as the next title from a queue, must not be learned as noise.
     (StepKind.DETAIL,      lambda call: call.novelty.words > FEW_WORDS and call.new_share >= MOSTLY_NEW),
@@ -131,7 +139,8 @@ KNOWN_CALL: Table = (
 )
 
 NEW_CALL: Table = (
-    (StepKind.CONTENT,     lambda call: not call.failure and call.has_news),
+    (StepKind.CONTENT,     lambda call: not call.failure and call.has_news and not call.is_read_back),
+    (StepKind.DETAIL,      lambda call: not call.failure and call.has_news),
     # A failed search often suggests other searches, which look like news.
     (StepKind.REWORDED,    lambda call: call.fails_again and call.plan.is_phrase and call.is_variant),
     (StepKind.NEW_FAILURE, lambda call: call.has_news),
