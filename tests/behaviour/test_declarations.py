@@ -46,8 +46,8 @@ async def test_a_declared_batch_of_100_finishes_across_replicas(provider, start_
     assert 3 <= [heard.action for heard in agent.heard].count("notice") <= 8
 
 
-async def test_a_declaration_after_a_refusal_lets_the_call_through(provider, proxy, make_agent, dialect, stream):
-    late = declaring(batch(12))
+async def test_a_declaration_after_a_refusal_lets_the_call_through(provider, start_proxy, make_agent, dialect, stream):
+    late, proxy = declaring(batch(12)), await start_proxy(policy={"fold": False})
     provider.script = lambda asked: late(asked) if "was discarded" in asked.history[-1].text else batch(12)(asked)
     agent = make_agent(proxy, dialect, stream=stream, **SIGNED_IN)
 

@@ -10,8 +10,12 @@ from tests.provider import Call, Reply, stubborn
 
 
 def assert_each_request_extends_the_last(provider):
+    """A fold goes back to an earlier one."""
     for earlier, later in pairwise(provider.asked):
-        assert later.history[: len(earlier.history)] == earlier.history
+        if "times in all" in later.history[-1].text:
+            assert later.history[:-1] in [asked.history for asked in provider.asked]
+        else:
+            assert later.history[: len(earlier.history)] == earlier.history
 
 
 async def test_a_loop_ends_with_the_models_own_marked_answer(provider, proxy, make_agent, dialect, stream):
@@ -46,7 +50,9 @@ async def test_notices_stay_in_place_after_the_model_recovers(provider, proxy, m
     assert_each_request_extends_the_last(provider)
 
 
-async def test_a_futile_call_is_discarded_and_the_model_asked_again(provider, proxy, make_agent, dialect, stream):
+async def test_a_futile_call_is_discarded_and_the_model_asked_again(provider, start_proxy, make_agent, dialect, stream):
+    proxy = await start_proxy(policy={"fold": False})
+
     def script(asked):
         if not any("discarded" in notice for notice in asked.notices):
             return Reply("Trying again.", [Call("search", {"query": "report"})], thinking="Once more.")

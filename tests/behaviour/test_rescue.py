@@ -21,11 +21,11 @@ ANSWER = "The report is on page 2."
 
 
 def team(asked):
-    """The weak model searches in vain until it has seen a page. The strong one fails once, and then reads one."""
+    """The weak model searches in vain until it has seen a page. The strong one fails once, and then reads."""
     results = [said.text for said in asked.history if said.role == "tool"]
     pages = sum(len(text) > 200 for text in results)
     if asked.model == STRONG:
-        call = Call("read", {"page": 1}) if "Error: locked" in results else Call("archive")
+        call = Call("read", {"page": pages + 1}) if "Error: locked" in results else Call("archive")
     elif pages:
         return (
             Reply(ANSWER, **USAGE)
@@ -64,14 +64,21 @@ async def test_a_loop_is_rescued_and_finishes_on_its_own_model(provider, rescuin
 
     assert (await agent.run()).text == ANSWER
 
-    assert [heard.action for heard in agent.heard] == ["pass"] * 3 + ["rescue"] * 2 + ["pass"] * 3
-    assert [asked.model for asked in provider.asked] == [WEAK] * 4 + [STRONG] * 2 + [WEAK] * 3
-    assert "What has not worked: the latest calls to search." in provider.asked[4].notices[-1]
-    assert provider.asked[-1].notices == provider.asked[4].notices
+    assert [heard.action for heard in agent.heard] == ["pass"] * 3 + ["rescue"] * 3 + ["pass"] * 2
+    # Its own model has the fold first. The stronger one takes one more step after its progress.
+    assert [asked.model for asked in provider.asked] == [WEAK] * 5 + [STRONG] * 3 + [WEAK] * 2
+    assert provider.asked[5].history == provider.asked[4].history and provider.asked[5].step == 1
+    assert provider.asked[-1].notices == provider.asked[5].notices
     assert ends(proxy) == [RescueEnd.PROGRESS]
-    # Seven answers and an opinion at 1.2 cents, and two answers at 12.
-    assert proxy.records[-1].run_spend.money == round(0.336 * DOLLAR)
-    assert sum(record.rescue.money for record in proxy.records if record.rescue) == round(0.24 * DOLLAR)
+    # Seven answers and an opinion at 1.2 cents, and three answers at 12.
+    assert proxy.records[-1].run_spend.money == round(0.456 * DOLLAR)
+    assert sum(record.rescue.money for record in proxy.records if record.rescue) == round(0.36 * DOLLAR)
+
+
+async def test_without_a_fold_the_rescue_begins_at_once_and_is_told_what_has_not_worked(provider, rescuing, make_agent):
+    assert (await make_agent(await rescuing(fold=False)).run()).text == ANSWER
+    assert [asked.model for asked in provider.asked][:5] == [WEAK] * 4 + [STRONG]
+    assert "calls to search" in provider.asked[4].notices[-1]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +148,7 @@ async def test_the_steps_count_over_all_rescues_of_a_run_and_anew_in_the_next(pr
     for runs in (1, 2):
         assert "[loopstop]" in (await agent.run(read(runs), limit=90)).text
         assert [asked.model for asked in provider.asked].count(STRONG) == 3 * runs
-    assert sum(record.rescue.has_begun for record in proxy.records if record.rescue) == 6
+    assert sum(record.rescue.has_begun for record in proxy.records if record.rescue) == 4
 
 
 FAULTS = {
@@ -205,7 +212,7 @@ async def test_under_observe_it_is_only_recorded(provider, rescuing, make_agent)
     assert [asked.body for asked in provider.asked] == agent.sent
     assert {heard.action for heard in agent.heard} == {"pass"}
     [begun] = [record for record in proxy.records if record.rescue and record.rescue.has_begun]
-    assert (begun.action, begun.enforced, begun.step, begun.rescue.money) == (Action.RESCUE, False, 3, 0)
+    assert (begun.action, begun.enforced, begun.step, begun.rescue.money) == (Action.RESCUE, False, 5, 0)
 
 
 async def test_on_azure_the_deployment_changes(provider, rescuing, http):
@@ -239,7 +246,7 @@ async def test_the_timeline_and_the_report_show_a_rescue(provider, rescuing, mak
     assert "Rescue: 1 answer from strong for $0.12" in shown
     assert "Progress, so back to the run's own model" in shown
     report = " ".join((await loopstop("report", "--db", db)).out.split())
-    assert "2 rescues in 2 runs used 4 answers, 4,400 tokens, $0.48." in report
+    assert "2 rescues in 2 runs used 5 answers, 5,500 tokens, $0.60." in report
     assert "1 went on to finish, and 1 had to be stopped. 1 run went on without" in report
 
 
@@ -259,7 +266,7 @@ async def test_the_metrics_show_a_rescue(rescuing, make_agent, http):
     assert {
         'loopstop_rescues_total{enforced="true"} 1.0',
         'loopstop_rescue_ends_total{cause="progress"} 1.0',
-        "loopstop_rescue_dollars_total 0.24",
+        "loopstop_rescue_dollars_total 0.36",
         'loopstop_rescued_runs_total{outcome="finished"} 1.0',
     } <= set(metrics)
 

@@ -19,7 +19,7 @@ async def test_the_demo_shows_its_four_runs_and_keeps_nothing(http):
     introduction, unguarded, guarded, rescued, healthy = re.split(r"\n\d\. ", shown)
     assert "scripted" in introduction
     assert "No answer" in unguarded
-    assert all(words in guarded for words in ("[Loopstop notice]", "discarded", "[loopstop]"))
+    assert all(words in guarded for words in ("[Loopstop notice]", "times in all", "[loopstop]"))
     assert all(words in rescued for words in ("stronger model takes", "$74.00", "finished on its own model"))
     assert "Left alone" in healthy
     assert len(runs.json()["runs"]) == 3

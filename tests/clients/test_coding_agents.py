@@ -179,6 +179,20 @@ async def test_on_a_subscription_a_declared_batch_of_100_finishes(agent, provide
 
 
 @both
+async def test_an_agent_goes_on_after_a_fold(agent, provider, proxy, tmp_path):
+    later = models.in_turn(agent.manner.read("season.txt"), agent.manner.read("winter.txt"), DONE)
+    provider.script = lambda asked: (
+        later(asked) if any("times in all" in each for each in asked.notices) else agent.manner.read(models.MISSING)
+    )
+    ran = await agent.run(proxy.url, tmp_path, variables=sign_in(agent, tmp_path, "first"))
+
+    assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
+    [folded] = [record for record in proxy.records if record.folded_steps]
+    assert folded.folded_steps >= 2
+    assert provider.asked[-1].step == proxy.records[-1].step - folded.folded_steps
+
+
+@both
 async def test_a_subagent_counts_towards_its_parents_checkpoints(agent, provider, proxy, tmp_path):
     provider.script = delegating(agent, models.in_turn(agent.manner.read("winter.txt"), Reply("Only a winter one.")))
     assert models.ANSWER in (await agent.run(proxy.url, tmp_path)).output
@@ -213,7 +227,7 @@ async def test_a_rescued_agent_finishes_on_its_own_model(agent, provider, start_
 
     def script(asked):
         if asked.model == strong:
-            return agent.manner.read("harbour.txt")
+            return later(asked) if b"fish market" in asked.body else agent.manner.read("harbour.txt")
         return later(asked) if b"fish market" in asked.body else agent.manner.read(models.MISSING)
 
     provider.script, provider.rule = script, rule
@@ -222,7 +236,7 @@ async def test_a_rescued_agent_finishes_on_its_own_model(agent, provider, start_
     ran = await agent.run(proxy.url, tmp_path)
 
     assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
-    assert [record.action for record in proxy.records][-4:] == [Action.RESCUE, *[Action.PASS] * 3]
+    assert [record.action for record in proxy.records][-4:] == [*[Action.RESCUE] * 2, *[Action.PASS] * 2]
     assert len({record.run for record in proxy.records if record.run}) == 1
     answered = [asked for asked in provider.asked + provider.opinions if asked.usage]
     per_token = {asked.model: prices.get(asked.model, prices["*"]) for asked in answered}

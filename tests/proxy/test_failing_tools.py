@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import time
 
 from loopstop.store import opened_store
@@ -28,7 +29,7 @@ def varying():
     queries = itertools.count()
 
     def script(asked):
-        if "was discarded" in asked.history[-1].text or "search" not in asked.tools:
+        if re.search("was discarded|times in all", asked.history[-1].text) or "search" not in asked.tools:
             return Reply("The service is down.")
         return Reply(calls=[Call("search", {"query": f"order {next(queries)}"})])
 

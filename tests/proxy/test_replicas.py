@@ -31,8 +31,9 @@ async def take_turns(agent, proxies, limit=80):
 @pytest.mark.parametrize(("dialect", "state"), [("chat", "echo"), ("messages", "echo"), ("responses", "chain")])
 async def test_replicas_put_back_each_others_notices(provider, start_proxy, make_agent, db, dialect, state):
     provider.script = stubborn(thinking="Once more.")  # the stand-in rejects thinking whose prefix has changed
-    # Only the process that has read a chain's task can ask for an opinion on it.
-    replicas = [await start_proxy(db=db, policy={"opinion": {"enabled": state != "chain"}}) for _ in range(2)]
+    # Only a process that has relayed a chain's latest steps can ask for an opinion on it, or fold it.
+    policy = {"opinion": {"enabled": False}, "fold": False} if state == "chain" else {}
+    replicas = [await start_proxy(db=db, policy=policy) for _ in range(2)]
     alone = await take_turns(make_agent(replicas[0], dialect, state=state), replicas[:1])
     notices = [asked.notices for asked in provider.asked]
     provider.asked.clear()

@@ -20,7 +20,11 @@ WAITS = {
     "opinion": ({}, stubborn(), "42"),
     "judge": ({"judge": {}}, slow_when(lambda asked: "x-loopstop-aside" in asked.headers), "42"),
     "backoff": ({"tools": {"*": {"backoff": "60s"}}}, stubborn(), "Error: 503"),
-    "refusal": ({"tools": {"*": {"attempts": 1}}}, slow_when(lambda asked: b"discarded" in asked.body), "Error: no"),
+    "refusal": (
+        {"tools": {"*": {"attempts": 1}}, "fold": False},
+        slow_when(lambda asked: b"discarded" in asked.body),
+        "Error: no",
+    ),
     "rescue": (
         {"profile": "strict", "identical_calls": "none", "rescue": {"model": "gpt-4o"}},
         slow_when(lambda asked: asked.model == "gpt-4o"),

@@ -307,7 +307,8 @@ class _Request:
             Action.REFUSAL if self.has_refused else Action.PASS if record.action is Action.REFUSAL else record.action
         )
         self.has_ended = action in ENDINGS
-        notices, self._notices_reported = record.notices[self._notices_reported :], len(record.notices)
+        notices = tuple(notice.text for notice in self.outcome.notices[self._notices_reported :])
+        self._notices_reported += len(notices)
         is_fresh = state.fresh and len(self.offered) == 1
         return ReplayedAnswer(
             position, 0, action, state.run_state, notices, self._asked, is_fresh, is_locked=self._is_locked

@@ -61,6 +61,7 @@ POLICY: dict[str, Shape] = {
     "failures_running": or_none(count(1)),
     "judge": {"enabled": flag, "model": or_none(text), "timeout": timeout},
     "opinion": {"enabled": flag, "model": _models, "upstream": or_none(text), "timeout": timeout, "declaration": flag},
+    "fold": flag,
     "rescue": {"model": _models, "steps": count()},
     "signals_off": _signals,
     "tools": Named(TOOL),

@@ -1,7 +1,9 @@
 """The amendments that all dialects make in the same way."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -11,6 +13,8 @@ from loopstop.dialects.base import Amendments, Choice, Request, Tool
 from loopstop.dialects.codec import ABSENT, Json, elements_of, mapping, object_of, value_of
 from loopstop.dialects.content import Inserted
 from loopstop.guard.history.steps import Role
+
+T = TypeVar("T")
 
 # The settings that are tied to one model, and have to go if another model rejects them.
 _TUNING = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias logprobs
@@ -55,14 +59,18 @@ class AmendableRequest(Request):
             foreign=frozenset(places[index] for index in amendments.foreign if index < end),
         )
 
-    def _by_message(self, amendments: Amendments) -> dict[int, Inserted]:
-        """The notices by the message that they precede."""
+    def _arranged(self, messages: Sequence[T], amendments: Amendments) -> tuple[Sequence[T], dict[int, Inserted]]:
+        """The messages that are not folded, and the notices by the one of those that they precede."""
+        fold_starts = {fold.stop: fold.start for fold in amendments.folds}
         by_index: dict[int, Inserted] = {}
         for index, text in amendments.notices:
-            if (place := self._place_for(index)) is not None:
+            if (place := self._place_for(fold_starts.get(index, index))) is not None:
+                place -= sum(len(range(fold.start, min(fold.stop, place))) for fold in amendments.folds)
                 inserted = by_index.setdefault(place, Inserted([], index in amendments.joined))
                 inserted.texts.append(codec.encodable(text))
-        return by_index
+        if left_out := set(chain(*amendments.folds)):
+            messages = [message for index, message in enumerate(messages) if index not in left_out]
+        return messages, by_index
 
     def _place_for(self, index: int) -> int | None:
         """No notice goes after a prefill, or between a call and its result. None means that there is no place yet."""

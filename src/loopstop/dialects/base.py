@@ -61,6 +61,9 @@ class Amendments(Struct, frozen=True, kw_only=True):
     # Placing the same notices in a longer history must give the same prefix.
     notices: tuple[tuple[int, str], ...] = ()
     joined: frozenset[int] = frozenset()  # the i whose notices go inside the message before, even a tool's result
+    folds: tuple[range, ...] = ()  # of messages that are left out; a notice that follows one takes its place
+    # Where the provider holds the history: the answer to continue instead, and its calls' ids by the request's.
+    rewind: tuple[str, Mapping[str, str]] | None = None
     add_tool: Tool | None = None
     only_tool: Tool | None = None  # trim the tools to this one; a declared tool keeps its own definition
     no_tools: bool = False  # keep the tools, and let the model call none
@@ -171,6 +174,11 @@ class Request(ABC):
     def __len__(self) -> int:
         """The number of messages. The items that make up one answer are one message."""
         return len(self._starts) - 1
+
+    @property
+    def is_as_written(self) -> bool:
+        """False if it is `restored`."""
+        return self._written is None
 
     def restored(self, messages: Sequence[Message], places: Sequence[int]) -> Self:
         """The same request, read as these messages. `places` has, for each and for the end, where a notice goes."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from loopstop.guard.folding import Fold
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.policy import JudgePolicy, OpinionPolicy
 from loopstop.guard.progress.assessments import CallAssessment
@@ -102,6 +103,7 @@ class Fallback(Enum):
 
     OTHER_MODELS_TRACES = auto()  # after a rescue: the reasoning and the settings that this model cannot read
     USAGE_OPTION = auto()  # asking a stream for its usage
+    FOLD = auto()  # the one that this turn has begun
     RESCUE = auto()
     TRIMMED_TOOLS = auto()  # they are forbidden instead
     NOTICE_PLACE = auto()  # notices go inside the last message, even a tool's result, so that the order of roles stays
@@ -115,6 +117,7 @@ class Ask(Struct, frozen=True):
 
     model: str | None = None  # in place of the client's, for a rescue
     notices: tuple[str, ...] = ()  # for the end of the request
+    fold: Fold | None = None
     given_up: frozenset[Fallback] = frozenset()
     offer: Offer = Offer.OWN
     add_finish: bool = False  # declare `finish` beside the agent's own tools

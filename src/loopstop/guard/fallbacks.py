@@ -6,6 +6,7 @@ from enum import Enum, auto
 from loopstop.guard.commands import REJECTED, Ask, Failed, Fallback, Offer
 
 SAFE_OUTPUT = 4096  # every model accepts a limit this low, so a rejection has another cause
+NOT_FOUND = 404  # for a response that the provider no longer holds
 TEMPLATE_ERROR = 500  # how llama.cpp and Ollama report a message that the chat template refuses
 
 
@@ -18,6 +19,10 @@ class Remember(Enum):
 
 def _may_be_notice(ask: Ask, failed: Failed) -> bool:
     return bool(ask.notices) and failed.status in (*REJECTED, TEMPLATE_ERROR)
+
+
+def _may_be_fold(ask: Ask, failed: Failed) -> bool:
+    return ask.fold is not None and failed.status in (*REJECTED, NOT_FOUND, TEMPLATE_ERROR)
 
 
 def _may_be_trimming(ask: Ask, failed: Failed) -> bool:
@@ -36,6 +41,7 @@ def _may_be_anything(ask: Ask, failed: Failed) -> bool:
 FALLBACKS: tuple[tuple[Fallback, Callable[[Ask, Failed], bool], Remember | None], ...] = (
     (Fallback.OTHER_MODELS_TRACES, lambda _, failed: failed.may_be_switch, None),
     (Fallback.USAGE_OPTION, lambda _, failed: failed.blames_usage_option, Remember.MODEL),
+    (Fallback.FOLD, _may_be_fold, None),
     (Fallback.RESCUE, lambda ask, _: ask.model is not None, None),
     (Fallback.TRIMMED_TOOLS, _may_be_trimming, None),
     (Fallback.NOTICE_PLACE, _may_be_notice, Remember.MODEL),

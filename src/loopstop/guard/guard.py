@@ -16,6 +16,7 @@ from loopstop.guard import commands
 from loopstop.guard.checking import Checking
 from loopstop.guard.commands import Answered, Ask, Command, Commands, Ending, Release, Reserve
 from loopstop.guard.evidence import Evidence
+from loopstop.guard.folding import Fold, fold_of_chain, fold_of_history
 from loopstop.guard.history.conversation import opening_of, since_last_task, steps_of, user_text
 from loopstop.guard.history.excerpts import shortened
 from loopstop.guard.history.fingerprints import circuit
@@ -99,7 +100,7 @@ class Guard:
         self.rescues = self.before.rescue if position.run.spend.rounds else RescueState()
         may_rescue = (policy.rescue.model or self.rescues.is_active) and not position.side
         rescue = Rescue(self.rescues, policy.rescue.steps, self._request.rescue_model) if may_rescue else None
-        self.steering = Steering(policy, evidence, position.run_state, traits, rescue)
+        self.steering = Steering(policy, evidence, position.run_state, traits, rescue, self._find_fold)
         percent = policy.plan_reserve
         self.plan_reserve = PlanReserve(percent, self.linked, position, plan) if plan and percent else None
         self.checking = Checking(policy, self.linked, position, self.estimate.credit)
@@ -213,7 +214,9 @@ class Guard:
             )
             self.assessments.append((yield from taking_in))
             if self._lacks_steps:
-                self.recent = (*self.recent, *map(shortened, _as_steps([item])))[-RECENT_STEPS:]
+                handle = self.linked.matcher.history.previous if len(self.position.items) == 1 else ""
+                kept = (replace(shortened(step), handle=handle) for step in _as_steps([item]))
+                self.recent = (*self.recent, *kept)[-RECENT_STEPS:]
             if not count % STEPS_AT_ONCE:
                 yield commands.Pause()
         calls = self.assessments[-1].calls if self.assessments and self._counts_outages else ()
@@ -307,6 +310,13 @@ class Guard:
             return None
         latest = [item.text for item in items if isinstance(item, Task)][-1:]
         return Digest(list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"], steps, evidence.latest)
+
+    def _find_fold(self) -> Fold | None:
+        if not (self.policy.fold and self._request.traits.can_fold) or self._is_rebuilt:
+            return None
+        if self._request.chained:
+            return fold_of_chain(self.recent, self.steering.evidence.latest)
+        return fold_of_history(self._request.history(), self.policy, uses_tools=self.position.uses_tools)
 
     def _steps_in(self, items: Sequence[Task | Step]) -> list[Step]:
         """`items` are those of the whole history."""

@@ -156,7 +156,7 @@ def outcome_of(
         parent=previous.link.turn if previous else None,
         run=position.run,
         assessments=(*guard.assessments, *steering.added),
-        notices=tuple(steering.notices),
+        notices=steering.told.notices.copy(),
         excerpts=_excerpts(guard) if with_excerpts else None,
         judgments=evidence.judgments + (record.judgment if delivery.answer and record.step else ""),
         handles=handles + keys,
@@ -205,7 +205,8 @@ def _record(guard: Guard, delivery: Delivery, charged: Record, rescued: Spend) -
         reason=steering.run_state.reason,
         finding=steering.run_state.finding,
         scope=steering.scope,
-        notices=tuple(notice.text for notice in steering.notices) if steering.notices else (),
+        notices=steering.told.texts if steering.told.notices else (),
+        folded_steps=steering.told.fold.steps if steering.told.fold else 0,
         refusals=steering.refusals,
         opinion=steering.opinion,
         declarations=tuple(each.declaration for each in steering.added if each.declaration) if steering.added else (),
@@ -238,7 +239,9 @@ def _state(
     at = UNKNOWN_INDEX if request.chained else guard.linked.matcher.length
     if record.notices and record.enforced:
         joined = Fallback.NOTICE_PLACE in steering.given_up
-        positions = (*positions, NoticePosition(record.turn, at, answer_digest, joined))
+        fold = steering.told.fold
+        folded = guard.linked.matcher.folded(at, fold) if fold and fold.messages else None
+        positions = (*positions, NoticePosition(record.turn, at, answer_digest, joined, folded=folded))
     by_rescue = record.enforced and record.action is Action.RESCUE and not (delivery.own and delivery.answer)
     if by_rescue:
         positions = (*positions, NoticePosition(record.turn, at, answer_digest, by_rescue=True))

@@ -136,6 +136,7 @@ class Policy(Struct, frozen=True):
     failures_running: int | None = None  # this many failures running lead to finishing
     judge: JudgePolicy | None = None
     opinion: OpinionPolicy = OpinionPolicy()
+    fold: bool = True
     rescue: RescuePolicy = RescuePolicy()
     signals_off: frozenset[str] = frozenset()
     tools: tuple[tuple[str, ToolPolicy], ...] = ()  # (name or pattern, settings), the most specific first

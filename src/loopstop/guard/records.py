@@ -83,6 +83,7 @@ class Record(Struct, frozen=True, kw_only=True):
     scope: Scope | None = None  # of the budget that the reason is about
     notices: tuple[str, ...] = ()  # those that this turn added
     refusals: int = 0
+    folded_steps: int = 0  # that this turn left out
     opinion: Opinion = Opinion.NONE  # what came of a suspicion in this turn
     declarations: tuple[Declaration, ...] = ()  # what came of offers in this turn, in order
     confirmed_by: ConfirmedBy = ConfirmedBy.NONE

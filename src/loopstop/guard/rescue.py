@@ -1,4 +1,4 @@
-"""Rescue: a confirmed loop is handed to a stronger model for a few steps, and handed back once there is progress."""
+"""Rescue: a confirmed loop is handed to a stronger model for a few steps, and handed back after progress."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -39,6 +39,7 @@ class RescueState(Struct, frozen=True, array_like=True):
     is_active: bool = False
     steps: int = 0
     is_given_up: bool = False  # none will be begun again
+    last_step: int = 0  # once there has been progress: the count of steps at which it hands back
 
 
 class Rescue:
@@ -58,14 +59,15 @@ class Rescue:
 
     def review(self, verdicts: Sequence[Verdict], allowance: Allowance, *, has_moved: bool, is_ending: bool) -> None:
         """Before each request upstream. `has_moved` says that the latest step was progress."""
-        is_confirmed = any(map(_confirms_loop, verdicts))
-        if self.is_active and has_moved and not is_confirmed:
-            self.state, self.end = replace(self.state, is_active=False), RescueEnd.PROGRESS
-        elif is_confirmed and not is_ending:
-            self.begin()
         if not self.is_active:
             return
-        if not _pays_for_a_step(allowance):
+        if any(map(confirms_loop, verdicts)):
+            self.state = replace(self.state, last_step=0)
+        elif has_moved and not self.state.last_step:  # it gets one more step, to use what it has found
+            self.state = replace(self.state, last_step=min(self.state.steps + 1, self._most_steps))
+        if self.state.last_step and (self.state.steps >= self.state.last_step or not _pays_for_a_step(allowance)):
+            self.state, self.end = replace(self.state, is_active=False, last_step=0), RescueEnd.PROGRESS
+        elif not _pays_for_a_step(allowance):
             self.give_up(RescueEnd.BUDGET)
         elif is_ending or self.model is None or self.state.steps >= self._most_steps:
             self.give_up(RescueEnd.NO_PROGRESS)
@@ -90,10 +92,10 @@ class Rescue:
         """While the stronger model has its chance, a loop does not lead to finishing."""
         if not self.is_active:
             return verdicts
-        return [replace(each, state=State.WARNED) if _confirms_loop(each) else each for each in verdicts]
+        return [replace(each, state=State.WARNED) if confirms_loop(each) else each for each in verdicts]
 
 
-def _confirms_loop(verdict: Verdict) -> bool:
+def confirms_loop(verdict: Verdict) -> bool:
     """A suspicion that is still unconfirmed asks for no more than a notice."""
     is_threat = verdict.state is State.FINISHING or (verdict.state is State.WARNED and verdict.suspicion is not None)
     return is_threat and verdict.scope is None

@@ -7,11 +7,10 @@
     answered    -> Release | Substitute | Synthesize | Again     after Again, decide once more
     failed      -> Release | Synthesize | Again
 
-Afterwards `run_state`, `action`, `notices`, `opinion`, `rescue` and `added` say what was decided.
+Afterwards `run_state`, `action`, `told`, `opinion`, `rescue` and `added` say what was decided.
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,14 +20,16 @@ from loopstop.guard.confirmation import only_advising
 from loopstop.guard.declarations import MISSES, declares
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.fallbacks import next_fallback
+from loopstop.guard.folding import Fold
 from loopstop.guard.history.fingerprints import call_keys
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.ladder import RunState, climb, highest
 from loopstop.guard.policy import Policy, Scope
 from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion, StepAssessment
 from loopstop.guard.records import Action
-from loopstop.guard.rescue import Rescue, RescueEnd
+from loopstop.guard.rescue import Rescue, RescueEnd, confirms_loop
 from loopstop.guard.spending.budgets import Allowance, Cap
+from loopstop.guard.told import Told
 from loopstop.guard.verdicts import BUDGET_REASONS, Finding, Reason, State, Suspicion, Verdict
 from loopstop.guard.wording import notices, partial
 
@@ -36,8 +37,6 @@ MAX_REFUSALS = 3
 CHECK_EVERY = 1_000  # characters of a stream between two looks by the signals
 # With this much room an answer is left unlimited: few are longer, and a limit above the model's own is rejected.
 ROOMY_OUTPUT = 32_000
-
-_TEXT = attrgetter("text")
 
 
 class RequestTraits(Struct, frozen=True):
@@ -47,6 +46,7 @@ class RequestTraits(Struct, frozen=True):
     has_work: bool = True  # there are steps behind it that a partial answer could report
     streamed: bool = False
     can_trim: bool = True
+    can_fold: bool = True  # each of its messages can be left out by itself
     has_terminal: bool = False  # the agent has a finishing tool of its own; only set where `finish` could be added
     had_finish: bool | None = None  # whether the conversation's earlier requests got `finish`, if that is known
     given_up: frozenset[Fallback] = frozenset()  # what this upstream is known to reject
@@ -68,11 +68,12 @@ class Steering:
         run_state: RunState,
         traits: RequestTraits,
         rescue: Rescue | None = None,
+        find_fold: Callable[[], Fold | None] = lambda: None,
     ) -> None:
         self.evidence = evidence
         self.run_state = run_state
         self.action = Action.PASS
-        self.notices: list[notices.Notice] = []
+        self.told = Told(find_fold)
         self.refusals = 0
         self.opinion = Opinion.NONE
         self.added: list[StepAssessment] = []  # refusals and opinions, which are already in the evidence
@@ -92,7 +93,7 @@ class Steering:
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
         self._has_told_rescue = False
-        self._has_offered = False  # the latest notice offers a declaration, and no answer has come since
+        self._has_dropped_fold = False  # the latest answer was given under it, and so cannot be used
         self._check_at = CHECK_EVERY
 
     @property
@@ -140,7 +141,7 @@ class Steering:
         if self._verdicts or before.state:
             self._climb(self._verdicts)
         if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
-            self.notices.clear()
+            self.told.clear()
             stop = self.stop()
             return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
         may_tell = self._verdicts or self.run_state.state or self.evidence.confirmation.offers.is_due
@@ -171,7 +172,7 @@ class Steering:
         """Whether this is the moment at which the guard would refuse the answer, or end the run, if it were sure."""
         if not self._suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
             return False
-        if self._has_offered and not self._policy.opinion.enabled and self._takes_declarations:
+        if self.told.has_offered and not self._policy.opinion.enabled and self._takes_declarations:
             return False
         goes_on = bool(answer.calls) or not (self._traits.has_tools and answer.text)
         for verdict in self._due():
@@ -191,12 +192,15 @@ class Steering:
 
     def read_declaration(self, answer: Answer) -> None:
         """Call it with each whole answer, after any opinion, since that outranks a declaration."""
-        has_offered, self._has_offered, confirmation = self._has_offered, False, self.evidence.confirmation
+        has_offered, self.told.has_offered, confirmation = self.told.has_offered, False, self.evidence.confirmation
         if not (has_offered and self._takes_declarations) or self.run_state.state >= State.FINISHING:
             return
         if declares(answer.text):
             self._add_opinion(Opinion.WORKING, Declaration.DECLARED)
             self._weigh()
+            if self.told.fold and answer.calls:
+                self.told.drop_fold()
+                self._has_dropped_fold = True
         elif confirmation.offers.is_due or confirmation.is_due(self.repetition):
             self._add_opinion(Opinion.NONE, Declaration.OFFERED)
 
@@ -208,6 +212,9 @@ class Steering:
     ) -> Release | Substitute | Synthesize | Again:
         """The answer is whole. `last_word` says that it ends the run in the agent's own way."""
         answer, traits = answers[0], self._traits
+        if self._has_dropped_fold:
+            self._has_dropped_fold = False
+            return Again()
         if self.rescue and self._ask.model and not others:  # with `others`, this answer has been counted already
             if not (answer.calls or answer.text.strip()):  # it has spent the client's output limit on reasoning
                 return self._give_up_rescue()
@@ -224,13 +231,7 @@ class Steering:
         if len(answer.calls) > self._allowance.tool_calls.amount:
             return self.stop(_exceeded(self._allowance.tool_calls))
         if self.can_ask_again and (self._verdicts or others) and (objections := self._objections(answers, others)):
-            self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
-            self._has_offered = all(each.suspicion for each in objections) and self._could_declare()
-            tools = [call.tool for call in answer.calls]
-            self.notices.append(notices.refusal(tools, objections, with_offer=self._has_offered))
-            if self.rescue:
-                self.rescue.begin()
-                self.action = Action.RESCUE if self.rescue.has_begun else self.action
+            self._refuse(answer, objections)
             return Again()
         return Release(self.evidence.delay(answer, self._policy))
 
@@ -241,10 +242,12 @@ class Steering:
         if fallback is Fallback.RESCUE:
             return self._give_up_rescue()
         self.given_up |= {fallback}
-        self._has_offered &= fallback not in (Fallback.NOTICES, Fallback.EVERYTHING)
+        self.told.has_offered &= fallback is not Fallback.EVERYTHING
+        if fallback is Fallback.FOLD:
+            self.told.give_up_fold()
         if fallback is Fallback.NOTICES:
             self._can_tell = False
-            self.notices.clear()
+            self.told.clear()
             self._reset_action()
         return Again()
 
@@ -255,16 +258,40 @@ class Steering:
         self.run_state, self.action = replace(self.run_state, state=State.STOPPED), action
         return Synthesize(partial.mark(self.run_state.finding))
 
+    def _refuse(self, answer: Answer, objections: Sequence[Verdict]) -> None:
+        """The run's own model gets the fold first. If it keeps to its call even so, a rescue may begin."""
+        self.action, self._discarded = Action.REFUSAL, (answer, objections[0])
+        with_offer = all(each.suspicion for each in objections) and self._could_declare()
+        notice = notices.refusal([call.tool for call in answer.calls], objections, with_offer=with_offer)
+        # The model has to hear that a tool is down, and a fold's notice would not say so.
+        is_first_fold = not self.told.fold and all(each.reason is not Reason.BREAKER for each in objections)
+        if is_first_fold:
+            self.told.add_or_fold(notice)
+        else:
+            self.told.add(notice)
+        if self.rescue and not (is_first_fold and self.told.fold):
+            self.rescue.begin()
+            self.action = Action.RESCUE if self.rescue.has_begun else self.action
+
     def _review_rescue(self, rescue: Rescue) -> None:
         latest = self.evidence.latest
         has_moved = bool(latest) and latest[-1].leads_on and not (rescue.has_begun or self.refusals)
         is_ending = self.run_state.state >= State.FINISHING or any(
             each.state is State.STOPPED for each in self._verdicts
         )
+        if not is_ending and self._is_time_for_rescue():
+            rescue.begin()
         rescue.review(self._verdicts, self._allowance, has_moved=has_moved, is_ending=is_ending)
         self._verdicts = rescue.softened(self._verdicts)
         if self.action is Action.RESCUE and not rescue.is_active:
             self._reset_action()
+
+    def _is_time_for_rescue(self) -> bool:
+        """While a confirmed loop is only warned of, the run's own model is to have the fold first."""
+        if not (states := [verdict.state for verdict in self._verdicts if confirms_loop(verdict)]):
+            return False
+        can_refuse = self._traits.has_tools and self._can_tell and any(verdict.futile for verdict in self._verdicts)
+        return max(states) is State.FINISHING or not (can_refuse and self.told.possible_fold)
 
     def _give_up_rescue(self) -> Again:
         assert self.rescue
@@ -272,7 +299,7 @@ class Steering:
         return Again()
 
     def _reset_action(self) -> None:
-        self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.notices else Action.PASS
+        self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.told.notices else Action.PASS
 
     def _take(self, given: list[Verdict]) -> None:
         self._given = [verdict for verdict in given if verdict.state is State.STOPPED] if self._traits.side else given
@@ -324,19 +351,19 @@ class Steering:
         run_state = self.run_state
         if run_state.state is State.FINISHING:
             if before.state is not State.FINISHING:
-                self.notices.append(notices.closing(run_state.finding))
+                self.told.add(notices.closing(run_state.finding))
             self.action = Action.FINISH
             return
         if self.rescue and self.rescue.has_begun and not self._has_told_rescue:
             self._has_told_rescue = True
             causes = [verdict for verdict in self._verdicts if verdict.state and not verdict.scope]
-            self.notices.append(notices.rescue(causes, self.evidence.tools_in_vain()))
+            self.told.add_or_fold(notices.rescue(causes, self.evidence.tools_in_vain()))
             return
         if self.refusals:  # a refusal has its own notice
             return
         news, offers = list(filter(before.is_news, self._verdicts)), self.evidence.confirmation.offers
         is_unconfirmed = not self.evidence.confirmation.by
-        is_offer_due = offers.is_due and is_unconfirmed and not self.notices and self._could_declare()
+        is_offer_due = offers.is_due and is_unconfirmed and not self.told.notices and self._could_declare()
         if is_offer_due:
             news = [each for each in self._verdicts if each.suspicion or each in news]
         elif offers.quiet_steps and self._takes_declarations:
@@ -346,10 +373,9 @@ class Steering:
         )
         if news or is_offer_due:
             with_offer = self._traits.has_free_text() if is_unconfirmed else self._could_declare()
-            self.notices.append(notices.steering(news, with_contract=with_contract, with_offer=with_offer))
-            self._has_offered = notices.makes_offer(self.notices[-1].text)
+            self.told.add(notices.steering(news, with_contract=with_contract, with_offer=with_offer))
         elif with_contract:
-            self.notices.append(notices.contract())
+            self.told.add(notices.contract())
         else:
             return
         self.run_state = replace(run_state, contract=run_state.contract or with_contract)
@@ -374,7 +400,8 @@ class Steering:
         stronger = self.rescue.model if self.rescue and self.rescue.is_active else None
         return Ask(
             model=stronger.name if stronger else None,
-            notices=tuple(map(_TEXT, self.notices)),
+            notices=self.told.texts if self.told.notices else (),
+            fold=self.told.fold,
             given_up=self.given_up,
             offer=offer,
             add_finish=always and offer is not Offer.ONLY_FINISH,
@@ -405,11 +432,14 @@ class Steering:
         self._discarded, self.given_up = None, self.given_up - {Fallback.EVERYTHING}  # or no notice could tell of it
         self.refusals += 1
         self.added.append(self.evidence.add_refusal(answer))
-        if self.refusals >= MAX_REFUSALS:
-            facts = {"cause": objection.finding, "times": MAX_REFUSALS}
+        was_folded_first = bool(
+            self.told.fold and self.rescue and self.rescue.is_active
+        )  # that takes no try from a rescue
+        if self.refusals >= MAX_REFUSALS + was_folded_first:
+            facts = {"cause": objection.finding, "times": self.refusals}
             finding = Finding("{cause} The model asked for the same again {times} times.", facts)
             self._climb([Verdict(objection.reason, State.FINISHING, finding)])
-            self.notices.append(notices.closing(self.run_state.finding))
+            self.told.add(notices.closing(self.run_state.finding))
 
     def _close(self, answer: Answer, last_word: bool) -> Synthesize | Release:
         """Use the model's closing answer, if that is what it gave."""

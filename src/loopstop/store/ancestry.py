@@ -53,5 +53,5 @@ async def notices(store: Store, turns: Sequence[int]) -> dict[int, tuple[str, ..
     for start in range(0, len(turns), MAX_AT_ONCE):
         some = turns[start : start + MAX_AT_ONCE]
         for turn, written in await store.read(f"SELECT id, notices FROM turns WHERE id {among(some)}", *some):
-            found[turn] = tuple(notice.text for notice in decode_notices(written or "[]"))
+            found[turn] = tuple(notice.text for notice in decode_notices(written or "[]") if not notice.is_replaced)
     return found

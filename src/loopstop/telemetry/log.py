@@ -80,6 +80,7 @@ def log_decision(record: Record) -> None:
         "step": record.step,
         "loop_count": record.loop_count,
         "refusals": record.refusals,
+        **({"folded_steps": record.folded_steps} if record.folded_steps else {}),
         "opinion": str(record.opinion),
         "confirmed_by": str(record.confirmed_by),
         **({"declaration": " ".join(record.declarations)} if record.declarations else {}),

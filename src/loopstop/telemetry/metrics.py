@@ -70,6 +70,7 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens charged, input and output.")
         self._dollars = counter("dollars", "Dollars charged.")
         self._notional = counter("notional_dollars", "What the tokens of subscriptions would have cost.")
+        self._folds = counter("folds", "Requests that were sent again without their repeated steps.")
         self._rescues = counter("rescues", "Rescues begun, or under observe those that would be.", "enforced")
         self._rescue_ends = counter("rescue_ends", "Why rescues ended, or were not begun.", "cause")
         self._rescue_dollars = counter("rescue_dollars", "What the answers of stronger models cost.")
@@ -123,6 +124,8 @@ class Metrics:
             self._declarations.labels(declaration).inc()
         if checkpoint := record.checkpoint:
             self._checkpoints.labels(checkpoint.reason, _flag(checkpoint.is_passed)).inc()
+        if record.folded_steps and record.enforced:
+            self._folds.inc()
         if record.failure:
             self._failures.labels(record.failure).inc()
         if rescue := record.rescue:

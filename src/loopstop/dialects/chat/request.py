@@ -132,7 +132,7 @@ class ChatRequest(AmendableRequest):
             history = [without_reasoning(raw) if at in amendments.foreign else raw for at, raw in enumerate(history)]
         if not amendments.notices and history == self._history:
             return {}
-        return {"messages": with_notices(history, self._by_message(amendments), quirks.notice_style)}
+        return {"messages": with_notices(*self._arranged(history, amendments), quirks.notice_style)}
 
     def _scrubbed(self, index: int) -> Raw:
         raw = self._history[index]

@@ -8,7 +8,19 @@ from msgspec.json import Decoder
 
 from loopstop.dialects import codec
 from loopstop.dialects.base import Detour
-from loopstop.dialects.codec import ABSENT, Json, arguments_of, elements_of, fields_of, mapping, mappings, string
+from loopstop.dialects.codec import (
+    ABSENT,
+    Json,
+    arguments_of,
+    elements_of,
+    encode,
+    fields_of,
+    mapping,
+    mappings,
+    object_of,
+    string,
+    value_of,
+)
 from loopstop.dialects.content import Inserted, retold, said_in, text_of, text_part, with_texts
 from loopstop.dialects.ids import ENDED, LOST, TRACE, has_ending, is_made_up
 from loopstop.dialects.stored import summary_handle
@@ -136,6 +148,17 @@ def with_notices(history: Sequence[Raw], notices: Mapping[int, Inserted]) -> lis
             blocks, parts = blocks[:-1], [result]
         entries[index - 1] = before | {"content": [*blocks, *parts]}
     return entries
+
+
+def with_cache_mark(entry: Raw | Json, left_out: Sequence[Raw]) -> Raw | Json:
+    """The new last message takes over the latest `cache_control` of those after it, or no cache would be read."""
+    blocks = (block for raw in reversed(left_out) for block in mappings(object_of(raw).get("content")))
+    if not (mark := next(filter(None, (block.get("cache_control") for block in blocks)), None)):
+        return entry
+    fields = fields_of(encode(entry))
+    content = fields.get("content", ABSENT)
+    *earlier, last = elements_of(content) or [Raw(encode(text_part(string(value_of(content)))))]
+    return fields | {"content": [*earlier, fields_of(last) | {"cache_control": mark}]}
 
 
 def detour_of(previous: str, missed: Sequence[Raw], answer: Answer) -> Detour:

@@ -27,6 +27,7 @@ from loopstop.dialects.messages.history import (
     is_programmatic,
     message_of,
     scrubbed,
+    with_cache_mark,
     with_notices,
     without_reasoning,
 )
@@ -129,11 +130,16 @@ class MessagesRequest(AmendableRequest):
             history = [scrubbed(raw) for raw in history]
         if amendments.foreign:
             history = [without_reasoning(raw) if at in amendments.foreign else raw for at, raw in enumerate(history)]
-        by_index = self._by_message(amendments)
+        history, by_index = self._arranged(history, amendments)
         if self.previous and (route := route_of(amendments.detour)):
             thread = self._envelope.thread | {"previous_message_id": route.previous}
             return {"thread": thread, "messages": [*route.missed, *with_notices(history, by_index)]}
-        return {"messages": with_notices(history, by_index)} if by_index or history != self._history else {}
+        if not by_index and history == self._history:
+            return {}
+        messages = with_notices(history, by_index)
+        if amendments.folds and (fold := amendments.folds[-1]).stop == len(self):
+            messages[-1] = with_cache_mark(messages[-1], self._history[fold.start :])
+        return {"messages": messages}
 
     def _place_for(self, index: int) -> int | None:
         """The end of the user's turn that takes a notice meant for `index`. None while no turn can take text."""

@@ -144,6 +144,13 @@ def _without_id(item: Json) -> Json:
     return {name: value for name, value in item.items() if name != "id"} if "call_id" in item else item
 
 
+def for_other_calls(item: Raw | Json, call_ids: Mapping[str, str]) -> Raw | Json:
+    """A result as that of an earlier, equal call. Any other item stays as it is."""
+    fields = fields_of(encode(item))
+    call_id = call_ids.get(string(value_of(fields.get("call_id", ABSENT))))
+    return {name: value for name, value in fields.items() if name != "id"} | {"call_id": call_id} if call_id else item
+
+
 def as_text(result: Json) -> Json:
     """A result whose call the provider does not know."""
     return user_item(result_of(result).text or "(no output)")

@@ -32,6 +32,7 @@ from loopstop.dialects.responses.history import (
     Head,
     as_text,
     detour_of,
+    for_other_calls,
     grouped,
     scrubbed,
     with_notices,
@@ -185,7 +186,10 @@ class ResponsesRequest(AmendableRequest):
         is_amended = amendments.notices or amendments.scrub or amendments.aside or amendments.foreign
         if not (route.missed or is_amended or self._has_made_up_ids):
             return changes
-        items = [*route.missed, *with_notices(self._sendable(amendments), self._by_message(amendments))]
+        items = [*route.missed, *with_notices(*self._arranged(self._sendable(amendments), amendments))]
+        if amendments.rewind and not (changes or route.missed or is_made_up(amendments.rewind[0])):
+            previous, call_ids = amendments.rewind
+            return {"previous_response_id": previous, "input": [for_other_calls(item, call_ids) for item in items]}
         return changes if items == self._history else changes | {"input": items}
 
 

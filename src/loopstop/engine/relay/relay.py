@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
@@ -44,7 +45,7 @@ from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.lineage.linking import Linked
 from loopstop.guard.lineage.matching import Matcher, session_id
 from loopstop.guard.lineage.position import IncomingRequest
-from loopstop.guard.lineage.stored import UNKNOWN_INDEX
+from loopstop.guard.lineage.stored import UNKNOWN_INDEX, NoticePosition, outside_folds
 from loopstop.guard.outcome import Changes, Delivery
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.steering import RequestTraits
@@ -69,6 +70,7 @@ async def begin(context: Context, request: Request) -> Turn:
             has_tools=request.has_tools,
             streamed=request.stream,
             can_trim=request.can_trim_tools,
+            can_fold=not request.stored and request.is_as_written,
             has_terminal=policy.contract == "always" and bool(frameworks.terminal_tool(request, policy)),
             given_up=relay.known_fallbacks,
             holds_tools=request.holds_tools,
@@ -165,15 +167,11 @@ class Relay:
         is_spare = bool(previous and previous.link.state.by_rescue)
         add_tool = FINISH if changes.has_finish and request.has_tools else None
         self._usual = Amendments(add_tool=add_tool, scrub=changes.scrub, detour=b"" if is_spare else self._detour)
-        if positions := changes.notice_positions:
+        self._cached_notices, positions = cached.notices, changes.notice_positions
+        if positions:
+            self._usual = self._with_notices(self._usual, positions)
             if is_spare or any(at.by_rescue for at in positions):
                 self.switching.load(positions, self._detour if is_spare else b"")
-            # The provider keeps the notices of a history that it holds, so those are not put back.
-            positions = tuple(at for at in positions if at.index != UNKNOWN_INDEX and not at.by_rescue)
-            notices = tuple((at.index, text) for at in positions for text in cached.notices.get(at.turn, ()))
-            self._usual = replace(
-                self._usual, notices=notices, joined=frozenset(at.index for at in positions if at.joined)
-            )
         self._switch = changes.switch  # for the next round
 
     async def ask(self, ask: Ask) -> Answered | Failed | Interrupted:
@@ -250,6 +248,12 @@ class Relay:
         request, usual, given_up = self._request, self._usual, ask.given_up
         if given_up and Fallback.EVERYTHING in given_up:
             return Amendments(detour=usual.detour)
+        if fold := ask.fold:
+            start = len(request) - fold.messages
+            earlier = [at for at in self.changes.notice_positions if at.index < start]
+            usual = self._with_notices(usual, earlier)
+            folds = (*usual.folds, range(start, len(request))) if fold.messages else ()
+            usual = replace(usual, folds=folds, rewind=(fold.handle, fold.call_ids) if fold.handle else None)
         if ask.notices:
             end = len(request)
             joined = usual.joined | {end} if given_up & {Fallback.NOTICE_PLACE, Fallback.NOTICES} else usual.joined
@@ -263,6 +267,17 @@ class Relay:
             no_tools=ask.offer is Offer.NONE,
             max_output=ask.max_output and max(1, ask.max_output // request.choices),
             ask_usage=request.lacks_usage and not (given_up and Fallback.USAGE_OPTION in given_up),
+        )
+
+    def _with_notices(self, amendments: Amendments, positions: Sequence[NoticePosition]) -> Amendments:
+        """The provider keeps the notices of a history that it holds, so those are not put back."""
+        shown = [at for at in outside_folds(positions) if at.index != UNKNOWN_INDEX and not at.by_rescue]
+        shown = [at for at in shown if at.turn in self._cached_notices]  # no fold goes without its notice
+        return replace(
+            amendments,
+            notices=tuple((at.index, text) for at in shown for text in self._cached_notices[at.turn]),
+            joined=frozenset(at.index for at in shown if at.joined),
+            folds=tuple(range(at.index - at.folded.messages, at.index) for at in shown if at.folded),
         )
 
     def _body(self, amendments: Amendments) -> bytes:

@@ -89,3 +89,4 @@ class Step(Struct, frozen=True):
     sent_back: bool = False  # the answer was meant to be the agent's last, and the reply has it go on
     lost_calls: bool = False  # of a dropped answer, the client did send the text back
     is_feedback: bool = False  # the reply has a framework's feedback in it
+    handle: str = ""  # the provider's id for the answer, where the provider holds the history

@@ -11,12 +11,23 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from loopstop.guard.folding import Fold
 from loopstop.guard.history.actions import has_action
 from loopstop.guard.history.conversation import opening_of
 from loopstop.guard.history.fingerprints import digest, fingerprint
 from loopstop.guard.history.sentences import ends_of
 from loopstop.guard.history.steps import Answer, Message, Role
-from loopstop.guard.lineage.stored import UNCLAIMED, UNKNOWN_INDEX, Bridge, Link, Links, Match, NoticePosition
+from loopstop.guard.lineage.stored import (
+    UNCLAIMED,
+    UNKNOWN_INDEX,
+    Bridge,
+    Folded,
+    Link,
+    Links,
+    Match,
+    NoticePosition,
+    outside_folds,
+)
 
 LONG_TEXT = 200  # bytes; a text this long is no stock phrase
 MAX_ANSWERS = 6  # how far back a history is searched; the later ones may be the client's own
@@ -111,7 +122,7 @@ class Matcher:
         if not positions or (at is None and match.bridge is Bridge.RESENT):
             return positions
         if self.history.previous:
-            return tuple(replace(placement, index=UNKNOWN_INDEX) for placement in positions)
+            return tuple(replace(placement, index=UNKNOWN_INDEX, folded=None) for placement in outside_folds(positions))
         if at is None:
             return ()
         if any(placement.index == UNKNOWN_INDEX for placement in positions):
@@ -129,9 +140,17 @@ class Matcher:
                     or at == link.position
                     or digest_of_answer(self.key, answer) == placement.answer_digest
                 ):
-                    moved.append(replace(placement, index=index))
+                    is_whole = not placement.folded or placement.folded == self.folded(index, placement.folded)
+                    moved += [replace(placement, index=index)] if is_whole else []
                     break
         return tuple(sorted(moved, key=lambda placement: placement.index))
+
+    def folded(self, end: int, fold: Fold | Folded) -> Folded | None:
+        """The fold as it would be before the message at `end`. None if the history does not reach back so far."""
+        if fold.reach > end:
+            return None
+        answers = (self.message(end - fold.reach), self.message(end - fold.messages))
+        return Folded(fold.messages, fold.reach, digest(*(str(digest_of_answer(self.key, each)) for each in answers)))
 
     def _found_by_answer(self, positions: Sequence[NoticePosition], last: int) -> tuple[NoticePosition, ...]:
         """For a history that the provider held until now."""

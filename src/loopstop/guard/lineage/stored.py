@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
+from math import inf
 from typing import Protocol
 
 from msgspec import Struct
@@ -39,6 +40,14 @@ class StoredRun(Struct, frozen=True):
     passed: Passed = {}  # its own checkpoints, while it is in no tree
 
 
+class Folded(Struct, frozen=True, array_like=True):
+    """The messages before a notice that are left out. See `Fold`."""
+
+    messages: int
+    reach: int
+    digest: int  # of the answers that stand so far back, by which the range is recognised in a changed history
+
+
 class NoticePosition(Struct, frozen=True, array_like=True):
     """Where the notices of one turn stand in the conversation."""
 
@@ -47,9 +56,20 @@ class NoticePosition(Struct, frozen=True, array_like=True):
     answer_digest: int
     joined: bool = False  # see `Fallback.NOTICE_PLACE`
     by_rescue: bool = False  # it stands for no notices, but marks the answer as the stronger model's
+    folded: Folded | None = None
 
 
 UNKNOWN_INDEX = -1  # of notices in a history that the provider holds
+
+
+def outside_folds(positions: Sequence[NoticePosition]) -> list[NoticePosition]:
+    """Those that the provider gets. The others are kept, since a later fold may begin after them."""
+    shown, limit = [], inf
+    for position in reversed(positions):
+        if position.index < limit:
+            shown.append(position)
+            limit = position.index - position.folded.messages if position.folded else limit
+    return shown[::-1]
 
 
 class Stripped(IntEnum):

@@ -36,6 +36,7 @@ _IF_NOT = {
     State.WARNED: "If not, do something different now or finish, or the run will be ended.",
 }
 _STILL_LITTLE = "The last step brought little that is new."
+_NOTHING_NEW = "Repeating this brought nothing new."
 _RETHINK = (
     "Do not repeat those steps. Work out why they led nowhere, and take another way. "
     "If there is none, finish and say what is in the way."
@@ -49,6 +50,8 @@ _CLOSING = (
 class Notice(Struct, frozen=True, omit_defaults=True):
     text: str
     refusal: bool = False  # it tells why an answer was discarded
+    folded_steps: int = 0  # it tells of a fold, which left out so many of the latest steps
+    is_replaced: bool = False  # a later request of the same turn went without it, so it is never put back
 
 
 def contract() -> Notice:
@@ -73,6 +76,17 @@ def refusal(tools: Sequence[str], verdicts: Sequence[Verdict], *, with_offer: bo
     discarded = f"Your last answer was discarded, and its call to {', '.join(dict.fromkeys(tools))} was not made."
     advice = [_OFFER, _IF_NOT[State.WARNED]] if with_offer else [_ADVICE[State.WARNED]]
     return Notice(_joined(discarded, *(verdict.finding for verdict in verdicts), *advice), refusal=True)
+
+
+def fold(steps: int, counts: Sequence[tuple[str, int]], *, with_offer: bool, is_refusal: bool) -> Notice:
+    """See `Fold`. It is short, since a long notice makes a model give up."""
+    (tools, times), *others = counts
+    count = f"This call to {tools} was made {times} times in all." if tools else f"This was done {times} times in all."
+    if others:
+        each = ", ".join(f"{tools or 'an action'} {times} times" for tools, times in counts)
+        count = f"These steps were repeated. In all, they were made this often: {each}."
+    advice = [_OFFER, _IF_NOT[State.ADVISED]] if with_offer else [_ADVICE[State.ADVISED]]
+    return Notice(_joined(count, _NOTHING_NEW, *advice), refusal=is_refusal, folded_steps=steps)
 
 
 def makes_offer(notice: str) -> bool:

@@ -82,6 +82,7 @@ class Decision(Struct, kw_only=True):
     finding: str
     notices: list[str]  # word for word as the model got them
     refusal_notices: list[int]  # which of them, counted from 0, tell why an answer was refused
+    folds: dict[int, int]  # for each of them that tells of a fold: how many of the latest steps were left out
     refusals: int
     refused_tools: list[str]
     opinion: Opinion  # what came of a suspicion
@@ -207,6 +208,7 @@ def _decision_of(turn: Row, rescues: Mapping[int, RescueTurn]) -> Decision:
         finding=finding,
         notices=[notice.text for notice in told],
         refusal_notices=[at for at, notice in enumerate(told) if notice.refusal],
+        folds={at: notice.folded_steps for at, notice in enumerate(told) if notice.folded_steps},
         refusals=refusals,
         refused_tools=list(dict.fromkeys(call.tool for assessment in refused for call in assessment.calls)),
         opinion=next((each.opinion for each in opinions if not each.declaration), Opinion.NONE),

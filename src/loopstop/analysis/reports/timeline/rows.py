@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loopstop.analysis.reports.rescues import OBSTACLES, RescueTurn
 from loopstop.analysis.reports.sentences import RESCUE_ENDS
@@ -112,6 +113,12 @@ def _rescue_end(rescue: RescueTurn, *, enforced: bool) -> str:
     return f"Rescue ended: {rescue.model} made no progress"
 
 
+def _fold_heading(heading: str, steps: int, decision: Decision) -> str:
+    first, last = max(decision.after_step - steps + 1, 1), decision.after_step
+    which = f"step {last}" if first == last else f"steps {first} to {last}"
+    return f"{heading}, and {which} folded: left out for the model, as repeats"
+
+
 def _checkpoint_heading(checkpoint: ReachedCheckpoint) -> str:
     outcome = f"Checkpoint at {checkpoint.reached} {'passed' if checkpoint.passed else 'failed'}"
     if checkpoint.opinion in (Opinion.STUCK, Opinion.WORKING):
@@ -130,6 +137,9 @@ def _events_of(decision: Decision) -> list[TimelineEvent]:
     ends = decision.action in ENDINGS
     closing = notices.pop() if ends and notices and len(notices) - 1 not in refusals else ""
     events = [event(Action.REFUSAL if at in refusals else Action.NOTICE, text) for at, text in enumerate(notices)]
+    for at, steps in decision.folds.items():
+        if at < len(events):
+            events[at] = replace(events[at], heading=_fold_heading(events[at].heading, steps, decision))
     if decision.opinion:
         at = min(refusals, default=len(events)) if decision.opinion is not Opinion.NOT_NEEDED else 0
         is_preview = decision.opinion is Opinion.NOT_ASKED and not decision.enforced
