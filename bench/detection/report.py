@@ -37,6 +37,7 @@ def main() -> None:
     print(row(f"mean, with {len(unanswered)} questions unanswered", Scorer(runs).of_replays(replays)))
     print(row("no opinions", always(Opinion.FAILED)))
     print(row("every opinion STUCK", always(Opinion.STUCK)))
+    print(row("a subscription, whose model never declares", always(Opinion.NOT_ASKED, Policy().for_subscription())))
     for signal in ABLATED:
         print(row(f"the same, without `{signal}`", always(Opinion.STUCK, Policy(signals_off=frozenset({signal})))))
     if options.questions:

@@ -55,7 +55,9 @@ def test_under_observe_a_request_goes_up_once_as_it_came_and_its_answer_is_relea
     replies += [Failed(400), Failed(500)]
     for _ in range(300):
         traits = {name: chance.random() < 0.3 for name in ("streamed", "can_trim", "kept")}
-        guard = guard_of([REFUND] * chance.randrange(8), policy, replace(SESSION, held=chance.random() < 0.1), **traits)
+        guard = guard_of(
+            [REFUND] * chance.randrange(8), policy, replace(SESSION, is_stopped=chance.random() < 0.1), **traits
+        )
         limits = Limits(tokens=chance.choice([50, 9000, 10**6]), tool_calls=chance.choice([0, 3]))
         allowance = allow([Account(Scope.RUN, limits, Spend())], guard.estimate)
         *earlier, ending = commands_of(guard, lambda: chance.choice(replies), allowance)
@@ -72,7 +74,7 @@ def test_a_signal_that_raises_costs_only_that_signal(monkeypatch, method):
     assert isinstance(commands_of(looping, stubbornly)[-1], Synthesize)
     assert looping.steering.run_state.reason is Reason.LOOP
 
-    held = guard_of([REFUND], session=replace(SESSION, held=True))
+    held = guard_of([REFUND], session=replace(SESSION, is_stopped=True))
     assert "operator" in commands_of(held, stubbornly)[-1].mark
 
     healthy = guard_of([REFUND])
@@ -82,5 +84,5 @@ def test_a_signal_that_raises_costs_only_that_signal(monkeypatch, method):
 
 def test_an_operators_stop_holds_even_if_the_step_cannot_be_assessed(monkeypatch):
     monkeypatch.setattr("loopstop.guard.evidence.assess_step", lambda *_: 1 / 0)
-    [ending] = commands_of(guard_of([REFUND], session=replace(SESSION, held=True)), stubbornly)
+    [ending] = commands_of(guard_of([REFUND], session=replace(SESSION, is_stopped=True)), stubbornly)
     assert "operator" in ending.message

@@ -21,7 +21,7 @@ from loopstop.guard.tools.breaker import Breaker
 from loopstop.store import ancestry
 from loopstop.store.base import StoreError
 
-SNAPSHOT_AFTER = 16  # turns folded in one go; folding so many takes about as long as restoring a snapshot
+SNAPSHOT_AFTER = 16  # turns read in one go; adding so many takes about as long as restoring a snapshot
 EVIDENCE_SHARE = 0.75  # of the capacity. It is kept apart, so that it cannot push out the text that the store lacks.
 MAX_BRIEFS = 2048
 
@@ -62,7 +62,7 @@ class CachedLineage(Struct):
             turns += () if is_current else await ancestry.read(ledger.store, link.turn, known if evidence else 0)
         if not turns:
             return
-        evidence = _folded(turns, evidence if turns[0].parent == known else None)
+        evidence = _rebuilt(turns, evidence if turns[0].parent == known else None)
         self.recalled = replace(self.recalled, evidence=evidence)
         if len(turns) > SNAPSHOT_AFTER:
             snapshot = evidence.snapshot()
@@ -82,7 +82,7 @@ class CachedLineage(Struct):
             self.notices[link.turn] = outcome.record.notices
 
 
-def _folded(turns: Sequence[ancestry.Ancestor], earlier: Evidence | None) -> Evidence:
+def _rebuilt(turns: Sequence[ancestry.Ancestor], earlier: Evidence | None) -> Evidence:
     """`earlier` is the evidence before the first of these turns."""
     start = max((at for at, turn in enumerate(turns) if turn.state.fresh), default=None)
     evidence = earlier if earlier and start is None else Evidence()

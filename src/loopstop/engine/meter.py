@@ -29,7 +29,7 @@ class Meter:
         return bool(self.trial) or (is_gateway and (self.rate is None or self.rate.estimated))
 
     def rate_of(self, model: str, service: Service = UNSPECIFIED, at: Target | None = None) -> Rate | None:
-        """A dollar budget that somebody has set is not held to a price that is guessed from the model's name."""
+        """A dollar budget that somebody has set never relies on a price that is guessed from the model's name."""
         at = at or self._target
         rate = prices.rate_of(self._config, at, model, service) or self._unlisted.learned_rate(at, model)
         return rate if rate or self.needs_price else self._unlisted.family_rate(at, model, service)

@@ -26,7 +26,7 @@ def declares(text: str) -> bool:
 
 
 class Offers(Struct):
-    """The offers of one lineage, as a fold over its assessments."""
+    """The offers of one lineage, built from its assessments."""
 
     lacks_opinion: bool = False  # the latest one that was sought did not come
     has_missed: bool = False  # the latest step is a miss, which has not been counted yet

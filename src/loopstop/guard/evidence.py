@@ -1,6 +1,6 @@
 """The evidence of one lineage: what it has seen, and the state of each signal.
 
-It is a fold over the assessments. A new `Evidence` to which the stored ones are added gives the same verdicts, and so
+It is built from the assessments alone. A new `Evidence` to which the stored ones are added gives the same verdicts, and so
 does one that is restored from a snapshot.
 """
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 LATEST = 12  # steps that an opinion is shown
 TASK_KEPT = 1_500  # characters
 
-# What the fold holds in memory besides `Seen`, measured with tracemalloc. Only the latest steps are held whole.
+# What the evidence takes in memory besides `Seen`, measured with tracemalloc. Only the latest steps are held whole.
 EMPTY_BYTES, STEP_BYTES = 5_000, 2_000
 
 
@@ -99,7 +99,7 @@ class Evidence:
                     assessment = signal.refine(assessment, vectors)
             except Exception as fault:
                 self.faults.append(fault)
-        self._fold(assessment)
+        self._update(assessment)
         return assessment
 
     def add_refusal(self, answer: Answer) -> StepAssessment:
@@ -127,7 +127,7 @@ class Evidence:
     def add(self, assessment: StepAssessment) -> None:
         if assessment.progress is Progress.TASK:
             self._begin_run(assessment)
-        self._fold(assessment)
+        self._update(assessment)
 
     def forget_text(self, task: str) -> None:
         """Drop all the text that is kept in memory, and take this for the task."""
@@ -177,7 +177,7 @@ class Evidence:
         self.steps, self.judgments = 0, ""
         self._signals |= {name: kind() for name, kind in SIGNALS.items() if task.after_stop or not kind.spans_runs}
 
-    def _fold(self, assessment: StepAssessment) -> None:
+    def _update(self, assessment: StepAssessment) -> None:
         is_task = assessment.progress is Progress.TASK
         if is_task or assessment.is_step:
             self._seen.add(assessment)

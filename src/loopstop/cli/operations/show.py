@@ -154,6 +154,6 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
 
 def _goes_on_with_a_message(run: Run, session: Session | None) -> bool:
     """No command to resume is named here, since the stopped agent may be the one that reads it."""
-    is_held = session is not None and (session.held or session.stops >= MAX_STOPS)
+    is_barred = session is not None and (session.held or session.stops >= MAX_STOPS)
     has_gone_on = run.followed_by or run.resumed_at or run.steps != run.stopped_step
-    return run.enforced and run.stop_scope in (None, Scope.RUN) and not (is_held or has_gone_on)
+    return run.enforced and run.stop_scope in (None, Scope.RUN) and not (is_barred or has_gone_on)

@@ -74,8 +74,8 @@ class ChatWriter(Struct, frozen=True):
             chunks.append(head | {"choices": []})
         chunks[-1] |= _usage(usage)
         before = shown.get(0, ChatSnapshot()).text
-        held = answer_of(before + following(before, written.get(0, ""), ending.text), ending.calls, "")
-        return Rendered(b"".join(map(self.framing.frame, chunks)) + b"data: [DONE]\n\n", held)
+        whole = answer_of(before + following(before, written.get(0, ""), ending.text), ending.calls, "")
+        return Rendered(b"".join(map(self.framing.frame, chunks)) + b"data: [DONE]\n\n", whole)
 
     def _sendable(self, answer: Answer) -> Answer:
         answer = with_ids(answer, "call")

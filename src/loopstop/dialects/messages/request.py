@@ -80,9 +80,9 @@ class MessagesRequest(AmendableRequest):
 
     def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
         # A thread can be continued only from the answer that the provider holds.
-        held = replaced.handles[0] if replaced and replaced.handles and self.stored else ""
+        stored_id = replaced.handles[0] if replaced and replaced.handles and self.stored else ""
         writer = replaced.writer() if isinstance(replaced, MessagesReader) else self._writer()
-        return writer.whole(answer, usage, held)
+        return writer.whole(answer, usage, stored_id)
 
     def account(self) -> str:
         """Claude Code's `user_id` is a JSON object."""

@@ -51,8 +51,8 @@ class MessagesWriter(Struct, frozen=True):
         events += _blocks(shown, text, ending.calls)
         totals = {"output_tokens": never_zero(usage)[1]}
         events += [{"type": "message_delta", "delta": self._stop(ending), "usage": totals}, {"type": "message_stop"}]
-        held = Answer(shown.text + text, ending.calls)
-        return Rendered(b"".join(map(self.framing.frame, events)), held, self.handles(message["id"]))
+        whole = Answer(shown.text + text, ending.calls)
+        return Rendered(b"".join(map(self.framing.frame, events)), whole, self.handles(message["id"]))
 
     def handles(self, id_: str) -> tuple[str, ...]:
         return (id_,) if self.threaded and id_ else ()

@@ -104,7 +104,7 @@ def locate(
     said = "" if bridge or (items and isinstance(items[0], Task)) else persons_words(messages)
     is_branch = not request.is_side and _is_branch(request, previous, said)
     side = request.is_side or is_branch or (before.had_tools and not request.traits.has_tools)
-    verdict = OPERATORS_STOP if session.held else None
+    verdict = OPERATORS_STOP if session.is_stopped else None
     is_chat = bool(said) and not uses_tools and not has_action(messages[0].text)
     position = RunPosition(
         session, StoredRun(new_run), items, uses_tools, said, side, is_branch, not side, verdict, is_chat=is_chat

@@ -21,7 +21,7 @@ class StoredSession(Struct, frozen=True):
     name: str
     last_at: float = 0.0
     stops: int = 0  # in a row
-    held: bool = False  # an operator stopped it
+    is_stopped: bool = False  # by an operator
     resumed_at: float = 0.0
     has_breakers: bool = False  # it or its key
     spend: Spend = Spend()

@@ -179,15 +179,15 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
     asked, cause, crowded, negligible, needs_cache = State.HEALTHY, None, False, True, False
     output = tool_calls = seconds = Cap()
     for account in accounts:
-        scope, limits, spent, held = account.scope, account.limits, account.spent, account.reserved
+        scope, limits, spent, others = account.scope, account.limits, account.spent, account.reserved
         spent = spent + estimate.credit if scope is Scope.RUN and estimate.credit else spent
         most_calls = limits.tool_calls if estimate.has_tools else None
-        # The limit, what is spent and what others hold; then what it takes to start, to go on, and to reserve.
+        # The limit, what is spent and what others have reserved; then what it takes to start, to go on, and to reserve.
         for reason, limit, used, taken, start, go_on, wanted in (
-            (Reason.ROUNDS, limits.rounds, spent.rounds, held.rounds, 1, more.rounds, 1),
+            (Reason.ROUNDS, limits.rounds, spent.rounds, others.rounds, 1, more.rounds, 1),
             (Reason.TOOL_CALLS, most_calls, spent.tool_calls, 0, -inf, more.tool_calls, 0),
-            (Reason.TOKENS, limits.tokens, spent.tokens, held.tokens, estimate.prompt or 1, more.tokens, share.tokens),
-            (Reason.DOLLARS, limits.money, spent.money, held.money, prompt_money or 1, more.money, share.money),
+            (Reason.TOKENS, limits.tokens, spent.tokens, others.tokens, estimate.prompt or 1, more.tokens, share.tokens),
+            (Reason.DOLLARS, limits.money, spent.money, others.money, prompt_money or 1, more.money, share.money),
             (Reason.TIME, limits.seconds, spent.seconds, 0, 1e-3, more.seconds, 0),
         ):  # fmt: skip
             if limit is None:

@@ -9,7 +9,7 @@ _WINDOW = """name TEXT NOT NULL,
 STATEMENTS = (
     # The requests outside runs that have been charged; see `accounts.is_first_charge`.
     "CREATE TABLE charges (turn {id})",
-    # Only a cache, of what the turns up to this one fold to; see ancestry.py.
+    # Only a cache, of the evidence up to this turn; see ancestry.py.
     """CREATE TABLE snapshots (
     lineage {id},
     turn BIGINT NOT NULL,
