@@ -11,7 +11,7 @@ import pytest
 from loopstop.config import Options
 from tests.provider import DIALECTS, Agent, Provider
 
-pytest_plugins = ["tests.configs", "tests.processes", "tests.stores"]
+pytest_plugins = ["tests.configs", "tests.logs", "tests.processes", "tests.stores"]
 
 # Under nohup or in a background job these are ignored, and so would be by the commands that the tests send them to.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

@@ -85,6 +85,26 @@ async def test_a_rescue_model_without_a_price_is_reported(check, model, warns):
     assert any(row[:2] == ("warning", "policy.rescue") and model in row[2] for row in findings(result)) is warns
 
 
+@pytest.mark.parametrize(
+    ("upstream", "model", "warning"),
+    [
+        ("openai", '"gpt-5.5"', None),
+        ("openai", '{ "claude-*" = "claude-fable-5-2", "gpt-*" = "gpt-6-sol" }', None),
+        ("anthropic", '{ "claude-haiku-*" = "gpt-5.5" }', "at api.anthropic.com, which does not serve it"),
+        ("openai", '{ "gpt-4*" = "claude-opus-5-5" }', "at api.openai.com, which does not serve it"),
+        ("https://api.deepseek.com/v1", '{ "deepseek-*" = "gpt-5.5" }', "at api.deepseek.com"),
+        ("https://openrouter.ai/api/v1", '{ "deepseek/*" = "openai/gpt-6-astra" }', None),
+        ("openai", '"gpt-6-astra"', "on Chat Completions"),
+        ("openai", '{ "gpt-4o" = "gpt-5.5-pro" }', 'runs of "gpt-4o" on Chat Completions'),
+        ("openai", '{ "gpt-5-codex" = "gpt-5.5-pro" }', None),
+    ],
+)
+async def test_a_pair_of_models_that_cannot_work_is_reported(check, upstream, model, warning):
+    result = await check(f"policy.rescue.model = {model}", "--offline", upstream=upstream)
+    warnings = [text for _, subject, text in findings(result) if subject == "policy.rescue"]
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
 async def test_a_providers_key_that_goes_nowhere_is_reported(check, provider, monkeypatch):
     monkeypatch.setenv("TEAM_KEY", "sk-proj-unused")
     text = 'upstreams.openai.key_env = "TEAM_KEY"'

@@ -2,7 +2,7 @@
 
 Each has a package that defines its `Dialect`, with its `request` (reading and amending), `history`, `reader` and
 `writer`. The modules beside them hold what the dialects share, and `metered` reads the other paths that report usage.
-Nothing here does I/O.
+`adapting` fits a request to another model. Nothing here does I/O.
 """
 
 from functools import lru_cache

@@ -9,9 +9,12 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from loopstop.dialects import codec
-from loopstop.dialects.base import Amendments, Choice, Request, Tool
+from loopstop.dialects.adapting.draft import Draft
+from loopstop.dialects.adapting.table import adapt, output_limit_of
+from loopstop.dialects.base import Adaptation, Amendments, Choice, Request, Tool
 from loopstop.dialects.codec import ABSENT, Json, elements_of, mapping, object_of, value_of
 from loopstop.dialects.content import Inserted
+from loopstop.dialects.usage import service_in
 from loopstop.guard.history.steps import Role
 
 T = TypeVar("T")
@@ -30,14 +33,25 @@ class AmendableRequest(Request):
     def amend(self, amendments: Amendments, provider: str) -> bytes:
         if self._written is not None:
             return self._written.amend(self._as_written(amendments), provider)
+        most = output_limit_of(amendments.model) if amendments.model else None
+        if most and (amendments.max_output or self.max_output or 0) > most:
+            amendments = replace(amendments, max_output=most)
         changes = self._changes(amendments, provider) | self._tool_changes(amendments)
         if amendments.untuned:
             changes |= _untuned(codec.fields_of(self._readable))
         if amendments.model:
-            changes["model"] = amendments.model
+            changes = self._adapted(changes, amendments.model).changes | {"model": amendments.model}
         if amendments.aside:
             changes |= self._aside_changes()
         return self._rewritten(changes) if changes else self.body
+
+    def adaptation(self, model: str) -> Adaptation:
+        draft = self._adapted({}, model)
+        is_renumbered = self._written is not None and draft.first_changed is not None
+        return Adaptation(service_in(draft.get), 0 if is_renumbered else draft.first_changed, draft.demands, draft.stop)
+
+    def _adapted(self, changes: Json, model: str) -> Draft:
+        return adapt(Draft(codec.fields_of(self._readable), changes), self.dialect.name, model)
 
     @abstractmethod
     def _changes(self, amendments: Amendments, provider: str) -> Json:

@@ -77,6 +77,22 @@ class Amendments(Struct, frozen=True, kw_only=True):
     foreign: frozenset[int] = frozenset()  # the answers whose signed or encrypted reasoning is left out
 
 
+class Adaptation(Struct, frozen=True):
+    """What follows from adapting a request to another model."""
+
+    service: Service
+    first_changed: int | None  # from this message on, signed thinking holds for only one of the two models
+    # What the client asked for, and the provider no longer sees to:
+    demands: Sequence[Callable[[Answer], bool]]
+    stop: Sequence[str]
+
+    def fitted(self, answer: Answer) -> Answer | None:
+        """The answer in the form that the client asked for, if it can be given that."""
+        if ends := [answer.text.index(each) for each in self.stop if each in answer.text]:
+            answer = Answer(answer.text[: min(ends)], reasoning=answer.reasoning)
+        return answer if all(demand(answer) for demand in self.demands) else None
+
+
 class Detour(Struct, frozen=True):
     """How to go on from an answer that the provider does not hold, where it holds the history.
 
@@ -217,6 +233,10 @@ class Request(ABC):
     @abstractmethod
     def amend(self, amendments: Amendments, provider: str) -> bytes:
         """The body to send; `body` itself if nothing changes. `provider` is the upstream's host and port."""
+
+    @abstractmethod
+    def adaptation(self, model: str) -> Adaptation:
+        """For when it is amended to go to this model."""
 
     @abstractmethod
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:

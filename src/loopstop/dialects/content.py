@@ -10,6 +10,8 @@ from xxhash import xxh3_64_hexdigest
 from loopstop.dialects.codec import Json, elements_of, encode, mappings, string, value_of
 from loopstop.guard.history.steps import Call
 
+# DeepSeek wants `reasoning_content` on every answer in the history, and some of its models refuse an empty one.
+NO_REASONING = "(no reasoning)"
 # What an inline image or file is taken to cost, in bytes of text: about a thousand tokens.
 PAGE = 4096
 

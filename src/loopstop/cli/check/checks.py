@@ -16,9 +16,11 @@ from loopstop.config.providers import ANTHROPIC
 from loopstop.config.spelling import policy_as_toml
 from loopstop.config.tables import SettingPath, dotted
 from loopstop.config.values import suggestion
+from loopstop.dialects.adapting.availability import may_serve, needs_responses
 from loopstop.embeddings.embedder import Embedder
 from loopstop.engine.billing.prices import is_provider, published_rate, rate_of, target_of
 from loopstop.engine.errors import DeniedError
+from loopstop.guard.policy import Policy
 from loopstop.proxy.http.upstream import ERRORS, cause_of
 from loopstop.proxy.routing.credentials import provider_key
 from loopstop.proxy.routing.keys import sha256_of
@@ -82,6 +84,7 @@ def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Ite
             yield _warning(("upstreams", name), f'no prices are known for "{upstream.provider}"')
     yield from _unused_keys(config, issued or [])
     yield from _unpriced_rescues(config)
+    yield from _impossible_rescues(config)
     for model, price in config.prices:
         if price.same_as and published_rate(price.same_as.lower()) is None:
             yield _warning(("prices", model), f'no price is known for "{price.same_as}"')
@@ -97,11 +100,16 @@ def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResul
             yield _warning(("upstreams", name), text)
 
 
-def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
-    reported = set()
+def _policies(config: Config) -> Iterator[tuple[SettingPath, Policy, list[Upstream]]]:
+    """Each policy with its place in the file, and the upstreams to which its requests can go."""
     own = [(("keys", name, "policy"), key.policy, key.upstream) for name, key in config.keys.items()]
     for place, policy, chosen in [(("policy",), config.policy, None), *own]:
-        upstreams = [config.upstreams[chosen]] if chosen else [config.upstream, config.anthropic_upstream]
+        yield place, policy, [config.upstreams[chosen]] if chosen else [config.upstream, config.anthropic_upstream]
+
+
+def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
+    reported = set()
+    for place, policy, upstreams in _policies(config):
         for _, model in policy.rescue.model:
             is_priced = any(rate_of(config, target_of(upstream), model) for upstream in upstreams)
             if not is_priced and (model, policy.needs_price) not in reported:
@@ -109,6 +117,28 @@ def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
                 effect = "no rescue will begin" if policy.needs_price else "its steps count as $0"
                 text = f'no price is known for "{model}", so {effect}; add it under [prices]'
                 yield _warning((*place, "rescue"), text)
+
+
+def _impossible_rescues(config: Config) -> Iterator[CheckResult]:
+    reported = set()
+    for place, policy, upstreams in _policies(config):
+        for own, model in policy.rescue.model:
+            if (text := _why_impossible(own, model, upstreams)) and text not in reported:
+                reported.add(text)
+                yield _warning((*place, "rescue"), text)
+
+
+def _why_impossible(own: str, model: str, upstreams: list[Upstream]) -> str | None:
+    """`own` is the pattern for the run's model."""
+    runs = "runs" if own == "*" else f'runs of "{own}"'
+    used = [upstream for upstream in upstreams if may_serve(upstream.provider, own)]
+    lacking = [upstream for upstream in used if not may_serve(upstream.provider, model)]
+    # Few people use both of the default providers, so one that has the model is enough.
+    if lacking and (lacking == used or not lacking[0].assumed):
+        return f'"{model}" cannot rescue {runs} at {lacking[0].host}, which does not serve it; name one of its models'
+    if needs_responses(model) and not needs_responses(own):
+        return f'"{model}" cannot rescue {runs} on Chat Completions; use the Responses API, or name another model'
+    return None
 
 
 def _warning(setting: SettingPath, text: str) -> CheckResult:

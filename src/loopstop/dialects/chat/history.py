@@ -7,13 +7,10 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects.codec import ABSENT, Json, arguments_of, encode, fields_of, mappings, read, string, value_of
-from loopstop.dialects.content import Inserted, retold, said_in, text_of, with_texts
+from loopstop.dialects.content import NO_REASONING, Inserted, retold, said_in, text_of, with_texts
 from loopstop.dialects.ids import has_ending, is_made_up
 from loopstop.dialects.quirks import NoticeStyle
 from loopstop.guard.history.steps import Answer, Call, Message, Result, Role
-
-# DeepSeek wants `reasoning_content` on every answer in the history, and some of its models refuse an empty one.
-NO_REASONING = "(no reasoning)"
 
 
 class Function(Struct, gc=False):

@@ -23,10 +23,11 @@ from loopstop.dialects.base import (
     schema_of,
     tool_of,
 )
-from loopstop.dialects.chat.history import NO_REASONING, message_of, scrubbed, with_notices, without_reasoning
+from loopstop.dialects.chat.history import message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, object_of
+from loopstop.dialects.content import NO_REASONING
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
 from loopstop.guard.history.steps import Answer

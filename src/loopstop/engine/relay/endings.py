@@ -50,7 +50,9 @@ class Endings(Struct, frozen=True):
             return self._failed(Problem(sent.status, "upstream_error", message, Failure.UPSTREAM_STATUS))
         if reader is None:
             return Delivery(body=sent.rest(), status=sent.status, failure=Failure.UPSTREAM_STATUS)
-        answer = reader.answers()[0]
+        answer = sent.answers()[0]
+        if sent.fitted and answer != reader.answers()[0]:
+            return replace(self._substituted(answer, reader), finished=finished)
         if self.context.sink.stream not in (None, reader):  # part of a refused answer has reached the client
             return self._failed(_BROKE_OFF) if reader.broken else self._substituted(answer, reader)
         # The run's own model may reject a stored response of the stronger one.

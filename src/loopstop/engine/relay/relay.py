@@ -23,6 +23,7 @@ from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context
 from loopstop.engine.relay import asides
 from loopstop.engine.relay.endings import Endings
+from loopstop.engine.relay.rejections import log_rejection
 from loopstop.engine.relay.rounds import Round
 from loopstop.engine.relay.switching import Switching
 from loopstop.engine.turn import Turn
@@ -209,10 +210,14 @@ class Relay:
             return self._failure(ask, amendments, body, sent)
         if self._meter.trial and sent.is_whole:
             self._meter.require_cost()
+        if ask.model and not (sent.was_cut or reader.broken):
+            sent.fitted = self.switching.fitted(ask.model, reader.answers())
+            if sent.fitted is None:
+                return Failed(502)
         self._note_acceptance(ask, amendments)
         if sent.was_cut:
             return Interrupted()
-        answers, policy = reader.answers(), self._context.caller.policy
+        answers, policy = sent.answers(), self._context.caller.policy
         self._is_last_word = not (reader.broken or reader.pending) and frameworks.is_last_word(
             request, policy, answers[0]
         )
@@ -293,6 +298,8 @@ class Relay:
 
     def _failure(self, ask: Ask, amendments: Amendments, body: bytes, sent: Round) -> Failed:
         """Tells the guard what of ours may be the cause."""
+        if body not in self._failed and (ask.model or (sent.status in REJECTED and body is not self._request.body)):
+            log_rejection(self._context, self._request, ask.model, body, sent)
         self._failed[body], error = sent, sent.error or b""
         further = self._switching and self._switching.after_rejection(amendments, self._switch, sent.status, error)
         self._switch = further or self.changes.switch
@@ -307,6 +314,8 @@ class Relay:
     def _note_acceptance(self, ask: Ask, amendments: Amendments) -> None:
         """Later requests must begin as this one did, and need not try what was rejected."""
         has_finish = amendments.add_tool is not None if self._request.has_tools else self.changes.has_finish
+        if ask.model:
+            self._switch = self.switching.after_answer(ask.model, self._switch)
         self.changes = replace(self.changes, has_finish=has_finish, switch=self._switch)
         if not self._rejected or ask.model:
             return

@@ -1,7 +1,7 @@
 """One request to the upstream: sending it, reading and passing on its answer, and what it used."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 
@@ -13,6 +13,7 @@ from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context, Reply, Source
 from loopstop.guard.commands import Ask
+from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage, tokens_in
 
 MAX_HELD = 256 * 2**20  # bytes of one answer
@@ -30,6 +31,7 @@ class Round:
         self.replied_at = 0.0
         self.reader: Reader | None = None  # once an answer has begun
         self.error: bytes | None = None  # the body, where the status is no success
+        self.fitted: Answer | None = None  # a rescue's first answer, in the form that the client asked for
         self.cost: int | None = None  # as the answer's headers report it
         self.was_cut = self.is_whole = self._abandoned = False
         self._context, self._source, self._meter, self._prompt, self._is_aside = (
@@ -52,6 +54,11 @@ class Round:
         if not reader.usage or (not self.is_whole and _output_so_far(reader) > usage.output):
             usage = replace(usage, output=_output_so_far(reader), money=None, estimated=True)
         return replace(usage, money=self.cost) if self.cost and usage.money is None else usage
+
+    def answers(self) -> Sequence[Answer]:
+        """As the client is to get them."""
+        answers = self.reader.answers() if self.reader else ()
+        return (self.fitted, *answers[1:]) if self.fitted else answers
 
     def rest(self) -> bytes:
         """All that has not passed yet."""

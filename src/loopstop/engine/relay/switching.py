@@ -1,25 +1,29 @@
 """Switches a conversation to a rescue's model and back, leaving out what one model cannot read of the other's.
 
-A request first goes as it is, since Anthropic and OpenAI themselves skip reasoning that a model cannot read. Where an
-upstream rejects that, the request goes without the other model's reasoning, and so do all later ones to that model.
+A request first goes with only the changes that `dialects.adapting` knows of, since Anthropic and OpenAI themselves skip
+reasoning that a model cannot read. Where an upstream rejects that, the request goes without the other model's
+reasoning, and so do all later ones to that model.
 """
 
 from collections.abc import Sequence
 from functools import cached_property, partial
 
+import structlog
 from msgspec.structs import replace
 
-from loopstop.dialects.base import Amendments, Request
+from loopstop.dialects.base import Adaptation, Amendments, Request
 from loopstop.dialects.quirks import output_limit_in
 from loopstop.engine.billing.prices import Rate, cache_saving, token_prices
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context
 from loopstop.guard.commands import REJECTED
-from loopstop.guard.history.steps import Role
+from loopstop.guard.history.steps import Answer, Role
 from loopstop.guard.lineage.stored import NoticePosition, Stripped, Switch
 from loopstop.guard.rescue import RescueEnd, RescueModel
 
 MAY_BE_SWITCH = (*REJECTED, 404)  # the last is for reasoning that the provider has not stored
+
+log = structlog.get_logger()
 
 
 class Switching:
@@ -30,6 +34,7 @@ class Switching:
         self._context, self._request, self._meter = context, request, meter
         self._rescued: frozenset[int] = frozenset()  # the answers of the stronger model in the history
         self._way_round = b""  # a detour past those of its answers that the provider holds
+        self._adaptations: dict[str, Adaptation] = {}  # by model
 
     def load(self, positions: Sequence[NoticePosition], way_round: bytes) -> None:
         self._rescued = frozenset(at.index for at in positions if at.by_rescue and at.index >= 0)
@@ -40,7 +45,7 @@ class Switching:
         source, request, policy = self._context.source, self._request, self._context.caller.policy
         if not (name := policy.rescue.model_for(source.target.deployment or request.model)):
             return None
-        rate = self.rate = self._meter.rate_of(name, request.service, source.for_model(name).target)
+        rate = self.rate = self._meter.rate_of(name, self._adaptation(name).service, source.for_model(name).target)
         obstacle = RescueEnd.NONE
         if request.stored or request.background:
             obstacle = RescueEnd.STORED
@@ -52,7 +57,8 @@ class Switching:
         """`amendments.model` says that the request goes to the stronger model."""
         if amendments.model:
             limit = min(filter(None, (amendments.max_output, switch.max_output)), default=None)
-            foreign = self._answers() - self._rescued if switch.plain else frozenset()
+            first = 0 if switch.plain else self._adaptation(amendments.model).first_changed
+            foreign = frozenset() if first is None else self._answers(first) - self._rescued
             return replace(amendments, max_output=limit, untuned=switch.plain, foreign=foreign)
         if switch.stripped and self._is_mixed:
             foreign = self._answers() if switch.stripped is Stripped.ALL else self._rescued
@@ -68,14 +74,33 @@ class Switching:
             return replace(switch, stripped=Stripped(switch.stripped + 1)) if may_help else None
         if switch.max_output is None and (limit := output_limit_in(error, self._request.max_output)):
             return replace(switch, max_output=limit)
-        # Its thinking is then signed with a history that the run's own model does not get.
-        stripped = switch.stripped if self._request.previous else max(switch.stripped, Stripped.RESCUERS)
-        return None if switch.plain else replace(switch, plain=True, stripped=stripped)
+        return None if switch.plain else replace(self._without_rescuers_reasoning(switch), plain=True)
+
+    def after_answer(self, model: str, switch: Switch) -> Switch:
+        """What later requests need, once the stronger model has answered."""
+        return switch if self._adaptation(model).first_changed is None else self._without_rescuers_reasoning(switch)
+
+    def fitted(self, model: str, answers: Sequence[Answer]) -> Answer | None:
+        """The stronger model's first answer, in the form that the client asked for. None if it cannot have that."""
+        fitted = list(map(self._adaptation(model).fitted, answers))
+        if None in fitted or (len(answers) > 1 and fitted != list(answers)):  # only a single choice can be replaced
+            log.warning("rejected", model=model, reason="The answer lacks the form that the client asked for.")
+            return None
+        return fitted[0]
+
+    def _without_rescuers_reasoning(self, switch: Switch) -> Switch:
+        """For when its thinking is signed with a history that the run's own model does not get."""
+        return switch if self._request.previous else replace(switch, stripped=max(switch.stripped, Stripped.RESCUERS))
+
+    def _adaptation(self, model: str) -> Adaptation:
+        if model not in self._adaptations:
+            self._adaptations[model] = self._request.adaptation(model)
+        return self._adaptations[model]
 
     @property
     def _is_mixed(self) -> bool:
         return bool(self._rescued or self._way_round)
 
-    def _answers(self) -> frozenset[int]:
+    def _answers(self, first: int = 0) -> frozenset[int]:
         request = self._request
-        return frozenset(index for index in range(len(request)) if request.message(index).role is Role.ASSISTANT)
+        return frozenset(at for at in range(first, len(request)) if request.message(at).role is Role.ASSISTANT)

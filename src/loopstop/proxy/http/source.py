@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import Upstream
+from loopstop.dialects.adapting.table import adapted_headers
 from loopstop.dialects.base import Dialect
 from loopstop.dialects.usage import ASK_FOR_COST
 from loopstop.engine.billing.prices import Target
@@ -52,7 +53,8 @@ class HttpSource(Struct, frozen=True):
         return reply
 
     def for_model(self, model: str) -> "HttpSource":
-        to, headers = for_model(self.destination, model), _without(self.raw_headers, *_OF_MODEL)
+        to = for_model(self.destination, model)
+        headers = adapted_headers(_without(self.raw_headers, *_OF_MODEL), model)
         return replace(self, destination=to, target=to.target, raw_headers=headers, is_other_model=True)
 
     def beside(self, kind: str, model: str | None) -> "HttpSource | None":
