@@ -30,7 +30,7 @@ from loopstop.guard.policy import Policy, split_pattern
 MAX_FILE = 16 * 2**20  # bytes; a hundred thousand keys fit
 MAX_LINE_LENGTH = 10_000  # characters; the parser's memory grows with the square of a dotted name's length
 _FLAGS = ("upstream", "anthropic_upstream", "host", "port", "db")
-_COPIED = ("host", "port", "excerpts", "webhook", "upstream_timeout", "drain")
+_COPIED = ("host", "port", "excerpts", "folders", "webhook", "notify", "on_alert", "upstream_timeout", "drain")
 
 
 def load(options: Options, *, provider_keys: bool = False) -> Config:

@@ -110,7 +110,10 @@ class Config(Struct, frozen=True, kw_only=True):
     dashboard: DashboardSettings
     excerpts: bool = False
     retention: float = 30 * 86400.0  # seconds; infinite to keep everything
+    folders: bool = False
     webhook: str | None = None
+    notify: bool = False
+    on_alert: tuple[str, ...] = ()  # a program's full path, and its arguments
     cache_bytes: int = 32 * 2**20
     upstream_timeout: float = 600.0  # seconds of silence
     drain: float = 30.0  # seconds

@@ -14,7 +14,8 @@ from loopstop.config.settings import ConfigError, Options
 
 POLL_EVERY = 0.25  # seconds
 # Fields that are used once, at the start, and what the file calls them.
-_NEED_RESTART = {"host": "host", "port": "port", "db": "db", "embedder": "embedder", "cache_bytes": "cache"}
+# `on_alert` is among them so that writing to the file is not enough to make the proxy run a program.
+_NEED_RESTART = {name: name for name in ("host", "port", "db", "embedder", "on_alert")} | {"cache_bytes": "cache"}
 
 
 class _FileVersion(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -173,6 +174,15 @@ def header(value: object) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9-]*", name := text(value).lower()):
         raise ValueError('expected the name of a header, such as "api-key"')
     return name
+
+
+def program(value: object) -> tuple[str, ...]:
+    """A program and its arguments. A bare name could find a file that an agent has put on the PATH."""
+    if isinstance(value, list) and all(isinstance(word, str) and "\0" not in word for word in value):
+        words = tuple(value)
+        if not words or Path(words[0]).is_absolute():
+            return words
+    raise ValueError('expected a list of a program\'s full path and its arguments, such as ["/opt/tell", "--flag"]')
 
 
 def url(value: object) -> str:
