@@ -1,0 +1,1 @@
+"""`loopstop setup`. `agents` reads where Claude Code and Codex send their requests."""
