@@ -6,7 +6,7 @@ import pytest
 
 from tests.admin import ask
 from tests.commands import loopstop
-from tests.provider import Call, Reply, require
+from tests.provider import Call, Reply, require, stubborn
 from tests.provider.script import declaring
 
 FOUND = "Found it."
@@ -144,6 +144,12 @@ async def test_a_declaration_drops_the_fold(provider, proxy, make_agent, dialect
 
     assert "[loopstop]" not in (await agent.run()).text
     assert len(agent.heard) == 10 and len(results_in(provider.asked[-1])) == 9
+
+
+async def test_a_rescuers_error_does_not_cost_a_fold_that_was_accepted(provider, start_proxy, make_agent):
+    provider.script = lambda asked: Reply("no such model", status=404) if asked.model == "big" else stubborn()(asked)
+    await make_agent(await start_proxy(policy={"rescue": {"model": "big"}})).run()
+    assert [len(results_in(asked)) for asked in provider.asked[4:]] == [1] * len(provider.asked[4:])
 
 
 async def test_the_clients_cache_mark_moves_to_the_end_of_the_folded_request(provider, proxy, make_agent):

@@ -53,6 +53,12 @@ def test_without_an_opinion_the_recent_steps_decide(work, opinion):
     assert run(work[:480] + waiting(30), opinion)[0].stop is None, "a short wait is part of the work"
 
 
+def test_a_declared_batch_of_new_calls_passes_on_a_subscription():
+    steps = [step("close", {"ticket": 1000 + number}, "ok") for number in range(700)]
+    recording = recording_of(conversation("Close all old tickets.", steps), has_tools=True)
+    assert replay(recording, BALANCED.for_subscription(), declares=lambda _: True).stop is None
+
+
 def test_the_tenth_is_final(work):
     policy = replace(BALANCED, run=replace(DEFAULT_RUN, tokens=None))
     result, _ = run(work, Opinion.WORKING, policy)

@@ -10,7 +10,7 @@ from loopstop.analysis.recording import recording_of
 from loopstop.analysis.replay import replay
 from loopstop.guard.confirmation import STRIKES
 from loopstop.guard.declarations import declares
-from loopstop.guard.policy import BALANCED, PROFILES, OpinionPolicy
+from loopstop.guard.policy import BALANCED, PROFILES, OpinionPolicy, ToolPolicy
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import Action
 from loopstop.guard.verdicts import State
@@ -105,6 +105,14 @@ def test_new_content_after_an_offer_forgets_the_misses():
 def test_a_change_after_an_offer_is_a_miss():
     change = step("write", {"path": "notes.txt", "text": prose(1, 2)}, "ok")
     assert offers_in(run([SAME] * 3 + [change, reading(1), reading(2)])) == [3, 4]
+
+
+@pytest.mark.parametrize("settings", [ToolPolicy(exempt=True), ToolPolicy(polling=True)])
+def test_a_call_that_the_policy_permits_is_no_miss(settings):
+    policy, status = replace(SUBSCRIPTION, tools=(("status", settings),)), step("status", {}, "queued")
+    result = run([status, *[SAME] * 3, *[status] * 15], policy=policy)
+    assert offers_in(result)[0] == 4 and 5 not in offers_in(result)
+    assert max(answer.run_state.state for answer in result.answers) is State.ADVISED
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ class Offers(Struct):
             self.misses = self.misses if self.lacks_opinion else 0
         elif assessment.progress is not Progress.REFUSED:
             self.quiet_steps = max(self.quiet_steps - 1, 0)
-            self.has_missed, self._is_open = self._is_open and not assessment.is_content, False
+            is_permitted = assessment.progress in (Progress.WAITING, Progress.NEUTRAL)  # by the tool's settings
+            self.has_missed, self._is_open = self._is_open and not (assessment.is_content or is_permitted), False
             if assessment.is_content:
                 self.misses, self._is_wanted = 0, False
 

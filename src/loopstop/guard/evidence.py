@@ -1,7 +1,6 @@
 """The evidence of one lineage: what it has seen, and the state of each signal.
 
-It is built from the assessments alone. A new `Evidence` to which the stored ones are added gives the same verdicts, and so
-does one that is restored from a snapshot.
+It is built from the assessments alone, so the stored ones give the same verdicts again, and so does a snapshot.
 """
 
 from collections import deque
@@ -184,6 +183,8 @@ class Evidence:
             moved = assessment.kind <= StepKind.DETAIL if is_task else assessment.progress is Progress.PROGRESS
             self.has_moved = moved or (self.has_moved and not is_task)
             self.steps = assessment.number
+            # In a batch, a bare "ok" cannot show progress. A new call does, if the model has declared the batch.
+            moved = moved or bool(self.confirmation.offers.declarations and assessment.is_new_work)
             self.were_progress = b"" if is_task else self.were_progress[1 - RECENT_STEPS :] + bytes([moved])
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []

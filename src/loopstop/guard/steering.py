@@ -93,6 +93,7 @@ class Steering:
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
         self._has_told_rescue = False
+        self._is_fold_accepted = False  # the provider has answered under it, so a later error has another cause
         self._has_dropped_fold = False  # the latest answer was given under it, and so cannot be used
         self._check_at = CHECK_EVERY
 
@@ -212,6 +213,7 @@ class Steering:
     ) -> Release | Substitute | Synthesize | Again:
         """The answer is whole. `last_word` says that it ends the run in the agent's own way."""
         answer, traits = answers[0], self._traits
+        self._is_fold_accepted = self._ask.fold is not None
         if self._has_dropped_fold:
             self._has_dropped_fold = False
             return Again()
@@ -236,7 +238,7 @@ class Steering:
         return Release(self.evidence.delay(answer, self._policy))
 
     def failed(self, failed: Failed) -> Release | Synthesize | Again:
-        fallback = next_fallback(self._ask, failed)
+        fallback = next_fallback(replace(self._ask, fold=None) if self._is_fold_accepted else self._ask, failed)
         if fallback is None:
             return self.stop() if self.run_state.state is State.FINISHING else Release()
         if fallback is Fallback.RESCUE:

@@ -188,6 +188,11 @@ class StepAssessment(Struct, frozen=True, array_like=True):
         return self.kind in (StepKind.CONTENT, StepKind.NAMED) and self.judgment is not Judgment.USELESS
 
     @property
+    def is_new_work(self) -> bool:
+        """Whether a new call with something new in it went through, whatever came back."""
+        return not self.failed and any(trace.is_novel for trace in self.traces)
+
+    @property
     def may_have_changed_things(self) -> bool:
         """Whether a call that brought nothing before this step could now bring something."""
         return self.progress is Progress.PROGRESS or (self.kind is StepKind.VARIED and not self.failed)

@@ -111,7 +111,7 @@ class Loop(Signal):
     def _add_stale(self, assessment: StepAssessment) -> None:
         kind, traces, discount = assessment.kind, assessment.traces, waiting_discount(assessment)
         waits, is_altered = assessment.waits, kind is StepKind.ALTERED
-        is_new_work = not assessment.failed and any(trace.is_novel for trace in traces)
+        is_new_work = assessment.is_new_work
         weight = WEIGHTS[kind] * discount * (FAILED if assessment.failed else WAITING if waits else 1)
         self._suspicion += weight
         self._is_batch = is_new_work and kind in (StepKind.VARIED, StepKind.ALTERED)

@@ -174,7 +174,7 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
         tokens=min(PROMPT_MARGIN * estimate.prompt + most_output, MAX_TOKENS),
         money=min(ceil(max(PROMPT_MARGIN * prompt_money, uncached) + most_output * estimate.output_price), MAX_MONEY),
     )
-    more = to_go_on(estimate)
+    more, prompt = to_go_on(estimate), estimate.prompt
 
     asked, cause, crowded, negligible, needs_cache = State.HEALTHY, None, False, True, False
     output = tool_calls = seconds = Cap()
@@ -186,7 +186,7 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
         for reason, limit, used, taken, start, go_on, wanted in (
             (Reason.ROUNDS, limits.rounds, spent.rounds, others.rounds, 1, more.rounds, 1),
             (Reason.TOOL_CALLS, most_calls, spent.tool_calls, 0, -inf, more.tool_calls, 0),
-            (Reason.TOKENS, limits.tokens, spent.tokens, others.tokens, estimate.prompt or 1, more.tokens, share.tokens),
+            (Reason.TOKENS, limits.tokens, spent.tokens, others.tokens, prompt or 1, more.tokens, share.tokens),
             (Reason.DOLLARS, limits.money, spent.money, others.money, prompt_money or 1, more.money, share.money),
             (Reason.TIME, limits.seconds, spent.seconds, 0, 1e-3, more.seconds, 0),
         ):  # fmt: skip
