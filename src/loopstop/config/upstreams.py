@@ -1,6 +1,7 @@
 """Builds the upstreams from their settings, and reads the provider keys that they hold."""
 
 import os
+import re
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -9,6 +10,10 @@ from loopstop.config.providers import ANTHROPIC, OPENAI, provider_at
 from loopstop.config.settings import Config, Upstream
 from loopstop.config.tables import SettingError, SettingPath, Table
 from loopstop.config.values import suggestion
+
+# `loopstop setup` gives an agent's former base URL such a name under [upstreams]. The agent asks for that upstream by
+# starting its paths with the name, so that no other client's requests go there.
+AGENT_UPSTREAM = re.compile(r"agent-[0-9a-f]{8}")
 
 _BUILT_IN = {provider.id: provider.url for provider in (OPENAI, ANTHROPIC)}
 

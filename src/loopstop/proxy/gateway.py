@@ -11,6 +11,7 @@ import structlog
 
 from loopstop import frameworks
 from loopstop.config import ConfigSource
+from loopstop.config.upstreams import AGENT_UPSTREAM
 from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
@@ -37,6 +38,7 @@ SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their s
 LARGE_BODY = 2**20  # bytes
 
 _NAMED = re.compile(r"/s/([^/]+)(/.*)", re.DOTALL)
+_WITH_UPSTREAM = re.compile(rf"/({AGENT_UPSTREAM.pattern})(/.*)", re.DOTALL)
 
 log = structlog.get_logger()
 
@@ -53,6 +55,9 @@ class Gateway:
         config, method, raw_headers = self._source.current, scope["method"], list(scope["headers"])
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw_headers}
         path, name = scope["raw_path"].decode("latin-1"), frameworks.session_name(headers)
+        upstream = None
+        if chosen := _WITH_UPSTREAM.fullmatch(path):
+            upstream, path = chosen.groups()
         if named := _NAMED.fullmatch(path):
             path, name = named[2], unquote(named[1])
         meant = unquote(path)  # as the provider will read it
@@ -67,7 +72,7 @@ class Gateway:
             if not posted:
                 refuse_mcp_request(meant, headers, config.mcp)
             caller, to = await self._router.route(
-                config, method, path, scope["query_string"].decode("latin-1"), headers
+                config, method, path, scope["query_string"].decode("latin-1"), headers, upstream
             )
             kind = PathKind.CONVERSATION if posted else path_kind_of(method, meant)
             is_upload = not (posted or caller.issued) and unguarded.is_upload(kind, headers)

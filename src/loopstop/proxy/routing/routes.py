@@ -79,7 +79,7 @@ def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:
     if caller.upstream is None:
         return config.anthropic_upstream if anthropic else config.upstream
     if caller.upstream not in config.upstreams:
-        message = f'This key belongs to the upstream "{caller.upstream}", which is not in the configuration.'
+        message = f'This request is for the upstream "{caller.upstream}", which is not in the configuration.'
         raise DeniedError(403, "no_upstream", message)
     return config.upstreams[caller.upstream]
 
