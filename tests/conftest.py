@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import shutil
 import signal
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import pytest
 from loopstop.config import Options
 from tests.provider import DIALECTS, Agent, Provider
 
-pytest_plugins = ["tests.configs", "tests.logs", "tests.processes", "tests.stores"]
+pytest_plugins = ["tests.configs", "tests.homes", "tests.logs", "tests.processes", "tests.stores"]
 
 # Under nohup or in a background job these are ignored, and so would be by the commands that the tests send them to.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
@@ -35,8 +37,13 @@ class Proxy:
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _no_settings_of_the_developer(tmp_path_factory):
+def _nothing_of_the_developer(tmp_path_factory):
+    """No test reads the developer's configuration, or reaches their service manager."""
+    programs = tmp_path_factory.mktemp("programs")
+    for name in ("systemctl", "journalctl", "launchctl"):
+        (programs / name).symlink_to(shutil.which("false"))
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(programs), prepend=os.pathsep)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.delenv("LOOPSTOP_CONFIG", raising=False)
         yield

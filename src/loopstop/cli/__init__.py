@@ -18,6 +18,7 @@ import click
 ENVIRONMENT = dict(os.environ)
 
 COMMANDS = {
+    "setup": "Keep the proxy running, and point Claude Code and Codex at it.",
     "run": "Run an agent with Loopstop guarding its requests.",
     "serve": "Start the proxy and its dashboard.",
     "demo": "Watch Loopstop stop a loop. Needs no API key.",
@@ -71,5 +72,6 @@ def main() -> None:
 
     \b
     See it work:      loopstop demo
-    Guard an agent:   loopstop run -- COMMAND
+    Guard always:     loopstop setup
+    Guard a command:  loopstop run -- COMMAND
     """

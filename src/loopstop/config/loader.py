@@ -45,7 +45,7 @@ def load(options: Options, *, provider_keys: bool = False) -> Config:
         return with_provider_keys(config) if provider_keys else config
 
 
-def _data_folder() -> Path:
+def data_folder() -> Path:
     """Where this system keeps a user's application data."""
     if folder := os.environ.get("XDG_DATA_HOME"):
         return Path(folder, "loopstop")
@@ -120,7 +120,7 @@ def _config(settings: Table) -> Config:
     if "retention" in settings:
         copied["retention"] = settings["retention"] or math.inf
     return Config(
-        db=settings.get("db") or str(_data_folder() / "loopstop.db"),
+        db=settings.get("db") or str(data_folder() / "loopstop.db"),
         policy=policy,
         keys=keys,
         keys_by_sha256=_by_sha256(keys),
@@ -131,7 +131,7 @@ def _config(settings: Table) -> Config:
         mcp={name: _mcp_url(name, entry) for name, entry in settings.get("mcp", {}).items()},
         prices=_prices(settings.get("prices", {})),
         embedder=_embedder(settings.get("embedder", {})),
-        dashboard=DashboardSettings(**{"token_file": _data_folder() / "admin-token"} | settings.get("dashboard", {})),
+        dashboard=DashboardSettings(**{"token_file": data_folder() / "admin-token"} | settings.get("dashboard", {})),
         **copied,
     )
 

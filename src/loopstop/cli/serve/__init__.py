@@ -21,12 +21,16 @@ from loopstop.config import Options
 @click.option(
     "--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="How many processes serve requests."
 )
-def command(workers: int, **flags: Any) -> None:
+@click.option("--as-service", is_flag=True, hidden=True)  # as `loopstop setup` starts it
+def command(workers: int, as_service: bool, **flags: Any) -> None:
     """Start the proxy and its dashboard.
 
     SIGHUP reloads the configuration. SIGTERM or Ctrl-C shuts the proxy down once open requests have finished.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the configuration is watched
+    from loopstop.cli.serve.as_service import start_watching
     from loopstop.cli.serve.process import serve
 
+    if as_service:
+        start_watching()
     serve(Options(**flags), workers)

@@ -15,6 +15,20 @@ CLAUDE_CODE, CODEX = "Claude Code", "Codex"
 Settings = dict[str, Any]
 Place = tuple[str, ...]  # of a setting: the names of its tables, and then its own
 
+# The variables that make Claude Code ignore its base URL.
+CLOUDS = {
+    "CLAUDE_CODE_USE_BEDROCK": "Amazon Bedrock",
+    "CLAUDE_CODE_USE_MANTLE": "Amazon Bedrock",
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS": "AWS",
+    "CLAUDE_CODE_USE_VERTEX": "Google Vertex AI",
+    "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD": "Google Cloud",
+    "CLAUDE_CODE_USE_FOUNDRY": "Microsoft Foundry",
+}
+
+
+def is_on(value: str) -> bool:
+    return value.strip().lower() in ("1", "true", "yes", "on")
+
 
 def settings_file(agent: str, environment: Mapping[str, str]) -> Path:
     if agent == CLAUDE_CODE:
@@ -25,9 +39,12 @@ def settings_file(agent: str, environment: Mapping[str, str]) -> Path:
 def parsed(file: Path, text: str) -> Settings:
     """Raises `ValueError`."""
     text = text.removeprefix("\ufeff")
-    settings = tomllib.loads(text) if file.suffix == ".toml" else json.loads(text.strip() or "{}")
+    try:
+        settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} cannot be parsed: {error}") from None
     if not isinstance(settings, dict):
-        raise ValueError("expected an object")
+        raise ValueError(f"{file} does not hold an object")
     return settings
 
 

@@ -1,0 +1,143 @@
+"""What must change for an agent to use the service, and when it has to be left alone."""
+
+import hashlib
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from loopstop.cli.setup import agents
+from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, Settings, value_at
+from loopstop.cli.setup.edits import Change, Record, read, without_edits
+from loopstop.cli.setup.service import FORWARD_PROXIES, HOST, launcher
+from loopstop.config import Config, values
+from loopstop.config.providers import ANTHROPIC
+
+# What Claude Code may turn off behind another base URL, and a variable turns back on. A gateway may not support them.
+_CLAUDE_FEATURES = {"ENABLE_TOOL_SEARCH": "true", "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1"}
+_CODEX_SYSTEM_FILE = Path("/etc/codex/config.toml")
+
+
+class Agent(Struct, frozen=True):
+    """An agent as its user has configured it, without setup's own edits."""
+
+    name: str
+    file: Path
+    settings: Settings
+    variables: Mapping[str, str]
+    base_url: str | None
+
+    @property
+    def upstream(self) -> str | None:
+        """The name of its base URL under [upstreams]."""
+        return f"agent-{hashlib.sha256(self.base_url.encode()).hexdigest()[:8]}" if self.base_url else None
+
+    def destination(self, config: Config) -> str:
+        """The host that gets its requests."""
+        usual = config.anthropic_upstream if self.name == CLAUDE_CODE else config.upstream
+        return urlsplit(self.base_url or usual.url).netloc
+
+
+def read_agent(name: str, record: Record, environment: Mapping[str, str]) -> Agent:
+    """Raises `OSError` or `ValueError`."""
+    file = agents.settings_file(name, environment)
+    settings = agents.parsed(file, without_edits(file, record.agent_edits) or "")
+    if name == CLAUDE_CODE:
+        older = Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+        variables = {**environment, **_variables_in(_settings_in(older)), **_variables_in(settings)}
+        url = variables.get("ANTHROPIC_BASE_URL", "")
+        if not url or record.has_written(url):  # a shell that Claude Code has started has the URL that setup wrote
+            url = record.base_urls.get(str(file), "")
+    else:
+        variables, url = dict(environment), str(value_at(settings, agents.base_url_place(name, settings)) or "")
+    return Agent(name, file, settings, variables, url.strip().rstrip("/") or None)
+
+
+def check(agent: Agent, config: Config, environment: Mapping[str, str]) -> None:
+    """Raises `ValueError` with the reason if the agent would break, or if its key could reach the wrong host."""
+    if agent.base_url:
+        try:
+            values.base_url(agent.base_url)
+        except ValueError as error:
+            raise ValueError(f"its base URL cannot be an upstream: {error}") from None
+    if config.unknown_keys == "refuse":
+        raise ValueError("the configuration refuses keys that it does not know")
+    proxies = [name for name in FORWARD_PROXIES if agent.variables.get(name)]
+    if own := [name for name in proxies if not environment.get(name)]:
+        raise ValueError(f"the service would lack its {own[0]}; export that in your shell too")
+    exempt = (agent.variables.get("no_proxy") or agent.variables.get("NO_PROXY", "")).replace(",", " ").split()
+    if proxies and not {HOST, "*"} & set(exempt):
+        raise ValueError(f"it would send requests for Loopstop to ${proxies[0]}; add {HOST} to NO_PROXY")
+    (_check_claude_code if agent.name == CLAUDE_CODE else _check_codex)(agent)
+
+
+def _check_claude_code(agent: Agent) -> None:
+    for name, cloud in CLOUDS.items():
+        if agents.is_on(agent.variables.get(name, "")):
+            raise ValueError(f"{name} sends its requests straight to {cloud}")
+    if agent.variables.get("CLAUDE_CODE_CLIENT_CERT"):
+        raise ValueError("Loopstop cannot present its client certificate")
+
+
+def _check_codex(agent: Agent) -> None:
+    provider = agent.settings.get("model_provider", "openai")
+    if provider == "amazon-bedrock" or (provider != "openai" and not agent.base_url):
+        raise ValueError(f'its provider "{provider}" has no base_url that can be changed')
+    if agent.base_url:
+        return
+    if _settings_in(_CODEX_SYSTEM_FILE).keys() & {"openai_base_url", "model_provider"}:
+        raise ValueError(f"{_CODEX_SYSTEM_FILE} chooses its provider")
+    if agent.variables.get("OPENAI_BASE_URL"):
+        raise ValueError(
+            "OPENAI_BASE_URL is set, which only older versions of Codex read; "
+            f"put it in {agent.file} as openai_base_url, or run setup without it"
+        )
+
+
+def changes_for(agent: Agent, config: Config, port: int, hook: list[str] | None) -> dict[Path, list[Change]]:
+    """By file. `hook` is a command to run at the start of each session."""
+    is_claude_code = agent.name == CLAUDE_CODE
+    path = f"/{agent.upstream}" if agent.upstream else "" if is_claude_code else "/v1"
+    changes = [Change(agents.base_url_place(agent.name, agent.settings), f"http://{HOST}:{port}{path}")]
+    if is_claude_code and agent.destination(config) == ANTHROPIC.host:
+        changes += [Change(("env", name), on) for name, on in _CLAUDE_FEATURES.items() if name not in agent.variables]
+    if is_claude_code and "statusLine" not in agent.settings:
+        changes.append(Change(("statusLine",), _command([str(launcher()), "status", "--line"])))
+    files = {agent.file: changes}
+    if hook:
+        change = Change(("hooks", "SessionStart"), {"hooks": [_command(hook)]}, appends=True)
+        files.setdefault(agent.file if is_claude_code else agent.file.with_name("hooks.json"), []).append(change)
+    return files
+
+
+def notes_on(agent: Agent, has_hook: bool) -> Iterator[str]:
+    """What the user loses, and what is left for them to do."""
+    if agent.name == CLAUDE_CODE:
+        if not agent.base_url:
+            yield "Behind another base URL, it turns off Remote Control and settings managed on Anthropic's server."
+            yield "It may also assume a smaller context window. For the full one, choose a model with [1m] in /model."
+        yield "An ANTHROPIC_BASE_URL in your shell will have no effect. One in a project's settings bypasses Loopstop."
+        if "statusLine" in agent.settings:
+            yield "Your status line stays. To add Loopstop's, have it call `loopstop status --line`."
+    else:
+        yield "It will use HTTP instead of WebSockets. A profile that chooses another provider bypasses Loopstop."
+        if has_hook:
+            yield "It runs the hook only once you have trusted it: start Codex and type /hooks."
+    authority = "NODE_EXTRA_CA_CERTS" if agent.name == CLAUDE_CODE else "CODEX_CA_CERTIFICATE"
+    if agent.variables.get(authority) and not agent.variables.get("SSL_CERT_FILE"):
+        yield f"Loopstop does not read {authority}. If your network needs it, export SSL_CERT_FILE and run setup again."
+
+
+def _command(arguments: list[str]) -> dict[str, str]:
+    return {"type": "command", "command": shlex.join(arguments)}
+
+
+def _settings_in(file: Path) -> Settings:
+    return agents.parsed(file, read(file) or "")
+
+
+def _variables_in(settings: Settings) -> dict[str, str]:
+    variables = settings.get("env")
+    return {name: str(value) for name, value in variables.items()} if isinstance(variables, dict) else {}
