@@ -8,7 +8,7 @@ from loopstop.config import ConfigSource, Options
 from loopstop.guard.records import Alert, AlertKind
 from loopstop.proxy.server import housekeeping
 from loopstop.telemetry import webhook
-from loopstop.telemetry.slack import message_of
+from loopstop.telemetry.alerts import message_of
 from tests.admin import SECRET_PATH, receiving
 from tests.provider import Call, Reply, diligent, stubborn
 

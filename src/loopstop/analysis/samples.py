@@ -28,7 +28,7 @@ _SOLVED = ("success", "succeeded", "successful", "solved", "resolved", "passed",
 _RUNS = """SELECT r.stopped_at, r.reason, r.review, r.enforced, r.judgments, r.model, t.tokens, t.seconds,
         r.rounds, r.tool_calls, r.tokens, r.money, r.seconds
     FROM (SELECT run, MAX(tokens) AS tokens, MAX(seconds) AS seconds FROM turns GROUP BY run) t
-    JOIN runs r ON r.id = t.run
+    JOIN runs r ON r.id = t.run AND r.side = 0
     WHERE r.tokens > 0 AND (r.finished = 1 OR r.tool_calls = 0 OR r.stopped_at IS NOT NULL OR r.last_at < ?)"""
 
 

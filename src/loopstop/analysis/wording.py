@@ -29,6 +29,11 @@ def key_label(sha256: str, name: str) -> str:
     return name or sha256[:12]
 
 
+def run_name(agent: str, folder: str) -> str:
+    """Such as "Codex in shop". Empty for an agent that we do not know."""
+    return f"{agent} in {printable(folder)}" if folder else agent
+
+
 def printable(text: str) -> str:
     """Escapes untrusted text, so that it cannot move a terminal's cursor or start a line of its own."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

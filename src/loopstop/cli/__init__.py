@@ -25,6 +25,7 @@ COMMANDS = {
     "replay": "Show what the guard would have done to saved sessions.",
     "calibrate": "Work out budget limits from your past runs.",
     "report": "Summarize runs, stops and spend.",
+    "status": "Say whether the proxy is up, what is running and what was stopped.",
     "runs": "List the latest runs.",
     "show": "Show a run's steps, and why it was stopped.",
     "stop": "Stop a session until you resume it.",
@@ -52,16 +53,19 @@ class LazyGroup(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        from loopstop.config import ConfigError
-        from loopstop.store.base import StoreError
-
         atexit.register(gc.freeze)  # the collection at exit would take a tenth of a short command's time
         if os.environ.get("NO_COLOR"):
             ctx.color = False  # `click.echo` then takes all styles out
         try:
             return super().invoke(ctx)
-        except (ConfigError, StoreError) as error:
-            raise click.ClickException(str(error)) from None
+        except Exception as error:
+            # Not imported sooner, since the status line has no time for them.
+            from loopstop.config import ConfigError
+            from loopstop.store.base import StoreError
+
+            if isinstance(error, ConfigError | StoreError):
+                raise click.ClickException(str(error)) from None
+            raise
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

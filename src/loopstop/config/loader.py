@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from loopstop import defaults
 from loopstop.config import schema
 from loopstop.config.policies import layered
 from loopstop.config.settings import (
@@ -43,14 +43,6 @@ def load(options: Options, *, provider_keys: bool = False) -> Config:
     with _errors_from(options.config or "the command line"):
         config = _config(settings)
         return with_provider_keys(config) if provider_keys else config
-
-
-def data_folder() -> Path:
-    """Where this system keeps a user's application data."""
-    if folder := os.environ.get("XDG_DATA_HOME"):
-        return Path(folder, "loopstop")
-    usual = {"darwin": "Library/Application Support", "win32": "AppData/Local"}.get(sys.platform, ".local/share")
-    return Path.home() / usual / "loopstop"
 
 
 @contextmanager
@@ -119,8 +111,9 @@ def _config(settings: Table) -> Config:
         copied["cache_bytes"] = settings["cache"]
     if "retention" in settings:
         copied["retention"] = settings["retention"] or math.inf
+    dashboard = {"token_file": defaults.data_folder() / "admin-token"} | settings.get("dashboard", {})
     return Config(
-        db=settings.get("db") or str(data_folder() / "loopstop.db"),
+        db=settings.get("db") or defaults.db(),
         policy=policy,
         keys=keys,
         keys_by_sha256=_by_sha256(keys),
@@ -131,7 +124,7 @@ def _config(settings: Table) -> Config:
         mcp={name: _mcp_url(name, entry) for name, entry in settings.get("mcp", {}).items()},
         prices=_prices(settings.get("prices", {})),
         embedder=_embedder(settings.get("embedder", {})),
-        dashboard=DashboardSettings(**{"token_file": data_folder() / "admin-token"} | settings.get("dashboard", {})),
+        dashboard=DashboardSettings(**dashboard),
         **copied,
     )
 

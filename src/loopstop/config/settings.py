@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from loopstop import defaults
 from loopstop.guard.policy import Policy
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -94,8 +95,8 @@ class DashboardSettings(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    host: str = "127.0.0.1"
-    port: int = 8787
+    host: str = defaults.HOST
+    port: int = defaults.PORT
     db: str
     policy: Policy
     keys: Mapping[str, KeySettings]  # by name

@@ -12,11 +12,11 @@ from loopstop.engine.caller import Caller
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
 from loopstop.guard.policy import Scope
-from loopstop.guard.records import Alert, AlertKind, Record
+from loopstop.guard.records import Alert, AlertKind, Record, RunLabel
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, ReservationState, allow
 from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
-from loopstop.store import accounts
+from loopstop.store import accounts, turns
 from loopstop.store.accounts import Gap, Payer
 from loopstop.store.base import Transaction, new_id
 
@@ -34,12 +34,18 @@ class Bill:
         self.metered = NOTHING
         self.rescue = NOTHING  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
+        self.label = RunLabel()
         self.on_close: Callable[[], None] | None = None
         self._estimated = self._closed = False
         self._paid_money = self._unpriced_tokens = 0
         self._started = engine.clock.monotonic()  # which stands still while the machine sleeps
         self._reservation = NOTHING  # for the latest round
         self._engine, self._caller, self._dialect = engine, caller, dialect
+
+    @property
+    def begins_run(self) -> bool:
+        """A run has the id of its first turn."""
+        return self.payer.run is not None and self.payer.run.id == self.id
 
     def spend(self, tool_calls: int = 0) -> Spend:
         """So far."""
@@ -135,6 +141,7 @@ class Bill:
             dialect=self._dialect,
             model=self.model[:MAX_NAME_LENGTH],
             at=self.at,
+            label=self.label,
             enforced=payer.policy.enforce,
             notional=self._caller.account is not None,
             paid_money=self._paid_money if spend.money else 0,
@@ -172,8 +179,8 @@ class Bill:
             if owed:
                 await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
             if exhausted and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now):
-                return [*alerts, Alert.about(record, AlertKind.KEY_BUDGET)]
-            return alerts
+                alerts = [*alerts, Alert.about(record, AlertKind.KEY_BUDGET)]
+            return [await turns.named(tx, alert) for alert in alerts]
 
         await self._engine.ledger.post(posting)
         if is_due:

@@ -163,7 +163,8 @@ class Turn:
                     return self._cached.breakers if self._from_memory else None
                 for verdict in filter(None, (breaker.verdict(bill.at) for breaker in counted[1])):
                     record = bill.record(reason=verdict.reason, finding=str(verdict.finding))
-                    self._engine.ledger.on_alert(Alert.about(record, AlertKind.BREAKER))
+                    alert, ledger = Alert.about(record, AlertKind.BREAKER), self._engine.ledger
+                    ledger.on_alert(await ledger.attempt(partial(turns.named, alert=alert)) or alert)
                 return counted[0]
             case commands.TakeProbes(circuits, run):
                 now = self._engine.clock.time()

@@ -3,9 +3,10 @@
 No single reply ends every agent, so the ending is chosen from what the request shows: its tools
 (`terminal`), its response schema (`schemas`) and its prompt (`conventions`). `endings` has the order
 in which they are tried. `identity` is what is read from headers, and `histories` marks a client's feedback
-and restores what it leaves out. Nothing here knows a wire format.
+and restores what it leaves out. `agents` names the coding agents. Nothing here knows a wire format.
 """
 
+from loopstop.frameworks.agents import label_of
 from loopstop.frameworks.endings import acts_again, closing_text, ending, is_last_word
 from loopstop.frameworks.histories import as_it_happened, marked
 from loopstop.frameworks.identity import (
@@ -35,6 +36,7 @@ __all__ = [
     "is_codex",
     "is_last_word",
     "is_side_request",
+    "label_of",
     "marked",
     "parent_session",
     "session_name",

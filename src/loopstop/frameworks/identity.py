@@ -7,6 +7,7 @@ from http import HTTPStatus
 from urllib.parse import quote, unquote
 
 from loopstop.dialects.base import Choice, Request
+from loopstop.frameworks.agents import CODEX, agent_of
 from loopstop.frameworks.conventions import convention_of
 from loopstop.guard.history.steps import Role
 
@@ -109,7 +110,7 @@ def _last_text(request: Request) -> str:
 
 
 def is_codex(headers: Mapping[str, str]) -> bool:
-    return any(headers.get(name, "").lower().startswith("codex") for name in ("originator", "user-agent"))
+    return agent_of(headers) is CODEX
 
 
 def may_be_mini(headers: Mapping[str, str]) -> bool:

@@ -58,8 +58,16 @@ class RescueRecord(Struct, frozen=True, omit_defaults=True):
     money: int = 0
 
 
+class RunLabel(Struct, frozen=True):
+    """How a request's run is shown. No decision rests on it."""
+
+    agent: str = ""  # such as "Codex"
+    folder: str = ""  # the last part of its working folder: only with `folders`, and only in a run's first turn
+    is_side: bool = False  # a run that has only such requests is not listed or counted, though its spend is
+
+
 class Record(Struct, frozen=True, kw_only=True):
-    """One turn. It holds no key and no text of the conversation."""
+    """One turn. It holds no key and no text of the conversation, apart from `label.folder`."""
 
     turn: int
     run: int  # 0 for a metered request that is no conversation, such as embeddings
@@ -70,6 +78,7 @@ class Record(Struct, frozen=True, kw_only=True):
     model: str
     at: float  # when the request arrived, in seconds since the epoch
     side: bool = False  # a request for a summary, a title or the like
+    label: RunLabel = RunLabel()
     is_subagent: bool = False  # the client says so
     heard_of: tuple[int, ...] = ()  # the stopped runs whose last answer came back to this one, as a sub-agent's does
     notional: bool = False  # a subscription pays, so its money is only what the tokens would have cost
@@ -124,6 +133,8 @@ class Alert(Struct, frozen=True, kw_only=True):
     key_name: str
     session: str
     run: int
+    agent: str = ""  # this and `folder`: see `RunLabel`
+    folder: str = ""
     reason: Reason = Reason.NONE
     enforced: bool = True
 

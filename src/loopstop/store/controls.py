@@ -1,10 +1,14 @@
-"""What an operator can change. Each function says whether it found its session or stopped run."""
+"""What an operator can change. A function that returns a flag says whether it found its session or stopped run."""
 
+from collections.abc import Sequence
 from enum import StrEnum
+from functools import partial
 
 from loopstop.guard.verdicts import OPERATORS_STOP, State
-from loopstop.store.base import Store, Transaction
+from loopstop.store.base import Store, Transaction, among
 from loopstop.store.turns import ACTIVE_FOR, NOTE_PRIOR
+
+MARKED_AT_ONCE = 500  # so that requests never wait long for the store
 
 
 class Mark(StrEnum):
@@ -23,8 +27,9 @@ async def stop_session(store: Store, session: str, now: float, *, enforced: bool
             await tx.fetch(
                 f"""UPDATE runs SET stopped_at = ?, stopped_step = steps, stop_pending = 1, stop_scope = NULL,
                     enforced = 1, reason = ?, finding = ?, degraded = 0, review = NULL, {NOTE_PRIOR}
-                WHERE session = ? AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
-                AND (COALESCE(due_at, last_at) > ? OR id = (SELECT MAX(id) FROM runs WHERE session = ?))""",
+                WHERE session = ? AND side = 0 AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
+                AND (COALESCE(due_at, last_at) > ?
+                    OR id = (SELECT MAX(id) FROM runs WHERE session = ? AND side = 0))""",
                 *(now, OPERATORS_STOP.reason.value, str(OPERATORS_STOP.finding), session, now - ACTIVE_FOR, session),
             )
         return await tx.change("UPDATE sessions SET held = 1 WHERE id = ?", session)
@@ -52,3 +57,21 @@ async def mark_stop(store: Store, run: int, mark: Mark | None, now: float) -> bo
     sql = f"""UPDATE runs SET review = ?, reviewed_at = CASE WHEN {unchanged} THEN reviewed_at ELSE ? END
         WHERE id = ? AND stopped_at IS NOT NULL"""
     return await store.write(lambda tx: tx.change(sql, mark and mark.value, now, run))
+
+
+async def unseen_stops(store: Store) -> list[int]:
+    """The runs whose stop has not been marked as seen, the latest first.
+
+    A stop has the time at which its request began, so comparing that with the time of the last look would miss some.
+    """
+    sql = """SELECT id FROM runs WHERE stopped_at IS NOT NULL AND stopped_at <> seen_stop AND side = 0
+        ORDER BY stopped_at DESC"""
+    return [run for (run,) in await store.read(sql)]
+
+
+async def mark_seen(store: Store, runs: Sequence[int]) -> None:
+    async def mark(some: Sequence[int], tx: Transaction) -> None:
+        await tx.fetch(f"UPDATE runs SET seen_stop = stopped_at WHERE id {among(some)}", *some)
+
+    for start in range(0, len(runs), MARKED_AT_ONCE):
+        await store.write(partial(mark, runs[start : start + MARKED_AT_ONCE]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from loopstop.guard.lineage.stored import Link, StoredRun
 from loopstop.guard.outcome import Outcome
@@ -23,9 +23,9 @@ _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, openin
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
     VALUES ({", ".join("?" * 28)})"""
 _INSERT_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at,
-    last_at, finished, steps, judgments, awaited_tool, due_at, failed_status, {TOTALS})
-    VALUES ({", ".join("?" * (16 + len(MEASURES)))})
-    ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, {adding("runs")}"""
+    last_at, finished, steps, judgments, awaited_tool, due_at, failed_status, agent, folder, side, {TOTALS})
+    VALUES ({", ".join("?" * (19 + len(MEASURES)))})
+    ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, side = runs.side * excluded.side, {adding("runs")}"""
 # A side request may be about an earlier step, and says nothing of whether the run has finished.
 _RUN_FOR_SIDE = f"{_INSERT_RUN}, steps = CASE WHEN excluded.steps > runs.steps THEN excluded.steps ELSE runs.steps END"
 _RUN = f"""{_INSERT_RUN}, finished = excluded.finished, steps = excluded.steps,
@@ -66,7 +66,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
         _RUN_FOR_SIDE if record.side else _RUN,
         run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, outcome.judgments,
-        *(outcome.awaited or (None, None)), failed_status(record), *astuple(spend), unpriced, notional,
+        *(outcome.awaited or (None, None)), failed_status(record), record.label.agent, record.label.folder,
+        int(record.label.is_side and not outcome.is_stop), *astuple(spend), unpriced, notional,
     )
     # fmt: on
     if not record.status:
@@ -102,6 +103,12 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
     return (
         [Alert.about(record, AlertKind.STOP)] if may_move and await _move(tx, run, record) and outcome.is_stop else ()
     )
+
+
+async def named(tx: Transaction, alert: Alert) -> Alert:
+    """With the agent and the folder of its run."""
+    rows = await tx.fetch("SELECT agent, folder FROM runs WHERE id = ?", alert.run)
+    return replace(alert, agent=rows[0][0], folder=rows[0][1]) if rows else alert
 
 
 def _goes_on_from_another_run(outcome: Outcome) -> bool:

@@ -1,9 +1,10 @@
-"""Where records and alerts go: the `log`, the `metrics` and the `webhook`, whose messages `slack` writes.
+"""Where records and alerts go: the `log`, the `metrics`, the `webhook` and `programs`. `alerts` words an alert.
 
-None of them is given a key or the text of a conversation, and none can fail a request.
+None of them is given a key or the text of a conversation, apart from a folder's name, and none can fail a request.
 `health` says what is degraded, `stalls` finds stalled runs, and `urls` has the proxy's own addresses.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,14 +24,16 @@ FORGET_AFTER = 3600.0  # seconds: opinions are rare, so the one that would show 
 
 class Telemetry:
     def __init__(self, source: ConfigSource, store: Store, embedder_status: Callable[[], str]) -> None:
-        # `loopstop mcp` needs only the log, and would take twice as long to start with these two.
+        # `loopstop mcp` needs only the log, and would take twice as long to start with these.
         from loopstop.telemetry.metrics import Metrics
+        from loopstop.telemetry.programs import AlertPrograms
         from loopstop.telemetry.webhook import Webhook
 
         self._store, self._embedder_status = store, embedder_status
         self._failed_opinions, self._failed_at = 0, 0.0
         self.metrics = Metrics(self.health)
         self._webhook = Webhook(source, self.metrics.count_delivery)
+        self._programs = AlertPrograms(source)
 
     def health(self) -> Health:
         is_failing = self._failed_opinions >= FAILED_OPINIONS and time.monotonic() - self._failed_at < FORGET_AFTER
@@ -53,11 +56,12 @@ class Telemetry:
             self.metrics.count_alert(alert)
             self._webhook.send(alert)
             log_alert(alert)
+            self._programs.send(alert)
         except Exception:
             _report_fault()
 
     async def close(self) -> None:
-        await self._webhook.close()
+        await asyncio.gather(self._webhook.close(), self._programs.close())
 
 
 def _report_fault() -> None:

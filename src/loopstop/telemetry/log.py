@@ -15,7 +15,7 @@ import msgspec
 import structlog
 from structlog.typing import EventDict, ExcInfo, Processor, WrappedLogger
 
-from loopstop.analysis.wording import dollars, key_label, printable
+from loopstop.analysis.wording import dollars, key_label, printable, run_name
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.records import Alert, Record
 from loopstop.guard.spending.checkpoints import Checkpoint
@@ -137,6 +137,7 @@ def log_alert(alert: Alert) -> None:
         reason=alert.reason.value,
         enforced=alert.enforced,
         run=str(alert.run),
+        name=run_name(alert.agent, alert.folder),
         key=key_label(alert.key, alert.key_name),
         session=alert.session,
         finding=alert.finding,

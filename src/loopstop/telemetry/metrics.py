@@ -134,7 +134,8 @@ class Metrics:
             if rescue.end and record.enforced:
                 self._rescue_ends.labels(rescue.end).inc()
         is_stopped = record.enforced and record.action in ENDINGS
-        if (record.finished or is_stopped) and record.run and not record.side and record.run not in self._ended:
+        is_side = record.side or record.label.is_side
+        if (record.finished or is_stopped) and record.run and not is_side and record.run not in self._ended:
             if record.was_rescued and record.enforced:
                 self._rescued_runs.labels("stopped" if is_stopped else "finished").inc()
             self._ended.append(record.run)

@@ -13,7 +13,7 @@ SAMPLE = 10
 MAX_KEPT = 200  # stops marked since the page was opened that keep their place in a queue
 
 # An operator's own stop is no decision of the guard's.
-_STOPS = "stopped_at IS NOT NULL AND reason <> 'operator'"
+_STOPS = "stopped_at IS NOT NULL AND reason <> 'operator' AND side = 0"
 # A pseudo-random order, which is the same each time the page is loaded.
 _SHUFFLED = "(id % 1000003) * 7919 % 10007, id"
 

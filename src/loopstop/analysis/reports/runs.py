@@ -10,6 +10,7 @@ from loopstop.analysis.reports import search
 from loopstop.analysis.reports.key_names import NamedKey, not_issued, read_key_names
 from loopstop.analysis.reports.search import Condition
 from loopstop.analysis.reports.units import Totals, each_totals, first_day, midnight
+from loopstop.analysis.wording import run_name
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.verdicts import Reason, State
@@ -32,7 +33,7 @@ _DERIVED = {
     "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND began = 1 AND rescues.enforced = 1)",
     # After a resume, an agent may well begin another conversation in its session.
     "followed_by": f"""COALESCE(followed_by, CASE WHEN resumed_at IS NOT NULL THEN (
-        SELECT later.id FROM runs later WHERE later.session = runs.session
+        SELECT later.id FROM runs later WHERE later.session = runs.session AND later.side = 0
         AND later.id > CAST(runs.resumed_at * {first_id_at(1)} AS BIGINT)
         ORDER BY later.session, later.id LIMIT 1) END)""",
 }
@@ -49,6 +50,9 @@ class Status(StrEnum):
 
 class Run(Struct, frozen=True, kw_only=True):
     id: str
+    name: str  # its agent and its folder, as far as they are known
+    agent: str
+    folder: str
     status: Status
     state: str  # its rung of the ladder
     reason: Reason
@@ -86,7 +90,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     reason: Reason | None = None
     key: str = ""  # its name, or the start of its SHA-256
     session: str = ""  # its id
-    search: str = ""  # a run's id, a session's id, or part of a session's name, a key's name or a model
+    search: str = ""  # a run's id, a session's id, or part of the name of a run, session, key or model
     days: int | None = None  # it started within this many days, today included
     asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
     finished: bool = False  # by the agent's own choice, whatever its status
@@ -98,7 +102,7 @@ class RunPage(Struct, frozen=True):
     next_before: str | None  # the `before` of the next page, if there is one
 
 
-_FIELDS = [field for field in Run.__struct_fields__ if field not in ("spend", "saving")]
+_FIELDS = [field for field in Run.__struct_fields__ if field not in ("name", "spend", "saving")]
 
 
 def status_conditions(now: float) -> dict[Status, str]:
@@ -131,7 +135,7 @@ async def list_runs(
     store: Store, now: float, wanted: RunFilter, before: int | None, limit: int = PAGE, config: Config | None = None
 ) -> RunPage:
     """The newest first. Pages go by id, so runs that start meanwhile do not shift them."""
-    conditions: list[Condition] = [("1 = 1", ())]
+    conditions: list[Condition] = [("side = 0", ())]
     if before is not None:
         conditions.append(("id < ?", (before,)))
     if wanted.days:
@@ -164,6 +168,7 @@ def _run_of(row: Row, config: Config | None, keys: Mapping[str, NamedKey]) -> Ru
     was_observed = not run["enforced"] if run["stopped_at"] else run["asked_step"] is not None
     run.update(
         {field: run[field] and str(run[field]) for field in ("id", "forked_from", "followed_by")},
+        name=run_name(run["agent"], run["folder"]),
         state=State(run["state"]).name.lower(),
         key=(keys.get(run["key_sha256"]) or not_issued(config, run["key_sha256"], run["key"])).label,
         spend=spend,

@@ -15,6 +15,7 @@ MAX_ID = 2**63 - 1
 MAX_HASHES = 10_000  # the most keys that one search can match, since a statement takes only so many arguments
 MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some other key's hash
 
+_RUN_NAME = "CASE folder WHEN '' THEN agent ELSE agent || ' in ' || folder END"  # see `wording.run_name`
 # A day keeps only the last name that a key had on it, so the runs are asked.
 _NAMES_USED = "SELECT DISTINCT key, key_name FROM runs"
 # A run's id: alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
@@ -55,12 +56,12 @@ async def matching(store: Store, config: Config | None, text: str) -> Condition:
         return "id = ?", (run,)
     keys, of_keys = await _of_keys(store, config, text, lambda name: folded(text) in folded(name))
     named, patterns = sessions_named(text, in_part=True)
-    end = _END_OF_ID.fullmatch(text)
+    end, part = _END_OF_ID.fullmatch(text), f"%{_literal(text)}%"
     by_id = f"id % {10 ** len(end[1])} = {int(end[1])}" if end else "1 = 0"
     return (
         f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys} OR {by_id}
-        OR session IN (SELECT id FROM sessions WHERE {named})""",
-        (session_id_in(text), f"%{_literal(text)}%", *of_keys, *patterns),
+        OR session IN (SELECT id FROM sessions WHERE {named}) OR LOWER({_RUN_NAME}) LIKE LOWER(?) ESCAPE '!'""",
+        (session_id_in(text), part, *of_keys, *patterns, part),
     )
 
 

@@ -1,5 +1,6 @@
 """What the reports mean, in the words that both the pages and the commands use."""
 
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import isclose
@@ -34,6 +35,7 @@ RESCUE_ENDS = {
     RescueEnd.STORED: "the provider stores this conversation, so an answer cannot be taken back",
     RescueEnd.PROVIDER: "the provider rejected the request, or gave no answer",
 }
+_RANDOM_ID = re.compile(r"[0-9a-f-]{16,}|ses_\w{20,}")  # a UUID, one of ours, or one of opencode's
 _ADVICE = {
     401: "Check the key that is sent to it.",
     402: "Check the account's credit.",
@@ -97,6 +99,13 @@ def spent(spend: Totals) -> str:
         return f"{tokens}, unpriced"
     unpriced = f" ({count(spend.unpriced_tokens)} unpriced)" if spend.unpriced_tokens else ""
     return f"{tokens}{unpriced}, {money(spend)}"
+
+
+def name(run: Run) -> str:
+    """A session's name is left out if it is a random id, and there is something better."""
+    if run.name and _RANDOM_ID.fullmatch(run.session_name):
+        return run.name
+    return " · ".join(filter(None, (run.name, run.session_name)))
 
 
 def why(run: Run) -> tuple[str, str]:

@@ -27,7 +27,8 @@ async def read_session(store: Store, session: str, config: Config | None = None)
     """Without the proxy's configuration, the session is taken to be enforced if its latest request was."""
     rows = await store.read(
         f"""SELECT name, key, enforced, held, stops, resumed_at,
-        (SELECT COUNT(*) FROM runs WHERE session = sessions.id), {accounts.TOTALS} FROM sessions WHERE id = ?""",
+        (SELECT COUNT(*) FROM runs WHERE session = sessions.id AND side = 0), {accounts.TOTALS}
+        FROM sessions WHERE id = ?""",
         session,
     )
     if not rows:

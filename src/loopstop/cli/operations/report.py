@@ -116,10 +116,14 @@ def _overview_tables(overview: Overview) -> Iterator[str]:
     breakers = [_breaker_row(breaker, now) for breaker in overview.open_breakers]
     yield _table("Open breakers", ("Tool", "Host or program", "Key", "Outages", "Probe", "In"), breakers)
     stalled = [
-        (run.id, run.key, run.awaited_tool or "", duration((now - run.last_at).total_seconds()))
+        (_id_and_name(run), run.key, run.awaited_tool or "", duration((now - run.last_at).total_seconds()))
         for run in overview.stalled_runs
     ]
     yield _table("Stalled runs", ("Run", "Key", "Tool", "Waiting for"), stalled)
+
+
+def _id_and_name(run: Run) -> str:
+    return f"{run.id} {run.name}".rstrip()
 
 
 def _part_of(shown: int, total: int) -> str:
@@ -137,14 +141,14 @@ def _tally_row(key: str, tally: Tally) -> Sequence[str]:
 
 def _saving_row(run: Run) -> Sequence[str]:
     saving = run.saving or run.spend
-    return run.id, run.key, count(saving.tokens), sentences.cost(saving), sentences.why(run)[0]
+    return _id_and_name(run), run.key, count(saving.tokens), sentences.cost(saving), sentences.why(run)[0]
 
 
 def _stop_row(run: Run) -> Sequence[str]:
     resumed = " It was resumed." if run.resumed_at else ""
     followed = f" The agent went on in run {run.followed_by}." if run.followed_by else ""
     return (
-        run.id,
+        _id_and_name(run),
         run.key,
         str(run.stopped_step),
         f"{'Would stop: ' * (not run.enforced)}{run.finding}{resumed}{followed}",

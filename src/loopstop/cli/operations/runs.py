@@ -19,9 +19,9 @@ from loopstop.guard.history.excerpts import clip
 from loopstop.guard.verdicts import Reason
 
 LIMIT = 20
-NAME_LENGTH = 48  # characters of a session's name that are shown
+NAME_LENGTH = 48  # characters of a name that are shown
 
-_HEADINGS = ("Run", "Status", "Session", "Key", "Steps", "Cost", "Last request", "Why")
+_HEADINGS = ("Run", "Status", "Name", "Key", "Steps", "Cost", "Last request", "Why")
 
 
 @click.command("runs")
@@ -69,17 +69,15 @@ async def command(
 ) -> None:
     """List runs, the newest first.
 
-    SEARCH is a session's id, a run's id or its last six or more digits, or part of the name of a session, key or model,
-    in any letter case.
+    SEARCH is a session's id, a run's id or its last six or more digits, or part of the name of an agent, folder,
+    session, key or model, in any letter case.
     """
     wanted = RunFilter(key=key or "", search=" ".join(words), **filters)
     page = await list_runs(source.store, time.time(), wanted, before, limit, source.config)
     if as_json:
         terminal.write_json(page)
     elif page.runs:
-        now = datetime.now(UTC)
-        rows, narrow = (_row(run, now) for run in page.runs), (_two_lines(run, now) for run in page.runs)
-        click.echo(terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow))
+        click.echo(table_of(page.runs))
         if page.next_before:
             click.echo(f"There are older ones: add --before {page.next_before}", err=True)
     else:
@@ -88,8 +86,14 @@ async def command(
         )
 
 
+def table_of(runs: Sequence[Run]) -> str:
+    now = datetime.now(UTC)
+    rows, narrow = (_row(run, now) for run in runs), (_two_lines(run, now) for run in runs)
+    return terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow)
+
+
 def _row(run: Run, now: datetime) -> Sequence[str]:
-    name, cost = clip(run.session_name, NAME_LENGTH), sentences.cost(run.spend)
+    name, cost = clip(sentences.name(run), NAME_LENGTH), sentences.cost(run.spend)
     return (
         run.id,
         sentences.STATUSES[run.status],
@@ -104,7 +108,7 @@ def _row(run: Run, now: datetime) -> Sequence[str]:
 
 def _two_lines(run: Run, now: datetime) -> str:
     facts = (_why(run), plural(run.steps, "step"), sentences.cost(run.spend), f"key {run.key}", ago(run.last_at, now))
-    heading = terminal.paragraph(f"{run.id}  {sentences.STATUSES[run.status]}  {run.session_name}", bold=True)
+    heading = terminal.paragraph(f"{run.id}  {sentences.STATUSES[run.status]}  {sentences.name(run)}", bold=True)
     return f"{heading}\n{terminal.paragraph(' · '.join(filter(None, facts)), 2)}"
 
 

@@ -72,7 +72,8 @@ async def command(source: Source, words: tuple[str, ...], step: int | None, mark
 
 def _heading(timeline: Timeline, now: datetime) -> Iterator[str]:
     run, spend = timeline.run, timeline.run.spend
-    yield paragraph(f"Run {run.id}: {sentences.STATUSES[run.status]}", bold=True)
+    name = f" ({run.name})" if run.name else ""
+    yield paragraph(f"Run {run.id}{name}: {sentences.STATUSES[run.status]}", bold=True)
     yield paragraph(
         f"Session {run.session_name or run.session} · key {run.key} · {run.model} · started {ago(run.started_at, now)}"
     )

@@ -22,7 +22,7 @@ async def find_run(source: Source, words: tuple[str, ...]) -> int:
     if run := await _run_in(source.store, text):
         return run[0]
     session = await _session_in(source, text)
-    ((latest,),) = await source.store.read("SELECT MAX(id) FROM runs WHERE session = ?", session)
+    ((latest,),) = await source.store.read("SELECT MAX(id) FROM runs WHERE session = ? AND side = 0", session)
     if latest is None:
         raise click.ClickException(
             "that session has no runs: it made no chat requests, or its runs were deleted for their age"

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from loopstop.cli.setup.agents import Place, parsed, value_at
 from loopstop.cli.setup.documents import Steps, with_value
-from loopstop.config.loader import data_folder
+from loopstop.defaults import data_folder
 
 
 class Change(Struct, frozen=True):

@@ -31,6 +31,13 @@ STATEMENTS = (
     tokens BIGINT NOT NULL,
     money BIGINT NOT NULL,
     seconds DOUBLE PRECISION NOT NULL)""",
+    # See `records.RunLabel`. A run that has had only side requests has `side`, unless an alert told of its stop.
+    "ALTER TABLE runs ADD COLUMN agent TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN folder TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN side INTEGER NOT NULL DEFAULT 0",
+    # For `loopstop status`: the `stopped_at` that it has shown, and the session that a status line asks about.
+    "ALTER TABLE runs ADD COLUMN seen_stop DOUBLE PRECISION NOT NULL DEFAULT 0",
+    "CREATE INDEX sessions_by_name ON sessions (name)",
     # The dashboard refuses the cookies of these browsers.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
     # The tokens of one subscription, the first among them; see rotations.py.

@@ -57,10 +57,10 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
     start = midnight(since)
     statuses = status_conditions(now)
     counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in statuses.values())
-    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE id >= ?", first_id_at(start))
+    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE id >= ? AND side = 0", first_id_at(start))
     stops = await store.read(
         """SELECT reason, SUM(enforced), SUM(1 - enforced), SUM(degraded) FROM runs
-        WHERE stopped_at >= ? AND started_at >= ? GROUP BY reason ORDER BY COUNT(*) DESC, reason""",
+        WHERE stopped_at >= ? AND started_at >= ? AND side = 0 GROUP BY reason ORDER BY COUNT(*) DESC, reason""",
         start,
         start,
     )
@@ -72,7 +72,7 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
     older = await store.read("SELECT 1 FROM key_days WHERE day >= ? AND day < ? LIMIT 1", str(since), str(kept_since))
     names = await read_key_names(store, config)
     every_key = await read_keys(store, names, now, since)
-    latest_stops = "WHERE stopped_at >= ? ORDER BY stopped_at DESC LIMIT ?"
+    latest_stops = "WHERE stopped_at >= ? AND side = 0 ORDER BY stopped_at DESC LIMIT ?"
     stalled_runs = f"WHERE {statuses[Status.STALLED]} ORDER BY due_at DESC LIMIT ?"
     return Overview(
         since=since,

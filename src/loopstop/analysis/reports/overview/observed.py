@@ -46,14 +46,15 @@ async def read_observed(
 
     async def by_key(condition: str) -> defaultdict[str, Tally]:
         tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        sql = f"SELECT key, COUNT(*), SUM(finished), {savings} FROM runs WHERE {condition} AND id >= ? GROUP BY key"
+        sql = f"""SELECT key, COUNT(*), SUM(finished), {savings} FROM runs
+            WHERE {condition} AND id >= ? AND side = 0 GROUP BY key"""
         for sha256, runs, finished, *saving in await store.read(sql, first_id):
             tallies[names.get(sha256, NamedKey(sha256)).label] += Tally(runs, finished, totals_of(saving))
         return tallies
 
     ended, asked = await by_key(would_stop), await by_key(ASKED)
     keys = sorted((ObservedKey(key, ended[key], asked[key]) for key in {*ended, *asked}), key=_by_saving)
-    largest = f"""WHERE ({would_stop} OR {ASKED}) AND id >= ? AND tokens > prior_tokens
+    largest = f"""WHERE ({would_stop} OR {ASKED}) AND id >= ? AND side = 0 AND tokens > prior_tokens
         ORDER BY money - prior_money DESC, tokens - prior_tokens DESC LIMIT {LARGEST}"""
     return Observed(
         ended=sum(ended.values(), Tally()),

@@ -1,0 +1,103 @@
+"""The proxy, its agents, what is running, and the stops that no earlier `loopstop status` has shown."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import click
+from msgspec import Struct
+
+from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
+from loopstop.cli.opening import with_existing_store
+from loopstop.cli.operations.runs import table_of
+from loopstop.cli.operations.terminal import paragraph, write_json
+from loopstop.cli.setup.agents import agents_using
+from loopstop.config import Config, Options, load
+from loopstop.store import Store, StoreError, controls
+from loopstop.store.base import among, first_id_at
+
+MAX_LISTED = 20
+HEALTH_TIMEOUT = 2.0  # seconds
+DAY = 86_400.0
+
+
+class ProxyStatus(Struct, kw_only=True):
+    address: str
+    up: bool
+    health: dict[str, str]  # what /healthz says
+    agents: list[str]  # those whose own settings lead here
+    agents_seen: list[str] = []  # those that began a run in the last day
+    store_problem: str = ""
+    running: list[Run] = []
+    running_total: int = 0
+    stopped: list[Run] = []
+    stopped_total: int = 0
+
+
+def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
+    config = load(Options(config=file, db=db))
+    health, agents = _health(config), agents_using(config.port, os.environ)
+    status = ProxyStatus(address=f"{config.host}:{config.port}", up=bool(health), health=health, agents=agents)
+    try:
+        advice = "the proxy creates it when it starts"
+        with_existing_store(config, lambda store: _add_runs(status, store, config if file else None), advice)
+    except (StoreError, click.ClickException) as error:
+        status.store_problem = str(error)
+    if as_json:
+        write_json(status)
+    else:
+        click.echo("\n".join(_lines(status)))
+
+
+def _health(config: Config) -> dict[str, str]:
+    """Empty if nothing answers there as the proxy does."""
+    try:
+        with closing(HTTPConnection(config.host, config.port, HEALTH_TIMEOUT)) as connection:
+            connection.request("GET", "/healthz")
+            health = json.load(connection.getresponse())
+    except (OSError, HTTPException, ValueError):
+        return {}
+    return health if isinstance(health, dict) and health.keys() >= {"status", "embedder", "store"} else {}
+
+
+async def _add_runs(status: ProxyStatus, store: Store, config: Config | None) -> None:
+    now = time.time()
+    conditions = status_conditions(now)
+    running = f"WHERE side = 0 AND (({conditions[Status.ACTIVE]}) OR ({conditions[Status.STALLED]}))"
+    ((status.running_total,),) = await store.read(f"SELECT COUNT(*) FROM runs {running}")
+    status.running = await select_runs(store, config, now, f"{running} ORDER BY last_at DESC LIMIT {MAX_LISTED}")
+    seen = "SELECT DISTINCT agent FROM runs WHERE id >= ? AND agent <> '' ORDER BY agent"
+    status.agents_seen = [agent for (agent,) in await store.read(seen, first_id_at(now - DAY))]
+    if stops := await controls.unseen_stops(store):
+        latest, status.stopped_total = stops[:MAX_LISTED], len(stops)
+        wanted = f"WHERE id {among(latest)} ORDER BY stopped_at DESC"
+        status.stopped = await select_runs(store, config, now, wanted, *latest)
+        await controls.mark_seen(store, stops)
+
+
+def _lines(status: ProxyStatus) -> Iterator[str]:
+    if not status.up:
+        yield paragraph(f"The proxy is down at {status.address}. `loopstop setup` starts it.", fg="red")
+    elif status.health["status"] == "ok":
+        yield paragraph(f"The proxy is up at {status.address}.", fg="green")
+    else:
+        parts = ", ".join(f"{part}: {state}" for part, state in status.health.items() if part != "status")
+        yield paragraph(f"The proxy is up at {status.address}, but degraded ({parts}).", fg="yellow")
+    yield paragraph(f"Agents set up to use it: {', '.join(status.agents) or 'none'}.")
+    if others := [agent for agent in status.agents_seen if agent not in status.agents]:
+        yield paragraph(f"Other agents seen in the last day: {', '.join(others)}.")
+    if status.store_problem:
+        yield paragraph(f"Store: {status.store_problem}", fg="yellow")
+    for heading, runs, total in (
+        ("Running", status.running, status.running_total),
+        ("Stopped since you last looked", status.stopped, status.stopped_total),
+    ):
+        if runs:
+            rest = f" (the latest {len(runs)}; `loopstop runs` has the rest)" if total > len(runs) else ""
+            yield from ("", paragraph(f"{heading}: {total:,}{rest}", bold=True), table_of(runs))
+        elif not status.store_problem:
+            yield from ("", f"{heading}: nothing.")

@@ -1,0 +1,82 @@
+"""The coding agents that we can name, and where each states its working folder."""
+
+import re
+from collections.abc import Iterator, Mapping
+from html import unescape
+from pathlib import PureWindowsPath
+
+from msgspec import Struct
+
+from loopstop.dialects.base import Request
+from loopstop.guard.history.excerpts import clip
+from loopstop.guard.history.steps import Role
+from loopstop.guard.records import RunLabel
+
+MAX_FOLDER_LENGTH = 60  # characters
+
+
+class CodingAgent(Struct, frozen=True):
+    name: str
+    signs: Mapping[str, str]  # any of these headers, with a value that starts like this in lower case
+    folder: str  # a pattern whose group is the path
+    folder_role: Role = Role.SYSTEM  # of the message that has it
+    is_escaped: bool = False  # the path is written as in XML
+    side_marks: tuple[tuple[str, str], ...] = ()  # a header, and what it holds in a side request that has tools
+
+
+CODEX = CodingAgent(
+    "Codex",
+    {"originator": "codex", "user-agent": "codex"},
+    r"<environment_context>\s*<cwd>(.+)</cwd>",
+    Role.USER,
+    is_escaped=True,
+    side_marks=(("x-codex-turn-metadata", '"thread_source":"thread_title"'),),
+)
+AGENTS = (
+    CodingAgent(
+        "Claude Code",
+        {"x-claude-code-session-id": "", "user-agent": "claude-cli/"},
+        r"\n(?: - Primary w|W)orking directory: (.+)",
+    ),
+    CODEX,
+    CodingAgent("opencode", {"user-agent": "opencode"}, r"\n +Working directory: (.+)"),
+)
+
+
+def agent_of(headers: Mapping[str, str]) -> CodingAgent | None:
+    for agent in AGENTS:
+        for header, start in agent.signs.items():
+            if header in headers and headers[header].lower().startswith(start):
+                return agent
+    return None
+
+
+def label_of(request: Request, headers: Mapping[str, str], *, is_side: bool, with_folder: bool) -> RunLabel:
+    """`is_side` is what `is_side_request` says.
+
+    Here more requests count as side requests than there, since a mistake hides a run but never changes a verdict.
+    An agent that is given a task with no tools still states its folder, which it does not when it asks for a title.
+    """
+    if not (agent := agent_of(headers)):
+        return RunLabel(is_side=request.asks_for_summary)
+    path = _working_folder(agent, request) if with_folder or not request.has_tools else ""
+    is_marked = any(mark in headers.get(header, "") for header, mark in agent.side_marks)
+    # Windows' rules split a path at both kinds of slash.
+    folder = clip(PureWindowsPath(path).name, MAX_FOLDER_LENGTH) if with_folder else ""
+    return RunLabel(agent.name, folder, is_side or is_marked or not (request.has_tools or path))
+
+
+def _working_folder(agent: CodingAgent, request: Request) -> str:
+    for role, text in _opening_texts(request):
+        if role is agent.folder_role and (found := re.search(agent.folder, text)):
+            return (unescape(found[1]) if agent.is_escaped else found[1]).strip()
+    return ""
+
+
+def _opening_texts(request: Request) -> Iterator[tuple[Role, str]]:
+    """What comes before the model's first answer, and so before anything that a tool has read."""
+    yield Role.SYSTEM, request.instructions()
+    for message in map(request.message, range(len(request))):
+        if message.role is Role.ASSISTANT:
+            return
+        yield message.role, message.text
