@@ -116,7 +116,7 @@ def time_start(name, command):
 
 def main():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        os.environ["XDG_DATA_HOME"] = folder
+        os.environ["XDG_DATA_HOME"] = os.environ["XDG_CONFIG_HOME"] = folder
 
         def run(*command):
             process = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL))

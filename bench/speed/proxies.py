@@ -53,7 +53,7 @@ def install_portkey():
 @contextmanager
 def _started(command_in, headers=()):
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w+") as log:
-        environment = os.environ | {"XDG_DATA_HOME": folder, "HF_HUB_OFFLINE": "1"}
+        environment = os.environ | {"XDG_DATA_HOME": folder, "XDG_CONFIG_HOME": folder, "HF_HUB_OFFLINE": "1"}
         process = psutil.Popen(command_in(Path(folder)), env=environment, stdout=log, stderr=log)
         try:
             while not _accepts():

@@ -18,7 +18,8 @@ async def start(_):
             command, seconds = [sys.executable, "-m", "loopstop", *arguments.split()], []
             for _ in range(REPEATS):
                 began = time.perf_counter()
-                subprocess.run(command, env=os.environ | {"XDG_DATA_HOME": folder}, check=True, capture_output=True)
+                environment = os.environ | {"XDG_DATA_HOME": folder, "XDG_CONFIG_HOME": folder}
+                subprocess.run(command, env=environment, check=True, capture_output=True)
                 seconds.append(time.perf_counter() - began)
             yield {"command": arguments, "median s": statistics.median(seconds)}
 

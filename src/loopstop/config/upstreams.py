@@ -2,6 +2,7 @@
 
 import os
 import re
+from hashlib import sha256
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -16,6 +17,10 @@ from loopstop.config.values import suggestion
 AGENT_UPSTREAM = re.compile(r"agent-[0-9a-f]{8}")
 
 _BUILT_IN = {provider.id: provider.url for provider in (OPENAI, ANTHROPIC)}
+
+
+def agent_upstream_name(url: str) -> str:
+    return f"agent-{sha256(url.encode()).hexdigest()[:8]}"
 
 
 def named_upstreams(entries: Table) -> dict[str, Upstream]:

@@ -34,7 +34,7 @@ def setup(home, taken, monkeypatch):
     for module in (plan, service):
         monkeypatch.setattr(module, "is_serving", lambda port: port in serving - taken)
     monkeypatch.setattr(service, "wait_until_serving", lambda port: not serving.add(port))
-    monkeypatch.setattr(service.supervisor, "start", lambda *_: None)
+    monkeypatch.setattr(service.Supervisor, "restart", lambda *_: None)
     for folder in (".claude", ".codex"):
         (home.path / folder).mkdir()
 
@@ -107,6 +107,12 @@ def test_the_rest_of_a_file_stays_as_it_was_written(home, setup, name, text, is_
         home.write(name, changed.replace("opus", "haiku"))
     setup("--undo")
     assert file.read_bytes().decode() == (text.replace("opus", "haiku") if is_edited else text)
+
+
+def test_a_comment_stays_with_its_table(home, setup):
+    file = home.write(CODEX, "# My settings.\n\n# The screen.\n[tui]\n")
+    setup("--yes")
+    assert file.read_text() == f'# My settings.\n\nopenai_base_url = "{ORIGIN}/v1"\n# The screen.\n[tui]\n'
 
 
 def test_undo_keeps_what_the_user_has_added_and_changed(home, setup):
@@ -290,10 +296,6 @@ def test_launchd_gets_a_valid_property_list(home, setup, stand_in):
     job = plistlib.loads((home.path / "Library/LaunchAgents/loopstop.plist").read_bytes())
     assert job["KeepAlive"] and os.access(job["ProgramArguments"][0], os.X_OK)
     setup("--undo")
-    assert [call.split()[0] for call in calls.read_text().splitlines()] == [
-        "print",
-        "kickstart",
-        "bootstrap",
-        "bootout",
-    ]
+    verbs = [call.split()[0] for call in calls.read_text().splitlines()]
+    assert verbs == ["print", "kickstart", "bootstrap", "bootout"]
     assert home.contents() == before

@@ -11,6 +11,7 @@ import tomlkit
 Steps = Sequence[str | int]  # to a value: names in objects and tables, or an index in a JSON array
 
 _BOM = "\ufeff"
+_TOML_HEADING = re.compile(r"\A(?:(?:#.*\n)+\n|#:schema.*\n|)")  # the comments that must stay first, if any
 _PUNCTUATION = re.compile(r"[\s,:]*")
 
 
@@ -36,6 +37,10 @@ def with_value(file: Path, text: str, steps: Steps, value: Any) -> str:
 
 def _toml_with(text: str, steps: Steps, value: Any) -> str:
     document = tomlkit.parse(text)
+    if len(steps) == 1 and steps[0] not in document and any(isinstance(each, dict) for each in document.values()):
+        # tomlkit would put it between the first table and the comment on that table.
+        heading = _TOML_HEADING.findall(text)[0]
+        return heading + tomlkit.dumps({str(steps[0]): value}) + text.removeprefix(heading)
     table: Any = document
     while len(steps) > 1 and steps[0] in table:
         table, steps = table[steps[0]], steps[1:]

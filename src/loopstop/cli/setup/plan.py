@@ -16,7 +16,7 @@ from loopstop.cli.setup.service import HOST, MANAGERS, Supervisor, is_serving
 from loopstop.config import Config, ConfigError, Options, load
 
 _PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex"}
-_HEADING = "# Loopstop's settings. Edits take effect at once, and `loopstop check` validates them.\n"
+_HEADING = "# Loopstop's settings. The proxy reloads them when you save, and `loopstop check` validates them.\n"
 
 
 class Pointing(Struct, frozen=True):

@@ -1,6 +1,5 @@
 """What must change for an agent to use the service, and when it has to be left alone."""
 
-import hashlib
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,8 @@ from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, Settings, value_at
 from loopstop.cli.setup.edits import Change, Record, read, without_edits
 from loopstop.cli.setup.service import FORWARD_PROXIES, HOST, launcher
 from loopstop.config import Config, values
-from loopstop.config.providers import ANTHROPIC
+from loopstop.config.providers import ANTHROPIC, OPENAI
+from loopstop.config.upstreams import agent_upstream_name
 
 # What Claude Code may turn off behind another base URL, and a variable turns back on. A gateway may not support them.
 _CLAUDE_FEATURES = {"ENABLE_TOOL_SEARCH": "true", "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1"}
@@ -32,12 +32,13 @@ class Agent(Struct, frozen=True):
     @property
     def upstream(self) -> str | None:
         """The name of its base URL under [upstreams]."""
-        return f"agent-{hashlib.sha256(self.base_url.encode()).hexdigest()[:8]}" if self.base_url else None
+        return agent_upstream_name(self.base_url) if self.base_url else None
 
     def destination(self, config: Config) -> str:
-        """The host that gets its requests."""
+        """Who gets its requests. OpenAI has two hosts, and the way of signing in chooses between them."""
         usual = config.anthropic_upstream if self.name == CLAUDE_CODE else config.upstream
-        return urlsplit(self.base_url or usual.url).netloc
+        host = urlsplit(self.base_url or usual.url).netloc
+        return "OpenAI" if host == OPENAI.host else host
 
 
 def read_agent(name: str, record: Record, environment: Mapping[str, str]) -> Agent:

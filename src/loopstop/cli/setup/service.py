@@ -25,7 +25,8 @@ from loopstop.cli.setup import supervisor
 from loopstop.cli.setup.edits import read_record, setup_folder
 
 HOST = "127.0.0.1"
-START_SECONDS = 30
+START_SECONDS = 30  # that setup waits for the service
+HOOK_SECONDS = 10  # that the start of a session waits for it
 FORWARD_PROXIES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
 _CARRIED = (
     *FORWARD_PROXIES,
@@ -77,8 +78,8 @@ def is_serving(port: int) -> bool:
         return False
 
 
-def wait_until_serving(port: int) -> bool:
-    deadline = time.monotonic() + START_SECONDS
+def wait_until_serving(port: int, seconds: float = START_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
     while not is_serving(port):
         if time.monotonic() > deadline:
             return False
@@ -167,18 +168,15 @@ class Supervisor(Manager):
     def revive(self) -> None:
         """It prints nothing, since an agent would show that to its model."""
         if record := read_record():
-            self._start()
-            wait_until_serving(record.port)
+            supervisor.start([str(launcher()), *_SERVE], _lock_file(), _log_file())
+            wait_until_serving(record.port, HOOK_SECONDS)
 
     def restart(self) -> None:
         self.stop()
-        self._start()
+        _require(*self.hook())  # a fork of this process would keep its lock on the home folder
 
     def stop(self) -> None:
-        supervisor.stop(setup_folder() / "supervisor.pid")
-
-    def _start(self) -> None:
-        supervisor.start([str(launcher()), *_SERVE], setup_folder() / "supervisor.pid", _log_file())
+        supervisor.stop(_lock_file())
 
 
 MANAGERS = {manager.name: manager for manager in (Systemd(), Launchd(), Supervisor())}
@@ -186,6 +184,10 @@ MANAGERS = {manager.name: manager for manager in (Systemd(), Launchd(), Supervis
 
 def running_manager() -> Manager:
     return next((manager for manager in (Systemd(), Launchd()) if manager.is_running()), Supervisor())
+
+
+def _lock_file() -> Path:
+    return setup_folder() / "supervisor.pid"
 
 
 def _log_file() -> Path:

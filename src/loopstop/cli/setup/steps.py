@@ -35,7 +35,6 @@ def one_at_a_time() -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     finally:
-        fcntl.flock(home, fcntl.LOCK_UN)  # closing is not enough: a forked supervisor shares the lock
         os.close(home)
 
 
