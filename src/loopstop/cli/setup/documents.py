@@ -39,7 +39,7 @@ def _toml_with(text: str, steps: Steps, value: Any) -> str:
     document = tomlkit.parse(text)
     if len(steps) == 1 and steps[0] not in document and any(isinstance(each, dict) for each in document.values()):
         # tomlkit would put it between the first table and the comment on that table.
-        heading = _TOML_HEADING.findall(text)[0]
+        heading: str = _TOML_HEADING.findall(text)[0]
         return heading + tomlkit.dumps({str(steps[0]): value}) + text.removeprefix(heading)
     table: Any = document
     while len(steps) > 1 and steps[0] in table:
