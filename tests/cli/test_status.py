@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from loopstop import status_line
 from loopstop.cli import main
+from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.verdicts import State
 from tests.admin import receiving
 from tests.commands import finish, start
 from tests.provider import Call, Reply, stubborn
@@ -75,7 +78,7 @@ async def test_a_stop_is_shown_once_and_the_line_does_not_count_as_a_look(provid
     provider.script = stubborn()
     await claude(proxy).run()
 
-    assert (await line()).startswith("Loopstop: stopped (loop) · $0.0")
+    assert (await line()).startswith("Loopstop: stopped (loop) · <$0.01")
     first, second = await command("status"), await command("status")
     assert "The proxy is up" in first
     assert "Stopped since you last looked: 1" in first and NAME in first
@@ -162,8 +165,12 @@ async def test_whatever_is_broken_there_is_an_answer(proxy, config, command, lin
 
 
 async def test_the_line_imports_nothing_slow(config):
-    process = await start("status", "--line", "--config", config, PYTHONPROFILEIMPORTTIME="1")
+    process = await start("status", "--line", LOOPSTOP_CONFIG=str(config), PYTHONPROFILEIMPORTTIME="1")
     ran = await finish(process)
     imported = {row.rpartition("|")[2].strip() for row in ran.err.splitlines()}
     assert ran.out.startswith("Loopstop: ") and "sqlite3" in imported
-    assert not imported & {"asyncio", "loopstop.config", "loopstop.store", "rich", "structlog"}
+    assert not imported & {"asyncio", "click", "msgspec"}
+
+
+def test_the_line_has_the_guards_states_and_unit_of_money():
+    assert (tuple(state.name.lower() for state in State), DOLLAR) == (status_line.STATES, status_line.DOLLAR)

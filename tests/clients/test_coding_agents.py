@@ -13,6 +13,7 @@ from loopstop.guard.records import Action
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.proxy.http import response
 from loopstop.store import opened_store
+from tests.admin import ask
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS, SUPERVISOR, TASK
 from tests.clients.installs import installed
@@ -80,6 +81,16 @@ async def test_the_status_follows_the_main_agent(agent, provider, run, tmp_path)
     assert models.ANSWER in ran.output
     assert "in 2 runs" in ran.output
     assert "stopped a sub-agent" in ran.output
+
+
+@both
+async def test_a_run_is_named_by_its_agent_and_folder(agent, provider, start_proxy, tmp_path):
+    folder, proxy = tmp_path / "r&d <ü>", await start_proxy(folders=True)
+    folder.mkdir()
+    provider.script = delegating(agent, lambda asked: DONE)
+    await agent.run(proxy.url, folder)
+    name = "Claude Code" if agent is CLAUDE else "Codex"
+    assert [run["name"] for run in (await ask(proxy, "/runs"))["runs"]] == [f"{name} in r&d <ü>"] * 2
 
 
 async def test_the_status_follows_a_supervisor_that_names_no_sub_agent(provider, run):

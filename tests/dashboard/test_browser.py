@@ -43,6 +43,14 @@ async def test_an_operator_finds_a_stop_reads_why_resumes_and_reviews_it(provide
     assert await page.get_by_text("1 wrong").is_visible()
 
 
+async def test_a_folders_name_stays_text_on_every_page(provider, start_proxy, make_agent, visit):
+    provider.script, proxy, folder = stubborn(), await start_proxy(folders=True), "<img src=x onerror=alert(1)>"
+    agent = make_agent(proxy, headers={"originator": "codex"})
+    await agent.run(f"<environment_context><cwd>/src/{folder}</cwd></environment_context> Find the report.")
+    for path in ("", "/runs", "/review", f"/runs/{proxy.records[0].run}"):
+        assert f"Codex in {folder}" in await visit(proxy, path)
+
+
 async def test_a_deep_link_asks_for_the_token_and_the_list_then_keeps_itself_current(proxy, past, page):
     await page.goto(f"{proxy.url}/loopstop/runs")
     await page.get_by_label("Admin token").fill(token())

@@ -1,34 +1,15 @@
 """Options that several commands share."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from loopstop.defaults import default_config
 from loopstop.guard.policy import PROFILES
 
 PATH = click.Path(exists=True, path_type=Path)
-
-
-def config_file() -> Path:
-    """The default one. It is never in the working folder, which an agent can write."""
-    if named := os.environ.get("LOOPSTOP_CONFIG"):
-        return Path(named).expanduser().absolute()
-    return config_home() / "loopstop/loopstop.toml"
-
-
-def config_home() -> Path:
-    """The XDG specification says to ignore a relative path."""
-    folder = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-    return folder if folder.is_absolute() else Path.home() / ".config"
-
-
-def default_config() -> Path | None:
-    """The file to load without `--config`. It is an error if the one that LOOPSTOP_CONFIG names is missing."""
-    file = config_file()
-    return file if os.environ.get("LOOPSTOP_CONFIG") or os.path.lexists(file) else None
 
 
 config_option = click.option(

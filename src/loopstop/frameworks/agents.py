@@ -20,7 +20,6 @@ class CodingAgent(Struct, frozen=True):
     signs: Mapping[str, str]  # any of these headers, with a value that starts like this in lower case
     folder: str  # a pattern whose group is the path
     folder_role: Role = Role.SYSTEM  # of the message that has it
-    is_escaped: bool = False  # the path is written as in XML
     side_marks: tuple[tuple[str, str], ...] = ()  # a header, and what it holds in a side request that has tools
 
 
@@ -29,7 +28,6 @@ CODEX = CodingAgent(
     {"originator": "codex", "user-agent": "codex"},
     r"<environment_context>\s*<cwd>(.+)</cwd>",
     Role.USER,
-    is_escaped=True,
     side_marks=(("x-codex-turn-metadata", '"thread_source":"thread_title"'),),
 )
 AGENTS = (
@@ -69,7 +67,8 @@ def label_of(request: Request, headers: Mapping[str, str], *, is_side: bool, wit
 def _working_folder(agent: CodingAgent, request: Request) -> str:
     for role, text in _opening_texts(request):
         if role is agent.folder_role and (found := re.search(agent.folder, text)):
-            return (unescape(found[1]) if agent.is_escaped else found[1]).strip()
+            # Claude Code and Codex escape some characters as XML does.
+            return re.sub(r"&\w+;", lambda entity: unescape(entity[0]), found[1].strip())
     return ""
 
 

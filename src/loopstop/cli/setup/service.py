@@ -4,7 +4,6 @@ The service, the hook and the status line all call one script, the launcher. It 
 the variables of the user's shell that a service would lack.
 """
 
-import json
 import os
 import plistlib
 import shlex
@@ -14,15 +13,14 @@ import sysconfig
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import click
 
-from loopstop.cli.options import config_home
+from loopstop.cli.probe import health_at
 from loopstop.cli.setup import supervisor
 from loopstop.cli.setup.edits import read_record, setup_folder
+from loopstop.defaults import config_home
 
 HOST = "127.0.0.1"
 START_SECONDS = 30  # that setup waits for the service
@@ -70,12 +68,7 @@ def launcher_text(config: Path, environment: Mapping[str, str]) -> str:
 
 def is_serving(port: int) -> bool:
     """Whether what listens there is Loopstop."""
-    try:
-        with closing(HTTPConnection(HOST, port, timeout=2)) as connection:
-            connection.request("GET", "/healthz")
-            return {"guard", "store"} <= set(json.loads(connection.getresponse().read(4096)))
-    except (OSError, HTTPException, ValueError, TypeError):
-        return False
+    return bool(health_at(HOST, port))
 
 
 def wait_until_serving(port: int, seconds: float = START_SECONDS) -> bool:

@@ -11,12 +11,12 @@ from pathlib import Path
 import click
 
 from loopstop.cli import ENVIRONMENT
-from loopstop.cli.options import config_file
 from loopstop.cli.setup import service
 from loopstop.cli.setup.agents import agents_using
 from loopstop.cli.setup.edits import Edit, Record, read, read_record, setup_folder, without_edits, write
 from loopstop.cli.setup.plan import Plan, make_plan
 from loopstop.cli.setup.service import MANAGERS, Manager
+from loopstop.defaults import config_file
 
 LOG_LINES = 5  # shown if the service does not start
 

@@ -1,11 +1,10 @@
-"""`loopstop status`. `summary` is what a person asks for, and `line` is what Claude Code asks for at each redraw."""
+"""`loopstop status`. `summary` does the work, and `loopstop.status_line` does that of `--line`."""
 
-import json
-import sys
 from pathlib import Path
 
 import click
 
+from loopstop import status_line
 from loopstop.cli.options import config_option, db_option
 
 
@@ -17,10 +16,7 @@ from loopstop.cli.options import config_option, db_option
 def command(line: bool, as_json: bool, config: Path | None, db: str | None) -> None:
     """Say whether the proxy is up, which agents use it, what is running, and what was stopped since you last looked."""
     if line:
-        from loopstop.cli.status.line import read_line
-
-        found = read_line(b"" if sys.stdin.isatty() else sys.stdin.buffer.read(), config, db)
-        click.echo(json.dumps(found._asdict()) if as_json else str(found))
+        status_line.show(config, db, as_json=as_json)
     else:
         from loopstop.cli.status.summary import show_summary
 

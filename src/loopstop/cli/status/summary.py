@@ -1,11 +1,8 @@
 """The proxy, its agents, what is running, and the stops that no earlier `loopstop status` has shown."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import click
@@ -15,13 +12,13 @@ from loopstop.analysis.reports.runs import Run, Status, select_runs, status_cond
 from loopstop.cli.opening import with_existing_store
 from loopstop.cli.operations.runs import table_of
 from loopstop.cli.operations.terminal import paragraph, write_json
+from loopstop.cli.probe import health_at
 from loopstop.cli.setup.agents import agents_using
 from loopstop.config import Config, Options, load
 from loopstop.store import Store, StoreError, controls
 from loopstop.store.base import among, first_id_at
 
 MAX_LISTED = 20
-HEALTH_TIMEOUT = 2.0  # seconds
 DAY = 86_400.0
 
 
@@ -40,7 +37,7 @@ class ProxyStatus(Struct, kw_only=True):
 
 def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
     config = load(Options(config=file, db=db))
-    health, agents = _health(config), agents_using(config.port, os.environ)
+    health, agents = health_at(config.host, config.port), agents_using(config.port, os.environ)
     status = ProxyStatus(address=f"{config.host}:{config.port}", up=bool(health), health=health, agents=agents)
     try:
         advice = "the proxy creates it when it starts"
@@ -51,17 +48,6 @@ def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
         write_json(status)
     else:
         click.echo("\n".join(_lines(status)))
-
-
-def _health(config: Config) -> dict[str, str]:
-    """Empty if nothing answers there as the proxy does."""
-    try:
-        with closing(HTTPConnection(config.host, config.port, HEALTH_TIMEOUT)) as connection:
-            connection.request("GET", "/healthz")
-            health = json.load(connection.getresponse())
-    except (OSError, HTTPException, ValueError):
-        return {}
-    return health if isinstance(health, dict) and health.keys() >= {"status", "embedder", "store"} else {}
 
 
 async def _add_runs(status: ProxyStatus, store: Store, config: Config | None) -> None:

@@ -1,12 +1,13 @@
-"""One session's state, spend and share of the plan, within 100 ms of the process's start.
+"""Claude Code's status line: one session's state, spend and share of the plan, within 100 ms of the process's start.
 
-That leaves no time to import `config` or `store`, to scan a table, or to wait for the proxy or for a lock.
+That leaves no time to import the rest of Loopstop, to scan a table, or to wait for the proxy or for a lock.
 """
 
 import json
 import os
 import socket
 import sqlite3
+import sys
 import time
 import tomllib
 from contextlib import closing
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopstop import defaults
-from loopstop.analysis.wording import REASONS, dollars, printable
-from loopstop.guard.spending.spend import DOLLAR
-from loopstop.guard.verdicts import Reason, State
+
+# As in the guard.
+STATES = ("healthy", "advised", "warned", "finishing", "stopped")
+DOLLAR = 10**10
 
 MAX_WAIT = 0.01  # seconds, for the proxy and for the store each
 MAX_RUNS = 1_000  # a session's newest, among which the latest request is looked for
@@ -39,15 +41,22 @@ class Line(NamedTuple):
     plan: dict[str, float] | None = None  # the percentage used of each window
 
     def __str__(self) -> str:
-        parts = [*["proxy down"] * (self.up is False), self.state]
+        parts = ["proxy down", self.state] if self.up is False else [self.state]
         if self.dollars is not None:
-            parts.append(dollars(self.dollars) + " notional" * self.notional + " + unpriced tokens" * self.has_unpriced)
+            amount = "<$0.01" if 0 < self.dollars < 0.01 else f"${self.dollars:,.2f}"
+            parts.append(amount + " notional" * self.notional + " + unpriced tokens" * self.has_unpriced)
         if self.plan:
             parts.append("plan " + ", ".join(f"{name} {used:.0f}%" for name, used in self.plan.items()))
-        return printable("Loopstop: " + " · ".join(parts))
+        return "Loopstop: " + " · ".join(parts)
 
 
-def read_line(given: bytes, config: Path | None, db: str | None) -> Line:
+def show(config: Path | None, db: str | None = None, *, as_json: bool = False) -> None:
+    line = _read_line(b"" if sys.stdin.isatty() else sys.stdin.buffer.read(), config, db)
+    text = json.dumps(line._asdict()) if as_json else str(line)
+    sys.stdout.buffer.write(f"{text}\n".encode())  # Claude Code reads UTF-8, whatever the locale
+
+
+def _read_line(given: bytes, config: Path | None, db: str | None) -> Line:
     """A problem becomes the line's state, since Claude Code shows nothing if the command fails."""
     try:
         settings = tomllib.loads(config.read_text("utf-8-sig")) if config else {}
@@ -71,7 +80,7 @@ def _is_listening(host: str, port: int) -> bool:
 def _session_in(given: bytes) -> str:
     """Claude Code sends the same id to the proxy, in a header."""
     try:
-        return printable(str(json.loads(given)["session_id"]))
+        return str(json.loads(given)["session_id"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return ""
 
@@ -95,12 +104,10 @@ def _read_session(store: sqlite3.Connection, name: str) -> Line:
         return Line("nothing guarded yet")
     session, key, held, enforced = rows[0][:4]
     money, notional, unpriced = (sum(row[column] for row in rows) for column in (4, 5, 6))
-    rung, reason, resumed_at = store.execute(_LATEST_RUN, [session]).fetchone() or (State.HEALTHY, "", None)
+    rung, reason, resumed_at = store.execute(_LATEST_RUN, [session]).fetchone() or (0, "", None)
+    state = f"{STATES[rung]} ({reason})" if rung and not resumed_at else STATES[0]
     if held:
-        rung, reason = State.STOPPED, Reason.OPERATOR
-    elif resumed_at:
-        rung = State.HEALTHY
-    state = State(rung).name.lower() + (f" ({REASONS[Reason(reason)].lower()})" if rung and reason else "")
+        state = "stopped (operator)"
     return Line(
         state if enforced else f"{state}, not enforced",
         dollars=money / DOLLAR,
