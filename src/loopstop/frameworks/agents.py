@@ -38,6 +38,8 @@ AGENTS = (
     ),
     CODEX,
     CodingAgent("opencode", {"user-agent": "opencode"}, r"\n +Working directory: (.+)"),
+    CodingAgent("Copilot", {"x-interaction-type": "conversation"}, r"\n\* Current working directory: (.+)"),
+    CodingAgent("pi", {"user-agent": "pi/"}, r"\n<cwd>\n(.+)"),
 )
 
 
@@ -49,19 +51,22 @@ def agent_of(headers: Mapping[str, str]) -> CodingAgent | None:
     return None
 
 
-def label_of(request: Request, headers: Mapping[str, str], *, is_side: bool, with_folder: bool) -> RunLabel:
-    """`is_side` is what `is_side_request` says.
+def label_of(request: Request, headers: Mapping[str, str], *, is_side: bool, is_first: bool, folders: bool) -> RunLabel:
+    """`is_side` is what `is_side_request` says, and `is_first` that the request begins a run.
 
-    Here more requests count as side requests than there, since a mistake hides a run but never changes a verdict.
-    An agent that is given a task with no tools still states its folder, which it does not when it asks for a title.
+    More requests count as side requests here, where a mistake would hide a run but never change a verdict: also those
+    of a coding agent that have no tool for it to run and state no folder, such as a title or a web search.
     """
     if not (agent := agent_of(headers)):
         return RunLabel(is_side=request.asks_for_summary)
-    path = _working_folder(agent, request) if with_folder or not request.has_tools else ""
+    # The tools are decoded only once in a run, and not if the provider holds them.
+    has_tools = bool(request.tools()) if is_first and not request.previous else request.has_tools
+    with_folder = folders and is_first
+    path = _working_folder(agent, request) if with_folder or not has_tools else ""
     is_marked = any(mark in headers.get(header, "") for header, mark in agent.side_marks)
     # Windows' rules split a path at both kinds of slash.
     folder = clip(PureWindowsPath(path).name, MAX_FOLDER_LENGTH) if with_folder else ""
-    return RunLabel(agent.name, folder, is_side or is_marked or not (request.has_tools or path))
+    return RunLabel(agent.name, folder, is_side or is_marked or not (has_tools or path))
 
 
 def _working_folder(agent: CodingAgent, request: Request) -> str:

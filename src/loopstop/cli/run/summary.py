@@ -44,7 +44,7 @@ class Summary:
             self._rescue_money += rescue.money
         if not record.side and (record.run in self._rescued or (rescue and rescue.has_begun)):
             self._rescued[record.run] = record
-        if record.run:
+        if record.run and not record.label.is_side:
             self._runs.add(record.run)
         if record.action in ENDINGS:
             self._stops.setdefault(record.run, record)

@@ -103,8 +103,9 @@ async def begin(context: Context, request: Request) -> Turn:
         )
         turn = Turn(context.engine, meter.bill, relay, with_excerpts=context.config.excerpts)
         await turn.begin(incoming, matcher)
-        with_folder = context.config.folders and meter.bill.begins_run
-        meter.bill.label = frameworks.label_of(request, headers, is_side=incoming.is_side, with_folder=with_folder)
+        meter.bill.label = frameworks.label_of(
+            request, headers, is_side=incoming.is_side, is_first=meter.bill.begins_run, folders=context.config.folders
+        )
     except BaseException:
         meter.bill.close()
         raise
