@@ -7,6 +7,7 @@ from copy import copy
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar
+from urllib.parse import quote, unquote
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
@@ -338,7 +339,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     """One wire format, and all that depends on it."""
 
     name: str
-    paths: re.Pattern[str]  # finds the paths to which it is posted
+    paths: re.Pattern[str]  # finds the decoded paths to which it is posted; may have the groups `model` and `action`
+    plain_action: str = ""  # where `paths` has those: the action that asks for an answer that is not streamed
     path: str  # where a request of the proxy's own goes at another upstream
     framing: Framing
     request_type: type[Request]
@@ -351,6 +353,20 @@ class Dialect(Struct, frozen=True, kw_only=True):
     def read(self, path: str, body: bytes) -> Request:
         """Raises `UnreadableError` or `TooDeepError`."""
         return self.request_type(self, path, body)
+
+    def model_in(self, path: str) -> str:
+        """Empty unless the format names its model in the path."""
+        found = self.paths.search(path) if self.plain_action else None
+        return found["model"] if found else ""
+
+    def path_for(self, path: str, model: str | None, *, is_aside: bool) -> str:
+        """The same path for another model, or for an aside, which is never streamed. Both paths are percent-encoded."""
+        decoded = unquote(path)
+        if not (self.plain_action and (found := self.paths.search(decoded))):
+            return path
+        before, between = decoded[: found.start("model")], decoded[found.end("model") : found.start("action")]
+        action = self.plain_action if is_aside else found["action"]
+        return quote(before, safe="/:@") + quote(model or found["model"], safe=":@") + between + action
 
     def question(self, text: str, model: str, original: Request | None) -> OwnRequest:
         """`original` is the request whose privacy and routing fields it keeps."""

@@ -62,7 +62,8 @@ class HttpSource(Struct, frozen=True):
         if may_be_subscription(self.headers, keys.values(), self.target.host):
             return None
         source = self.for_model(model) if model else self
-        return replace(source, raw_headers=[*_without(source.raw_headers, *_NOT_ASIDE), *_aside_headers(kind)])
+        headers = [*_without(source.raw_headers, *_NOT_ASIDE), *_aside_headers(kind)]
+        return replace(source, destination=for_model(source.destination, None, is_aside=True), raw_headers=headers)
 
     def elsewhere(self, kind: str, upstream: Upstream, dialect: Dialect) -> "HttpSource":
         anthropic = dialect.path.endswith("/messages")

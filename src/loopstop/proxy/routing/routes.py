@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
 from loopstop.config.providers import OPENAI
+from loopstop.dialects import dialect_at
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.billing.prices import Target, deployment_in
 from loopstop.engine.caller import Caller
@@ -67,9 +68,13 @@ def destination_at(
     return Destination(url, credentials, target)
 
 
-def for_model(destination: Destination, model: str) -> Destination:
-    """The same upstream and key, for another model."""
-    if not (deployment := destination.target.deployment):
+def for_model(destination: Destination, model: str | None, *, is_aside: bool = False) -> Destination:
+    """The same upstream and key, for another model or for an aside."""
+    parts = urlsplit(destination.url)
+    if (dialect := dialect_at(unquote(parts.path))) and dialect.plain_action:
+        path = dialect.path_for(parts.path, model, is_aside=is_aside)
+        return replace(destination, url=parts._replace(path=path).geturl())
+    if not (model and (deployment := destination.target.deployment)):
         return destination
     url = destination.url.replace(f"/deployments/{deployment}/", f"/deployments/{quote(model, safe='')}/", 1)
     return replace(destination, url=url, target=replace(destination.target, deployment=deployment_in(url)))
