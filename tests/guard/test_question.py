@@ -2,16 +2,18 @@ import json
 
 import pytest
 
-from loopstop.guard.history.steps import Answer
+from loopstop.guard.history.steps import Answer, Judgment
 from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.wording.question import MAX_QUESTION, Digest, about_loop, opinion_in
+from loopstop.guard.wording.question import MAX_QUESTION, RunSummary, about_loop, judgment_in, opinion_in
 from tests.guard.runs import fold, items_of
 from tests.guard.scripts import prose, step
 
 
 def asked_about(steps, task="Sort this out."):
     items = items_of(steps, task)
-    return about_loop(Digest([task], items[1:], fold(items)[0].latest), Answer(calls=steps[-1][0].calls), len(steps))
+    return about_loop(
+        RunSummary([task], items[1:], fold(items)[0].latest), Answer(calls=steps[-1][0].calls), len(steps)
+    )
 
 
 @pytest.mark.parametrize("letter", ["a ", "한", "\ud800", '"\n'])
@@ -31,7 +33,26 @@ def test_a_result_cannot_pass_for_a_part_of_the_question():
 
 def test_a_change_in_the_middle_of_a_long_result_is_shown():
     text = asked_about([step("status", {}, f"{prose(1, 40)}\nleft: {n}\n{prose(2, 40)}") for n in (9, 8, 7)])
-    assert 'except for these lines: "left: 7"' in text
+    assert 'with these new lines: "left: 7", and without these lines: "left: 8"' in text
+
+
+def test_a_long_result_that_only_shrinks_is_not_shown_as_unchanged():
+    lines = prose(1, 40).splitlines()
+    text = asked_about([step("list", {}, "\n".join(lines[gone:])) for gone in range(3)])
+    assert f"as in step 2, but without these lines: {json.dumps(lines[1])}" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "judgment"),
+    [
+        ("USEFUL", Judgment.USEFUL),
+        ("It isn't useful.", Judgment.USELESS),
+        ("Not very useful.", Judgment.USELESS),
+        ("<think>Useful or useless?</think>USELESS", Judgment.USELESS),
+    ],
+)
+def test_the_judges_word_is_read_with_its_negation(text, judgment):
+    assert judgment_in(text) is judgment
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from loopstop.guard.commands import Ask, Fail, Failed, Fallback, Offer, Release, Substitute, Synthesize
+from loopstop.guard.commands import AllowedTools, Ask, Fail, Failed, Fallback, Release, Substitute, Synthesize
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.fingerprints import fingerprint
 from loopstop.guard.history.steps import Answer, Call
@@ -60,7 +60,7 @@ def test_only_an_answer_of_nothing_but_futile_calls_is_refused():
 
 def test_a_third_refusal_leads_to_finishing():
     turn, ask = turn_of(FUTILE)
-    while ask.offer is Offer.OWN:
+    while ask.tools is AllowedTools.OWN:
         turn.answered([Answer(calls=(SEARCH,))])
         ask = turn.decide(Allowance(), [FUTILE])
     assert turn.refusals <= 3
@@ -69,8 +69,8 @@ def test_a_third_refusal_leads_to_finishing():
 
 def test_finishing_falls_back_from_trimming_to_forbidding_to_a_local_answer():
     turn, ask = turn_of(asking(State.FINISHING))
-    assert (ask.offer, turn.failed(Failed(400))) == (Offer.ONLY_FINISH, Again())
-    assert turn.decide(Allowance(), [asking(State.FINISHING)]).offer is Offer.NONE
+    assert (ask.tools, turn.failed(Failed(400))) == (AllowedTools.ONLY_FINISH, Again())
+    assert turn.decide(Allowance(), [asking(State.FINISHING)]).tools is AllowedTools.NONE
     assert turn.failed(Failed(400)) == Again()
     assert Fallback.NOTICE_PLACE in turn.decide(Allowance(), [asking(State.FINISHING)]).given_up
     assert turn.failed(Failed(400)) == Again()
@@ -101,6 +101,13 @@ def test_finishing_of_its_own_accord_is_not_marked():
     assert ask.add_finish
     assert turn.answered([Answer(calls=(FINISH,))]).mark == ""
     assert turn.answered([Answer(calls=(READ, FINISH))]) == Substitute(Answer(calls=(READ,)))
+
+
+@pytest.mark.parametrize(
+    ("failed", "command"), [(Failed(500), Release()), (Failed(500, may_be_template=True), Again())]
+)
+def test_a_servers_error_is_blamed_on_a_notice_only_where_a_chat_template_may_refuse_it(failed, command):
+    assert turn_of(FUTILE)[0].failed(failed) == command
 
 
 def test_a_side_request_is_left_alone():

@@ -77,7 +77,7 @@ class CachedLineage(Struct):
             return
         self.before = self.link and replace(self.link, continued=linked.matcher.identity)
         self.link, self.handles, self.recalled = link, outcome.handles, outcome.recalled
-        self.answer, self.detour = delivery.answer if outcome.is_sought else None, delivery.detour
+        self.answer, self.detour = delivery.answer if outcome.can_be_bridged else None, delivery.detour
         if outcome.record.notices:
             self.notices[link.turn] = outcome.record.notices
 

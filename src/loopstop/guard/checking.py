@@ -23,7 +23,7 @@ class Checking:
     """Afterwards `tree`, `checkpoint` and `is_new_subagent` say what is to be stored."""
 
     def __init__(self, policy: Policy, linked: Linked, position: RunPosition, credit: Spend | None) -> None:
-        """See `CostEstimate.credit`."""
+        """`credit` is what the run has spent that does not count, as negative amounts."""
         run, previous = position.run, linked.previous
         root = run.tree or (_inherited_root(linked, previous) if previous and previous.link.run.tree else 0)
         self.tree = Tree(root, run.spend + credit if credit else run.spend, run.passed)
@@ -63,10 +63,11 @@ class Checking:
             were_progress = progress_of(counted)
         opinion = Opinion.NONE if checkpoint.is_final else (yield from ask(checkpoint, members))
         if checkpoint.is_final or opinion in (Opinion.WORKING, Opinion.STUCK):
-            is_passed = opinion is Opinion.WORKING
+            is_passed, only_delegates = opinion is Opinion.WORKING, False
         else:
-            is_passed = is_mostly_progress(were_progress) and not only_delegate(members)
-        self.checkpoint = replace(checkpoint, opinion=opinion, is_passed=is_passed)
+            only_delegates = only_delegate(members)
+            is_passed = is_mostly_progress(were_progress) and not only_delegates
+        self.checkpoint = replace(checkpoint, opinion=opinion, is_passed=is_passed, only_delegates=only_delegates)
         self.tree = replace(tree, passed=passed)
         if not is_passed:
             self.tree = replace(tree, reason=checkpoint.reason, finding=self.checkpoint.finding)

@@ -57,7 +57,7 @@ class CountOutages(Struct, frozen=True):
 
 
 class TakeProbes(Struct, frozen=True):
-    """Ask to be the probe of these open circuits. Send back the breakers that stay shut."""
+    """Ask to be the probe of these open circuits. Send back the breakers that still block this run."""
 
     circuits: set[int]
     run: int
@@ -90,7 +90,7 @@ class Reserve(Struct, frozen=True):
     estimate: CostEstimate
 
 
-class Offer(Enum):
+class AllowedTools(Enum):
     """The tools that the model may use."""
 
     OWN = auto()
@@ -119,7 +119,7 @@ class Ask(Struct, frozen=True):
     notices: tuple[str, ...] = ()  # for the end of the request
     fold: Fold | None = None
     given_up: frozenset[Fallback] = frozenset()
-    offer: Offer = Offer.OWN
+    tools: AllowedTools = AllowedTools.OWN
     add_finish: bool = False  # declare `finish` beside the agent's own tools
     hold: bool = False  # let nothing pass until the answer has been judged
     max_output: int | None = None
@@ -139,12 +139,13 @@ class Answered(Struct, frozen=True):
 
 
 class Failed(Struct, frozen=True):
-    """The upstream sent an error, or none that could be read (502)."""
+    """The upstream sent an error, or a response that could not be read (502)."""
 
     status: int
     is_amended: bool = False  # the request was not the client's own
     may_be_switch: bool = False  # more of another model's traces could be left out
     blames_usage_option: bool = False
+    may_be_template: bool = False  # the model's chat template may have refused a message
 
 
 class Interrupted(Struct, frozen=True):

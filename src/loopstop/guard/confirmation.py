@@ -16,7 +16,7 @@ from loopstop.guard.progress.assessments import ConfirmedBy, Opinion, Progress, 
 from loopstop.guard.verdicts import State, Suspicion, Verdict
 
 # A leash is the repetition, in steps, that confirms a loop without an opinion.
-LEASH = 52  # so that a runaway ends within 80 steps
+LEASH = 52  # with the steps that count for less and the strikes, each measured runaway then ends within 80
 LONG_LEASH = 156  # after an opinion has said WORKING: within 200
 FAILURE_LEASH = 9  # for one call with one failure: within 12
 AFTER_STOP = 12  # the repetition at which a run that follows a stop is first asked about; its leash is doubled
@@ -34,12 +34,12 @@ class Confirmation(Struct):
     _strikes: float = 0.0
     _confirmations: int = 0  # since the last new content; each earlier one counts as a strike
     _said_working: bool = False  # an opinion did, and the repetition that it was about has not faded yet
-    _ask_at: float = 0.0  # the repetition at which the next opinion is due
+    _next_opinion_at: float = 0.0  # the repetition at which the next opinion is due
     _leash_factor: int = 1
 
     @classmethod
     def after_stop(cls) -> "Confirmation":
-        return cls(_ask_at=AFTER_STOP, _leash_factor=2)
+        return cls(_next_opinion_at=AFTER_STOP, _leash_factor=2)
 
     def add(self, assessment: StepAssessment) -> None:
         self.offers.add(assessment)
@@ -47,11 +47,11 @@ class Confirmation(Struct):
             self._add_opinion(assessment)
         elif assessment.progress is Progress.TASK:
             self._lift(is_content=assessment.kind <= StepKind.NEW_FAILURE)
-        elif assessment.leads_on:
+        elif assessment.can_end_loop:
             self._lift(is_content=assessment.is_content)
             if assessment.kind < StepKind.CHANGE:
-                self._ask_at *= FADING
-                self._said_working &= self._ask_at >= 1
+                self._next_opinion_at *= FADING
+                self._said_working &= self._next_opinion_at >= 1
         elif assessment.progress not in (Progress.WAITING, Progress.NEUTRAL):  # even a new failure counts a little
             self._strikes += _strike(assessment)
 
@@ -60,9 +60,10 @@ class Confirmation(Struct):
             # Earlier releases did not store what confirmed it.
             self.by, self._strikes = assessment.confirmed_by or ConfirmedBy.OPINION, self._confirmations
             self._confirmations += 1
-            self._ask_at = 0.0 if assessment.declaration else self._ask_at  # the opinion that did not come raised it
+            if assessment.declaration:  # undo the postponement that came with the missing opinion
+                self._next_opinion_at = 0.0
         elif assessment.opinion:
-            self._ask_at = 2 * assessment.repetition
+            self._next_opinion_at = 2 * assessment.repetition
             self._said_working |= assessment.opinion is Opinion.WORKING
         if assessment.declaration and assessment.opinion is Opinion.WORKING:
             self._lift(is_content=True)
@@ -87,7 +88,7 @@ class Confirmation(Struct):
 
     def is_due(self, repetition: float) -> bool:
         """Whether an opinion would be sought at this repetition."""
-        return not self.by and repetition >= self._ask_at
+        return not self.by and repetition >= self._next_opinion_at
 
     def applied(self, verdict: Verdict) -> Verdict:
         """What a verdict asks for, as far as its suspicion is confirmed."""

@@ -1,6 +1,6 @@
 """Declarations: where no second opinion can be had, the run's own model is asked inside the client's request.
 
-A notice offers the words "Repeating on purpose:". Only the answer to an offer counts, so habit buys nothing.
+A notice offers the words "Repeating on purpose:". Writing them unasked has no effect.
 
     the answer has those words                          WORKING; after the nth time, no offer comes for 2**n steps
     it lacks them, and its step brings new content      nothing, and the misses are forgotten
@@ -34,7 +34,7 @@ class Offers(Struct):
     quiet_steps: int = 0  # that are left before the next offer
     declarations: int = 0
     _is_wanted: bool = False
-    _is_open: bool = False  # an answer has lacked the words, and its step is still to come
+    _awaits_step: bool = False  # an answer has lacked the words, and its step is still to come
 
     @property
     def is_due(self) -> bool:
@@ -50,12 +50,15 @@ class Offers(Struct):
         elif assessment.progress is not Progress.REFUSED:
             self.quiet_steps = max(self.quiet_steps - 1, 0)
             is_permitted = assessment.progress in (Progress.WAITING, Progress.NEUTRAL)  # by the tool's settings
-            self.has_missed, self._is_open = self._is_open and not (assessment.is_content or is_permitted), False
+            self.has_missed, self._awaits_step = (
+                self._awaits_step and not (assessment.is_content or is_permitted),
+                False,
+            )
             if assessment.is_content:
                 self.misses, self._is_wanted = 0, False
 
     def _add_declaration(self, declaration: Declaration) -> None:
-        self.has_missed, self._is_open = False, declaration is Declaration.OFFERED
+        self.has_missed, self._awaits_step = False, declaration is Declaration.OFFERED
         if declaration is Declaration.DECLARED:
             self.declarations += 1
             self.misses, self.quiet_steps = 0, 2**self.declarations

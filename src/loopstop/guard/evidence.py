@@ -27,7 +27,7 @@ from loopstop.guard.verdicts import Verdict
 
 T = TypeVar("T")
 
-LATEST = 12  # steps that an opinion is shown
+LATEST = 12  # steps in an opinion's question
 TASK_KEPT = 1_500  # characters
 
 # What the evidence takes in memory besides `Seen`, measured with tracemalloc. Only the latest steps are held whole.
@@ -49,7 +49,7 @@ class Evidence:
     def __init__(self) -> None:
         self.steps = 0
         self.judgments = ""  # what the agent said of each step's result
-        self.faults: list[Exception] = []  # a signal that raises is left out of that one question
+        self.faults: list[Exception] = []  # a signal that raises is skipped for that one call
         self.confirmation = Confirmation()
         self.latest: deque[StepAssessment] = deque(maxlen=LATEST)  # steps, and tasks that followed an answer
         self.has_moved = False  # since the last message from the user's side, or by that message
@@ -148,7 +148,7 @@ class Evidence:
 
     def tools_in_vain(self) -> list[str]:
         """Those of the latest steps that brought no progress, in a row."""
-        stale = takewhile(lambda step: not step.leads_on, reversed(self.latest))
+        stale = takewhile(lambda step: not step.can_end_loop, reversed(self.latest))
         return sorted({call.tool for step in stale for call in step.calls})
 
     def verdicts(self, policy: Policy) -> list[Verdict]:

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from loopstop.guard.commands import REJECTED, Ask, Failed, Fallback, Offer
+from loopstop.guard.commands import REJECTED, AllowedTools, Ask, Failed, Fallback
 
 SAFE_OUTPUT = 4096  # every model accepts a limit this low, so a rejection has another cause
 NOT_FOUND = 404  # for a response that the provider no longer holds
-TEMPLATE_ERROR = 500  # how llama.cpp and Ollama report a message that the chat template refuses
 
 
 class Remember(Enum):
@@ -18,15 +17,15 @@ class Remember(Enum):
 
 
 def _may_be_notice(ask: Ask, failed: Failed) -> bool:
-    return bool(ask.notices) and failed.status in (*REJECTED, TEMPLATE_ERROR)
+    return bool(ask.notices) and (failed.status in REJECTED or failed.may_be_template)
 
 
 def _may_be_fold(ask: Ask, failed: Failed) -> bool:
-    return ask.fold is not None and failed.status in (*REJECTED, NOT_FOUND, TEMPLATE_ERROR)
+    return ask.fold is not None and (failed.status in (*REJECTED, NOT_FOUND) or failed.may_be_template)
 
 
 def _may_be_trimming(ask: Ask, failed: Failed) -> bool:
-    return ask.offer is Offer.ONLY_FINISH and failed.status in REJECTED
+    return ask.tools is AllowedTools.ONLY_FINISH and failed.status in REJECTED
 
 
 def _may_be_limit(ask: Ask, failed: Failed) -> bool:
@@ -34,7 +33,7 @@ def _may_be_limit(ask: Ask, failed: Failed) -> bool:
 
 
 def _may_be_anything(ask: Ask, failed: Failed) -> bool:
-    return failed.is_amended and ask.offer is Offer.OWN and failed.status in REJECTED
+    return failed.is_amended and ask.tools is AllowedTools.OWN and failed.status in REJECTED
 
 
 # In order: what is given up, when it may be the cause, and for whom that is remembered.
@@ -52,7 +51,7 @@ FALLBACKS: tuple[tuple[Fallback, Callable[[Ask, Failed], bool], Remember | None]
 
 
 def next_fallback(ask: Ask, failed: Failed) -> Fallback | None:
-    """The first that may be the cause. Another model's traces go bit by bit, so that one can come again."""
+    """The first that may be the cause. Another model's traces go bit by bit, so that fallback may be chosen again."""
     for fallback, may_be_cause, _ in FALLBACKS:
         if (fallback not in ask.given_up or fallback is Fallback.OTHER_MODELS_TRACES) and may_be_cause(ask, failed):
             return fallback

@@ -117,7 +117,7 @@ def _keys(assessments: Sequence[StepAssessment]) -> Iterator[Hashable]:
 
 
 def _staying(keys: Sequence[Hashable]) -> int:
-    """The fewest steps from the start that have a copy of each, with the latest copies in the same order."""
+    """The length of the shortest prefix that has every distinct step, and their last occurrences in the same order."""
     order = list(dict.fromkeys(reversed(keys)))
     return next(count for count in range(len(keys) + 1) if list(dict.fromkeys(reversed(keys[:count]))) == order)
 

@@ -40,8 +40,8 @@ from loopstop.guard.steering import Again, Steering
 from loopstop.guard.subagents import Member
 from loopstop.guard.tools.breaker import Breaker
 from loopstop.guard.verdicts import Reason, State, Verdict
-from loopstop.guard.wording.partial import account, error, next_steps
-from loopstop.guard.wording.question import Digest, about_checkpoint, about_loop
+from loopstop.guard.wording.partial import error, next_steps, summary_of_steps
+from loopstop.guard.wording.question import RunSummary, about_checkpoint, about_loop
 
 RECENT_STEPS = 30  # kept for a partial answer and an opinion, where the history does not have them
 MIN_SHOWN = 3  # steps, without which a question cannot show what repeats
@@ -72,10 +72,10 @@ class Guard:
         # A result counts towards the breakers once: not on a retry, nor in a fork or a side request.
         self._counts_outages = not previous or (previous.continuation is Continuation.FIRST and self.position.claims)
         self._is_rebuilt = previous is not None and previous.bridge is Bridge.REBUILT
-        self._lacks_steps = self._request.chained or self._is_rebuilt
+        self._history_omits_steps = self._request.chained or self._is_rebuilt
         self._has_asked = False
         self._at_checkpoint: Verdict | None = None
-        self._has_given_up: bool | None = None  # see `commands.BeginWait`
+        self._has_client_timed_out: bool | None = None  # see `commands.BeginWait`
         self.estimate = self._estimate()
 
     def run(
@@ -126,7 +126,7 @@ class Guard:
         self.recent = tuple(limited_to(own, step) for step in self.recent) if own else ()
 
     def _weigh_message(self, evidence: Evidence) -> None:
-        """A user's message that says much starts the evidence anew. One that says nothing new may start no run."""
+        """A user's message that says much starts the evidence anew. One with nothing new can count as a mere step."""
         position = self.position
         if not position.items or not isinstance(task := position.items[0], Task):
             return
@@ -181,9 +181,9 @@ class Guard:
 
     def _may_wait(self) -> Generator[Command, Any, bool]:
         """A client that has timed out on a wait of ours would do so on every retry, and never get past this step."""
-        if self._has_given_up is None:
-            self._has_given_up = bool((yield commands.BeginWait()))
-        return not self._has_given_up
+        if self._has_client_timed_out is None:
+            self._has_client_timed_out = bool((yield commands.BeginWait()))
+        return not self._has_client_timed_out
 
     def _worded(self, ending: Ending) -> Ending:
         """A stop says how to go on. Without closing words from the model, it gives an account of the steps."""
@@ -194,7 +194,7 @@ class Guard:
             return ending
         if self.position.side:  # our text would pass for a summary or a title
             return commands.Fail(f"{error(self.steering.run_state.finding)} {going_on}")
-        return replace(ending, mark=f"{ending.mark}\n{going_on}", text=ending.text or account(self._steps()))
+        return replace(ending, mark=f"{ending.mark}\n{going_on}", text=ending.text or summary_of_steps(self._steps()))
 
     def _is_ending(self, allowance: Allowance) -> bool:
         verdict = self.position.verdict or allowance.verdict
@@ -213,7 +213,7 @@ class Guard:
                 self._whole(item) if self._is_rebuilt else item, self.policy, after_stop=self.position.after_stop
             )
             self.assessments.append((yield from taking_in))
-            if self._lacks_steps:
+            if self._history_omits_steps:
                 handle = self.linked.matcher.history.previous if len(self.position.items) == 1 else ""
                 kept = (replace(shortened(step), handle=handle) for step in _as_steps([item]))
                 self.recent = (*self.recent, *kept)[-RECENT_STEPS:]
@@ -256,7 +256,7 @@ class Guard:
         if reply.acts_again and steering.run_state.state is State.FINISHING:
             return steering.stop()
         if not reply.broken and steering.wants_opinion(reply.answers[0], last_word=reply.last_word):
-            steering.opined((yield from self._opinion_on_loop(reply.answers[0])))
+            steering.weighing.add_opinion((yield from self._opinion_on_loop(reply.answers[0])))
         if not reply.broken:
             steering.read_declaration(reply.answers[0])
         if steering.objects_to(reply.answers):
@@ -277,18 +277,22 @@ class Guard:
         return [verdict for breaker in shut if (verdict := breaker.verdict(self._now, None, self.policy))]
 
     def _opinion_on_loop(self, planned: Answer) -> Generator[Command, Any, Opinion]:
-        digest = self._digest()
-        return (yield from self._opinion(about_loop(digest, planned, self.steering.repetition) if digest else None))
+        summary = self._summary()
+        return (
+            yield from self._opinion(
+                about_loop(summary, planned, self.steering.weighing.repetition) if summary else None
+            )
+        )
 
     def _opinion_at_checkpoint(
         self, checkpoint: Checkpoint, members: Sequence[Member]
     ) -> Generator[Command, Any, Opinion]:
         briefs = sum(bool(member.brief.task) for member in members if member.is_subagent)
-        if not (digest := self._digest()) or (checkpoint.reason is Reason.SUBAGENTS and briefs < MIN_SHOWN):
+        if not (summary := self._summary()) or (checkpoint.reason is Reason.SUBAGENTS and briefs < MIN_SHOWN):
             return Opinion.NOT_ASKED
         whole_task = [each.brief.task for each in members if each.brief.task and not each.is_subagent][-1:]
-        digest = replace(digest, tasks=[*whole_task, *digest.tasks]) if self._request.agent else digest
-        return (yield from self._opinion(about_checkpoint(digest, checkpoint.reached, members)))
+        summary = replace(summary, tasks=[*whole_task, *summary.tasks]) if self._request.agent else summary
+        return (yield from self._opinion(about_checkpoint(summary, checkpoint.reached, members)))
 
     def _opinion(self, question: str | None) -> Generator[Command, Any, Opinion]:
         if question is None:
@@ -298,7 +302,7 @@ class Guard:
         opinion: Opinion = yield commands.GetOpinion(question, self.policy.opinion)
         return opinion
 
-    def _digest(self) -> Digest | None:
+    def _summary(self) -> RunSummary | None:
         """None where no opinion can be asked for."""
         if not self.policy.opinion.enabled:
             return None
@@ -309,7 +313,9 @@ class Guard:
         if self._request.chained and not (opening and len(steps) >= min(MIN_SHOWN, len(evidence.latest))):
             return None
         latest = [item.text for item in items if isinstance(item, Task)][-1:]
-        return Digest(list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"], steps, evidence.latest)
+        return RunSummary(
+            list(dict.fromkeys(filter(None, (opening, *latest)))) or ["(not known)"], steps, evidence.latest
+        )
 
     def _find_fold(self) -> Fold | None:
         if not (self.policy.fold and self._request.traits.can_fold) or self._is_rebuilt:
@@ -320,7 +326,7 @@ class Guard:
 
     def _steps_in(self, items: Sequence[Task | Step]) -> list[Step]:
         """`items` are those of the whole history."""
-        return list(self.recent) if self._lacks_steps else _as_steps(items)
+        return list(self.recent) if self._history_omits_steps else _as_steps(items)
 
     def _estimate(self, stronger: RescueModel | None = None) -> CostEstimate:
         """Each model has a cache of its own, so the first request after a switch finds nothing there."""

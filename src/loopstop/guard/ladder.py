@@ -1,6 +1,6 @@
 """The ladder: how far the guard has gone with a run.
 
-Each turn, every signal, tool rule and budget asks for a least state, and the highest counts. A run climbs as fast as
+Each turn, every signal, tool rule and budget asks for a minimum state, and the highest counts. A run climbs as fast as
 it is asked to, so a history that is read from its start is judged as it was step by step. Progress leads back down,
 but not from finishing or stopped.
 """
@@ -20,7 +20,7 @@ class RunState(Struct, frozen=True, array_like=True):
     reason: Reason = Reason.NONE
     finding: str = ""
     told: tuple[tuple[Reason, State], ...] = ()  # the verdicts that stood at the last turn
-    contract: bool = False  # the finish contract is in the conversation
+    contract: bool = False  # the conversation has the standing instruction on when to finish
 
     def is_news(self, verdict: Verdict) -> bool:
         return verdict.state > max((state for reason, state in self.told if reason is verdict.reason), default=0)

@@ -33,7 +33,7 @@ def observed(commands: Commands, steering: Steering) -> Commands:
 
 
 def _ask_unchanged(steering: Steering, is_cut: CutTest | None) -> Generator[Command, Any, object]:
-    """Even this may be rejected for our sake: it asks for usage, and keeps what enforcing once added."""
+    """Even this may be rejected because of us: it asks for usage, and keeps what enforcing once added."""
     ask = Ask(given_up=steering.given_up, whole_calls=False, is_cut=is_cut)
     while isinstance(reply := (yield ask), Failed) and (fallback := next_fallback(ask, reply)):
         ask = replace(ask, given_up=ask.given_up | {fallback})

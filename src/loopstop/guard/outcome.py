@@ -84,7 +84,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     tree: Tree
     is_new_subagent: bool
     brief: Brief | None  # what is new of it, for a run that is in a tree or may come to be
-    is_sought: bool  # a request that lacks the answer may continue it
+    can_be_bridged: bool  # a request that lacks the answer may continue it
     has_ended: bool  # the guard ended the run, or turned the request away
     is_stop: bool  # that was a run with work behind it, or a request that had gone upstream
     counts_stop: bool  # among the session's stops in a row...
@@ -109,8 +109,8 @@ def outcome_of(
     has_ended = record.action in ENDINGS and record.state is State.STOPPED
     is_stop = has_ended and (position.has_work or bool(record.spend.rounds))
     counts_stop = is_stop and record.enforced and not position.side
-    gave_up = delivery.finished and position.steps > 0 and bool(evidence.latest) and evidence.latest[-1].failed
-    failed = gave_up or (record.enforced and record.action in ENDINGS)
+    ends_on_failure = delivery.finished and position.steps > 0 and bool(evidence.latest) and evidence.latest[-1].failed
+    failed = ends_on_failure or (record.enforced and record.action in ENDINGS)
     is_forgiven = delivery.finished and evidence.has_moved and not failed
 
     planned = without_text(answer.calls)
@@ -155,7 +155,7 @@ def outcome_of(
         link=link,
         parent=previous.link.turn if previous else None,
         run=position.run,
-        assessments=(*guard.assessments, *steering.added),
+        assessments=(*guard.assessments, *steering.weighing.added),
         notices=steering.told.notices.copy(),
         excerpts=_excerpts(guard) if with_excerpts else None,
         judgments=evidence.judgments + (record.judgment if delivery.answer and record.step else ""),
@@ -167,7 +167,7 @@ def outcome_of(
         tree=tree,
         is_new_subagent=guard.checking.is_new_subagent and delivery.answer is not None,
         brief=_brief(position.items) if tree.root or (matcher.name and position.starts_task) else None,
-        is_sought=bool(keys or delivery.handles),
+        can_be_bridged=bool(keys or delivery.handles),
         has_ended=has_ended,
         is_stop=is_stop,
         counts_stop=counts_stop,
@@ -208,8 +208,10 @@ def _record(guard: Guard, delivery: Delivery, charged: Record, rescued: Spend) -
         notices=steering.told.texts if steering.told.notices else (),
         folded_steps=steering.told.fold.steps if steering.told.fold else 0,
         refusals=steering.refusals,
-        opinion=steering.opinion,
-        declarations=tuple(each.declaration for each in steering.added if each.declaration) if steering.added else (),
+        opinion=steering.weighing.opinion,
+        declarations=tuple(each.declaration for each in steering.weighing.added if each.declaration)
+        if steering.weighing.added
+        else (),
         confirmed_by=steering.confirmed_by if steering.run_state.state else ConfirmedBy.NONE,
         checkpoint=guard.checking.checkpoint,
         rescue=rescue_record,

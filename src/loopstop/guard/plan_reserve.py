@@ -1,4 +1,4 @@
-"""Ends a run when one of its subscription's windows falls below `plan_reserve`.
+"""Ends a run when one of its subscription's windows has less than `plan_reserve` left.
 
 The reserve is kept for the person. Their message may use each window that is below it already, until that window
 resets. The permission passes from turn to turn, and through the session to sub-agents.

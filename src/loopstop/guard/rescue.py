@@ -17,7 +17,7 @@ class RescueEnd(StrEnum):
 
     NONE = ""
     PROGRESS = "progress"
-    NO_PROGRESS = "no_progress"  # its steps are used up, or the stronger model kept to the refused call too
+    NO_PROGRESS = "no_progress"  # its steps are used up, or the run is being ended all the same
     BUDGET = "budget"
     NO_PRICE = "no_price"  # under a dollar budget
     STORED = "stored"  # the provider would keep the answer, in a conversation, a thread or the background
@@ -39,7 +39,7 @@ class RescueState(Struct, frozen=True, array_like=True):
     is_active: bool = False
     steps: int = 0
     is_given_up: bool = False  # none will be begun again
-    last_step: int = 0  # once there has been progress: the count of steps at which it hands back
+    hand_back_at: int = 0  # once there has been progress: the count of steps at which it hands back
 
 
 class Rescue:
@@ -62,11 +62,11 @@ class Rescue:
         if not self.is_active:
             return
         if any(map(confirms_loop, verdicts)):
-            self.state = replace(self.state, last_step=0)
-        elif has_moved and not self.state.last_step:  # it gets one more step, to use what it has found
-            self.state = replace(self.state, last_step=min(self.state.steps + 1, self._most_steps))
-        if self.state.last_step and (self.state.steps >= self.state.last_step or not _pays_for_a_step(allowance)):
-            self.state, self.end = replace(self.state, is_active=False, last_step=0), RescueEnd.PROGRESS
+            self.state = replace(self.state, hand_back_at=0)
+        elif has_moved and not self.state.hand_back_at:  # it gets one more step, to use what it has found
+            self.state = replace(self.state, hand_back_at=min(self.state.steps + 1, self._most_steps))
+        if self.state.hand_back_at and (self.state.steps >= self.state.hand_back_at or not _pays_for_a_step(allowance)):
+            self.state, self.end = replace(self.state, is_active=False, hand_back_at=0), RescueEnd.PROGRESS
         elif not _pays_for_a_step(allowance):
             self.give_up(RescueEnd.BUDGET)
         elif is_ending or self.model is None or self.state.steps >= self._most_steps:

@@ -3,11 +3,11 @@
     decide      -> Ask | Synthesize | Fail | Again
     is_cut      -> whether to cut the answer, while it arrives
     interrupted -> Synthesize
-    wants_opinion, opined, read_declaration                      once the answer is whole
+    wants_opinion, read_declaration                              once the answer is whole
     answered    -> Release | Substitute | Synthesize | Again     after Again, decide once more
     failed      -> Release | Synthesize | Again
 
-Afterwards `run_state`, `action`, `told`, `opinion`, `rescue` and `added` say what was decided.
+Afterwards `run_state`, `action`, `told`, `weighing` and `rescue` say what was decided.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.guard.commands import Ask, Fail, Failed, Fallback, Offer, Release, Substitute, Synthesize
-from loopstop.guard.confirmation import only_advising
-from loopstop.guard.declarations import MISSES, declares
+from loopstop.guard.commands import AllowedTools, Ask, Fail, Failed, Fallback, Release, Substitute, Synthesize
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.fallbacks import next_fallback
 from loopstop.guard.folding import Fold
@@ -25,12 +23,13 @@ from loopstop.guard.history.fingerprints import call_keys
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.ladder import RunState, climb, highest
 from loopstop.guard.policy import Policy, Scope
-from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion, StepAssessment
+from loopstop.guard.progress.assessments import ConfirmedBy
 from loopstop.guard.records import Action
 from loopstop.guard.rescue import Rescue, RescueEnd, confirms_loop
 from loopstop.guard.spending.budgets import Allowance, Cap
 from loopstop.guard.told import Told
-from loopstop.guard.verdicts import BUDGET_REASONS, Finding, Reason, State, Suspicion, Verdict
+from loopstop.guard.verdicts import BUDGET_REASONS, Finding, Reason, State, Verdict
+from loopstop.guard.weighing import Weighing
 from loopstop.guard.wording import notices, partial
 
 MAX_REFUSALS = 3
@@ -52,7 +51,7 @@ class RequestTraits(Struct, frozen=True):
     given_up: frozenset[Fallback] = frozenset()  # what this upstream is known to reject
     holds_tools: bool = False  # the provider keeps the tools, so a request that continues this one declares none
     kept: bool = False  # the provider keeps the answer whatever we do, so it is never discarded or cut
-    side: bool = False  # a title or a summary: only an exhausted budget touches it
+    side: bool = False  # a title or a summary: only a verdict of STOPPED touches it
     has_free_text: Callable[[], bool] = lambda: True  # the answer is not forced to be a call, or to meet a schema
 
 
@@ -75,8 +74,7 @@ class Steering:
         self.action = Action.PASS
         self.told = Told(find_fold)
         self.refusals = 0
-        self.opinion = Opinion.NONE
-        self.added: list[StepAssessment] = []  # refusals and opinions, which are already in the evidence
+        self.weighing = Weighing(policy, evidence, is_side=traits.side)
         self.scope: Scope | None = None  # of the budget that ended the run, if one did
         self.given_up = traits.given_up
         self.rescue = rescue  # None where no rescue is possible
@@ -87,9 +85,6 @@ class Steering:
         self._policy = policy
         self._traits = traits
         self._allowance = Allowance()
-        self._given: list[Verdict] = []  # by signals, breakers and budgets...
-        self._verdicts: list[Verdict] = []  # ...and as far as they are confirmed
-        self._suspicions: list[Suspicion] = []  # those among the given that may be confirmed
         self._ask = Ask()
         self._discarded: tuple[Answer, Verdict] | None = None  # with the first objection to it
         self._has_told_rescue = False
@@ -98,54 +93,37 @@ class Steering:
         self._check_at = CHECK_EVERY
 
     @property
-    def repetition(self) -> float:
-        """The most that a suspicion rests on."""
-        return max((suspicion.repetition for suspicion in self._suspicions), default=0.0)
-
-    @property
     def is_barred(self) -> bool:
         """Whether what ended the run would also turn away a new one."""
-        return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self._given)
+        return self.scope not in (None, Scope.RUN) or any(verdict.is_final for verdict in self.weighing.given)
 
     @property
     def confirmed_by(self) -> ConfirmedBy:
         """What lets the guard warn of a loop, refuse its calls or end it."""
-        if self.evidence.confirmation.by and self._suspicions:
+        if self.evidence.confirmation.by and self.weighing.suspicions:
             return self.evidence.confirmation.by
         is_acting = self.refusals or self.run_state.state >= State.WARNED
         is_loop = not (self.scope or self.is_barred or self.run_state.reason in BUDGET_REASONS)
         return ConfirmedBy.RULE if is_acting and is_loop else ConfirmedBy.NONE
-
-    @property
-    def _takes_declarations(self) -> bool:
-        """Whether the answer to an offer stands in for an opinion now."""
-        policy, confirmation = self._policy, self.evidence.confirmation
-        return bool(
-            policy.opinion.declaration
-            and (confirmation.offers.lacks_opinion or not policy.opinion.enabled)
-            and confirmation.by in (ConfirmedBy.NONE, ConfirmedBy.MISSED_OFFERS)
-            and policy.enforce
-            and not (policy.only_steers or self._traits.side)
-        )
 
     def decide(self, allowance: Allowance, others: Sequence[Verdict] = ()) -> Ask | Synthesize | Fail | Again:
         """The budgets have been weighed. `others` are the verdicts of breakers and of the session."""
         if self._discarded:
             self._count_refusal(*self._discarded)
         self._allowance = allowance
-        self._take([*others, *self.evidence.verdicts(self._policy), *filter(None, [allowance.verdict])])
+        self.weighing.set_verdicts([*others, *self.evidence.verdicts(self._policy), *filter(None, [allowance.verdict])])
         if self.rescue:
             self._review_rescue(self.rescue)
             if self.rescue.is_active != self.rescue.is_reserved:
                 return Again()
         before = self.run_state
-        if self._verdicts or before.state:
-            self._climb(self._verdicts)
+        if self.weighing.verdicts or before.state:
+            self._climb(self.weighing.verdicts)
         if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
             self.told.clear()
             stop = self.stop()
             return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
-        may_tell = self._verdicts or self.run_state.state or self.evidence.confirmation.offers.is_due
+        may_tell = self.weighing.verdicts or self.run_state.state or self.evidence.confirmation.offers.is_due
         if self._can_tell and (may_tell or self._has_contract_always):
             self._tell(before)
         if self.rescue and self.rescue.is_active:
@@ -170,43 +148,24 @@ class Steering:
         return self.stop(None if self.run_state.state is State.STOPPED else _exceeded(self._allowance.seconds))
 
     def wants_opinion(self, answer: Answer, *, last_word: bool) -> bool:
-        """Whether this is the moment at which the guard would refuse the answer, or end the run, if it were sure."""
-        if not self._suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
+        if not self.weighing.suspicions or self.run_state.state >= State.FINISHING or (last_word and answer.calls):
             return False
-        if self.told.has_offered and not self._policy.opinion.enabled and self._takes_declarations:
+        if self.told.has_offered and not self._policy.opinion.enabled and self.weighing.takes_declarations:
             return False
         goes_on = bool(answer.calls) or not (self._traits.has_tools and answer.text)
-        for verdict in self._due():
-            if verdict.reason in (Reason.ATTEMPTS, Reason.BREAKER):
-                if answer.calls and all(verdict.futile & call_keys(call) for call in answer.calls):
-                    return True
-            elif (goes_on and verdict.suspicion and verdict.suspicion.is_lasting) or self.evidence.is_more_of_the_same(
-                answer
-            ):
-                return True
-        return False
-
-    def opined(self, opinion: Opinion) -> None:
-        self.opinion = opinion
-        self._add_opinion(opinion, confirmed_by=ConfirmedBy.OPINION if opinion is Opinion.STUCK else ConfirmedBy.NONE)
-        self._weigh()
+        return self.weighing.wants_opinion(answer, goes_on=goes_on)
 
     def read_declaration(self, answer: Answer) -> None:
         """Call it with each whole answer, after any opinion, since that outranks a declaration."""
-        has_offered, self.told.has_offered, confirmation = self.told.has_offered, False, self.evidence.confirmation
-        if not (has_offered and self._takes_declarations) or self.run_state.state >= State.FINISHING:
+        has_offered, self.told.has_offered = self.told.has_offered, False
+        if not has_offered or self.run_state.state >= State.FINISHING:
             return
-        if declares(answer.text):
-            self._add_opinion(Opinion.WORKING, Declaration.DECLARED)
-            self._weigh()
-            if self.told.fold and answer.calls:
-                self.told.drop_fold()
-                self._has_dropped_fold = True
-        elif confirmation.offers.is_due or confirmation.is_due(self.repetition):
-            self._add_opinion(Opinion.NONE, Declaration.OFFERED)
+        if self.weighing.add_answer_to_offer(answer) and self.told.fold and answer.calls:
+            self.told.unfold_without_notices()
+            self._has_dropped_fold = True
 
     def objects_to(self, answers: Sequence[Answer]) -> bool:
-        return bool(self._verdicts and self._objections(answers, ()))
+        return bool(self.weighing.verdicts and self._objections(answers, ()))
 
     def answered(
         self, answers: Sequence[Answer], *, output: int = 0, last_word: bool = False, others: Sequence[Verdict] = ()
@@ -232,7 +191,11 @@ class Steering:
             return Release()
         if len(answer.calls) > self._allowance.tool_calls.amount:
             return self.stop(_exceeded(self._allowance.tool_calls))
-        if self.can_ask_again and (self._verdicts or others) and (objections := self._objections(answers, others)):
+        if (
+            self.can_ask_again
+            and (self.weighing.verdicts or others)
+            and (objections := self._objections(answers, others))
+        ):
             self._refuse(answer, objections)
             return Again()
         return Release(self.evidence.delay(answer, self._policy))
@@ -246,7 +209,7 @@ class Steering:
         self.given_up |= {fallback}
         self.told.has_offered &= fallback is not Fallback.EVERYTHING
         if fallback is Fallback.FOLD:
-            self.told.give_up_fold()
+            self.told.unfold_with_notices()
         if fallback is Fallback.NOTICES:
             self._can_tell = False
             self.told.clear()
@@ -277,22 +240,23 @@ class Steering:
 
     def _review_rescue(self, rescue: Rescue) -> None:
         latest = self.evidence.latest
-        has_moved = bool(latest) and latest[-1].leads_on and not (rescue.has_begun or self.refusals)
-        is_ending = self.run_state.state >= State.FINISHING or any(
-            each.state is State.STOPPED for each in self._verdicts
-        )
+        has_moved = bool(latest) and latest[-1].can_end_loop and not (rescue.has_begun or self.refusals)
+        is_stopping = any(each.state is State.STOPPED for each in self.weighing.verdicts)
+        is_ending = self.run_state.state >= State.FINISHING or is_stopping
         if not is_ending and self._is_time_for_rescue():
             rescue.begin()
-        rescue.review(self._verdicts, self._allowance, has_moved=has_moved, is_ending=is_ending)
-        self._verdicts = rescue.softened(self._verdicts)
+        rescue.review(self.weighing.verdicts, self._allowance, has_moved=has_moved, is_ending=is_ending)
+        self.weighing.verdicts = rescue.softened(self.weighing.verdicts)
         if self.action is Action.RESCUE and not rescue.is_active:
             self._reset_action()
 
     def _is_time_for_rescue(self) -> bool:
         """While a confirmed loop is only warned of, the run's own model is to have the fold first."""
-        if not (states := [verdict.state for verdict in self._verdicts if confirms_loop(verdict)]):
+        if not (states := [verdict.state for verdict in self.weighing.verdicts if confirms_loop(verdict)]):
             return False
-        can_refuse = self._traits.has_tools and self._can_tell and any(verdict.futile for verdict in self._verdicts)
+        can_refuse = (
+            self._traits.has_tools and self._can_tell and any(verdict.futile for verdict in self.weighing.verdicts)
+        )
         return max(states) is State.FINISHING or not (can_refuse and self.told.possible_fold)
 
     def _give_up_rescue(self) -> Again:
@@ -302,46 +266,6 @@ class Steering:
 
     def _reset_action(self) -> None:
         self.action = Action.REFUSAL if self.refusals else Action.NOTICE if self.told.notices else Action.PASS
-
-    def _take(self, given: list[Verdict]) -> None:
-        self._given = [verdict for verdict in given if verdict.state is State.STOPPED] if self._traits.side else given
-        self._suspicions, self._verdicts = [], []
-        confirmation = self.evidence.confirmation
-        if not (given or confirmation.offers.has_missed):
-            return
-        if not self._policy.only_steers:
-            self._suspicions = [verdict.suspicion for verdict in self._given if verdict.suspicion]
-        if confirmed_by := confirmation.without_asking(self._suspicions, self._policy):
-            self.opinion = Opinion.NOT_NEEDED
-            self._add_opinion(self.opinion, confirmed_by=confirmed_by)
-        elif confirmation.offers.has_missed and self._takes_declarations:
-            if confirmation.offers.misses + 1 < MISSES:
-                self._add_opinion(Opinion.NONE, Declaration.MISSED)
-            else:
-                self._add_opinion(Opinion.STUCK, Declaration.MISSED, ConfirmedBy.MISSED_OFFERS)
-        self._weigh()
-
-    def _add_opinion(
-        self,
-        opinion: Opinion,
-        declaration: Declaration = Declaration.NONE,
-        confirmed_by: ConfirmedBy = ConfirmedBy.NONE,
-    ) -> None:
-        self.added.append(self.evidence.add_opinion(opinion, self.repetition, declaration, confirmed_by))
-
-    def _weigh(self) -> None:
-        self._verdicts = list(map(self._confirmed, self._given))
-
-    def _confirmed(self, verdict: Verdict) -> Verdict:
-        if self._policy.only_steers and not (verdict.scope or verdict.is_final):
-            return only_advising(verdict)
-        return self.evidence.confirmation.applied(verdict)
-
-    def _due(self) -> list[Verdict]:
-        """The verdicts that are worth an opinion now."""
-        if self.opinion or not self._suspicions or not self.evidence.confirmation.is_due(self.repetition):
-            return []
-        return [verdict for verdict in self._given if verdict.suspicion]
 
     def _climb(self, verdicts: list[Verdict]) -> None:
         self.run_state = climb(self.run_state, verdicts)
@@ -358,17 +282,17 @@ class Steering:
             return
         if self.rescue and self.rescue.has_begun and not self._has_told_rescue:
             self._has_told_rescue = True
-            causes = [verdict for verdict in self._verdicts if verdict.state and not verdict.scope]
+            causes = [verdict for verdict in self.weighing.verdicts if verdict.state and not verdict.scope]
             self.told.add_or_fold(notices.rescue(causes, self.evidence.tools_in_vain()))
             return
         if self.refusals:  # a refusal has its own notice
             return
-        news, offers = list(filter(before.is_news, self._verdicts)), self.evidence.confirmation.offers
+        news, offers = list(filter(before.is_news, self.weighing.verdicts)), self.evidence.confirmation.offers
         is_unconfirmed = not self.evidence.confirmation.by
         is_offer_due = offers.is_due and is_unconfirmed and not self.told.notices and self._could_declare()
         if is_offer_due:
-            news = [each for each in self._verdicts if each.suspicion or each in news]
-        elif offers.quiet_steps and self._takes_declarations:
+            news = [each for each in self.weighing.verdicts if each.suspicion or each in news]
+        elif offers.quiet_steps and self.weighing.takes_declarations:
             news = [each for each in news if not each.may_be_meant]
         with_contract = not run_state.contract and (
             self._has_contract_always or any(each.state is State.WARNED for each in news)
@@ -385,18 +309,19 @@ class Steering:
             self.action = Action.NOTICE
 
     def _could_declare(self) -> bool:
-        return self._takes_declarations and self._traits.has_free_text()
+        return self.weighing.takes_declarations and self._traits.has_free_text()
 
     def _asking(self) -> Ask:
         traits, allowance = self._traits, self._allowance
         finishing = self.run_state.state is State.FINISHING
-        offer = Offer.OWN
+        tools = AllowedTools.OWN
         if finishing and traits.has_tools and not allowance.needs_cache:
-            offer = Offer.ONLY_FINISH if traits.can_trim and Fallback.TRIMMED_TOOLS not in self.given_up else Offer.NONE
+            can_trim = traits.can_trim and Fallback.TRIMMED_TOOLS not in self.given_up
+            tools = AllowedTools.ONLY_FINISH if can_trim else AllowedTools.NONE
         # Thinking may be signed with the tools, so a conversation has `finish` in all its requests or in none.
         wants_finish = self._has_contract_always and not traits.has_terminal and not traits.kept
         always = traits.has_tools and (wants_finish if traits.had_finish is None else traits.had_finish)
-        suspect = bool(self._verdicts) and self._may_refuse()
+        suspect = bool(self.weighing.verdicts) and self._may_refuse()
         tight = allowance.output.amount < ROOMY_OUTPUT
         limited = tight and Fallback.OUTPUT_LIMIT not in self.given_up and (traits.kept or not traits.streamed)
         stronger = self.rescue.model if self.rescue and self.rescue.is_active else None
@@ -405,8 +330,8 @@ class Steering:
             notices=self.told.texts if self.told.notices else (),
             fold=self.told.fold,
             given_up=self.given_up,
-            offer=offer,
-            add_finish=always and offer is not Offer.ONLY_FINISH,
+            tools=tools,
+            add_finish=always and tools is not AllowedTools.ONLY_FINISH,
             hold=finishing or bool(stronger) or (suspect and traits.has_tools and not traits.kept),
             max_output=max(1, int(allowance.output.amount)) if limited else None,
             seconds=allowance.seconds.amount if allowance.seconds.bound and not traits.kept else None,
@@ -414,12 +339,14 @@ class Steering:
         )
 
     def _may_refuse(self) -> bool:
-        has_objection = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self._verdicts)
-        return has_objection or (self._policy.opinion.enabled and bool(self._due()))
+        has_objection = any(verdict.futile or verdict.reason is Reason.BREAKER for verdict in self.weighing.verdicts)
+        return has_objection or (self._policy.opinion.enabled and bool(self.weighing.worth_an_opinion()))
 
     def _objections(self, answers: Sequence[Answer], others: Sequence[Verdict]) -> list[Verdict]:
         """The verdicts against an answer that plans only futile calls; none against any other."""
-        verdicts = [verdict for verdict in (*self._verdicts, *map(self._confirmed, others)) if verdict.futile]
+        verdicts = [
+            verdict for verdict in (*self.weighing.verdicts, *map(self.weighing.confirmed, others)) if verdict.futile
+        ]
         if not (verdicts and self._traits.has_tools and self._can_tell and all(answer.calls for answer in answers)):
             return []
         objections: list[Verdict] = []
@@ -431,12 +358,12 @@ class Steering:
         return objections
 
     def _count_refusal(self, answer: Answer, objection: Verdict) -> None:
-        self._discarded, self.given_up = None, self.given_up - {Fallback.EVERYTHING}  # or no notice could tell of it
+        # Our changes are tried again, since the refusal needs its notice.
+        self._discarded, self.given_up = None, self.given_up - {Fallback.EVERYTHING}
         self.refusals += 1
-        self.added.append(self.evidence.add_refusal(answer))
-        was_folded_first = bool(
-            self.told.fold and self.rescue and self.rescue.is_active
-        )  # that takes no try from a rescue
+        self.weighing.add_refusal(answer)
+        # The refusal under the fold does not count against the rescuer.
+        was_folded_first = bool(self.told.fold and self.rescue and self.rescue.is_active)
         if self.refusals >= MAX_REFUSALS + was_folded_first:
             facts = {"cause": objection.finding, "times": self.refusals}
             finding = Finding("{cause} The model asked for the same again {times} times.", facts)

@@ -15,7 +15,7 @@ from loopstop.guard.progress.words import unpacked
 
 BRIEF_KEPT = 400  # characters at the end of a task; clients put their own instructions first
 MIN_BRIEF_WORDS = 6  # a shorter call names a target, and is no brief
-BRIEF_SHARE = 0.75  # of a call's words; if briefs have so many, it is a brief itself
+BRIEF_SHARE = 0.75  # a call is a brief if this share of its words occurs in the sub-agents' tasks
 MIN_DELEGATORS = 16  # a healthy tree has a few agents that only delegate, and at first its workers have done nothing
 OWN_WORDS = 8  # in a result, that no other agent has had, show real work even behind a call that reads like a brief
 

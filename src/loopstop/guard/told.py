@@ -40,13 +40,13 @@ class Told:
             self.notices = [replace(each, is_replaced=True) for each in self.notices[:-1]]
             self.add(notices.fold(fold.steps, fold.counts, with_offer=self.has_offered, is_refusal=notice.refusal))
 
-    def give_up_fold(self) -> None:
+    def unfold_with_notices(self) -> None:
         """The provider has rejected it, so the model gets what it would have got without."""
         *self.notices, last = self._without_fold
         self.fold = self.possible_fold = None
         self.add(last)
 
-    def drop_fold(self) -> None:
+    def unfold_without_notices(self) -> None:
         """The model repeats on purpose, so it gets its whole history and no notice."""
         self.notices = [replace(each, is_replaced=True) for each in self.notices]
         self.fold = self.possible_fold = None

@@ -56,7 +56,7 @@ class Finding(Struct, frozen=True):
 
 
 class Suspicion(Struct, frozen=True):
-    """What a verdict rests on, where that is repetition which may be meant. See `confirmation`."""
+    """What a verdict rests on, where that is repetition which may be intentional. See `confirmation`."""
 
     repetition: float  # in steps; one that waited counts for less
     leash: float  # the repetition that confirms it without an opinion
@@ -69,7 +69,7 @@ class Verdict(Struct, frozen=True):
     state: State  # the least state that it asks for
     finding: Finding
     advice: str = ""  # what the model should do about it, where the ladder's own advice is not enough
-    futile: frozenset[int] = frozenset()  # see `fingerprints.call_keys`
+    futile: frozenset[int] = frozenset()  # the `call_keys` of the calls that may be refused
     scope: Scope | None = None  # of the budget that gives it
     suspicion: Suspicion | None = None  # until that is confirmed, the verdict brings a notice and no more
     may_be_meant: bool = False  # its notice lets the model carry on, if the repetition is on purpose

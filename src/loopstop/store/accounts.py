@@ -211,7 +211,9 @@ async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: 
         return False
     keys = await _keys_of(tx, payer)
     noted = f"SELECT 1 FROM key_days WHERE {keys.condition} AND day = ? AND exhausted = 1"
-    if not (await _read(tx, payer, keys, account, now)).is_used_up or await tx.fetch(noted, keys.owner, day_of(now)):
+    if not (await _read(tx, payer, keys, account, now)).is_nearly_spent or await tx.fetch(
+        noted, keys.owner, day_of(now)
+    ):
         return False
     sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0"
     return await tx.change(sql, payer.key, day_of(now))

@@ -10,6 +10,7 @@ from math import inf
 from msgspec.structs import replace
 
 from loopstop import frameworks
+from loopstop.config.providers import provider_at
 from loopstop.dialects import quirks
 from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, Tool
 from loopstop.dialects.codec import mapping
@@ -29,6 +30,7 @@ from loopstop.engine.relay.switching import Switching
 from loopstop.engine.turn import Turn
 from loopstop.guard.commands import (
     REJECTED,
+    AllowedTools,
     Answered,
     Ask,
     Ending,
@@ -37,7 +39,6 @@ from loopstop.guard.commands import (
     GetOpinion,
     Interrupted,
     Judge,
-    Offer,
     Release,
 )
 from loopstop.guard.fallbacks import FALLBACKS, Remember
@@ -266,13 +267,13 @@ class Relay:
             end = len(request)
             joined = usual.joined | {end} if given_up & {Fallback.NOTICE_PLACE, Fallback.NOTICES} else usual.joined
             usual = replace(usual, notices=(*usual.notices, *((end, text) for text in ask.notices)), joined=joined)
-        trimmed = ask.offer is Offer.ONLY_FINISH
+        trimmed = ask.tools is AllowedTools.ONLY_FINISH
         return replace(
             usual,
             model=ask.model,
             add_tool=FINISH if ask.add_finish else usual.add_tool,
             only_tool=(frameworks.terminal_tool(request, self._context.caller.policy) or FINISH) if trimmed else None,
-            no_tools=ask.offer is Offer.NONE,
+            no_tools=ask.tools is AllowedTools.NONE,
             max_output=ask.max_output and max(1, ask.max_output // request.choices),
             ask_usage=request.lacks_usage and not (given_up and Fallback.USAGE_OPTION in given_up),
         )
@@ -312,7 +313,9 @@ class Relay:
             # Thinking may be signed with those, so only the earlier error is sure to name the client's own mistake.
             self._round, self._context.sink.reply = self._rejected[0], self._rejected[0].reply
         blames_option = amendments.ask_usage and quirks.rejects_usage_option(sent.status, error)
-        return Failed(sent.status, body is not self._request.body, bool(further), blames_option)
+        # llama.cpp and Ollama report that with 500. From a well-known provider, a 500 is only a passing fault.
+        may_be_template = sent.status == 500 and not provider_at(self._context.source.target.host)
+        return Failed(sent.status, body is not self._request.body, bool(further), blames_option, may_be_template)
 
     def _note_acceptance(self, ask: Ask, amendments: Amendments) -> None:
         """Later requests must begin as this one did, and need not try what was rejected."""

@@ -49,7 +49,7 @@ def user_text(messages: Iterable[Message]) -> str:
 
 
 def persons_words(messages: Sequence[Message]) -> str:
-    """What a person has just said, if anything. On Messages that may share a turn with the results."""
+    """What a person has just said, if anything. In Anthropic's API, it may share a message with tool results."""
     for last in reversed(messages):
         if last.role is not Role.SYSTEM:
             break

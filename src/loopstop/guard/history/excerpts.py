@@ -59,7 +59,7 @@ def readable(text: str) -> str:
 
 
 def made_readable(stored: Excerpt) -> Excerpt:
-    """Formats 1 and 2 hold the raw start of each text, which may break off inside JSON."""
+    """Stores of formats 1 and 2 hold the raw start of each text, which may break off inside JSON."""
 
     def mended(text: str) -> str:
         is_cut_json = len(text) == LENGTH and text.startswith("{")

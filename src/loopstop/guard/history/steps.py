@@ -87,6 +87,6 @@ class Step(Struct, frozen=True):
     judged: Judgment = Judgment.NONE  # the side-channel judge on these results, if it was asked
     dropped: bool = False  # the client threw the answer away, and sent the same request again
     sent_back: bool = False  # the answer was meant to be the agent's last, and the reply has it go on
-    lost_calls: bool = False  # of a dropped answer, the client did send the text back
+    lost_calls: bool = False  # the client kept the dropped answer's text, and lost only its calls
     is_feedback: bool = False  # the reply has a framework's feedback in it
     handle: str = ""  # the provider's id for the answer, where the provider holds the history

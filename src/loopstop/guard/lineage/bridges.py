@@ -3,8 +3,8 @@
 A turn leaves keys in the store, and such a request looks them up: sentences of the answer that it may quote and, in a
 named session, keys for the latest turn and for the task. A key only finds a candidate, and `_bridge_to` decides.
 
-One API key may serve thousands of strangers whose prompts share sentences. A missed link costs a late stop and a wrong
-one a stranger's run, so a request starts a new lineage when in doubt.
+One API key may serve thousands of strangers whose prompts share sentences. A missed link only delays a stop, but a
+wrong one can stop a stranger's run. So a request starts a new lineage when in doubt.
 """
 
 from binascii import crc32, crc_hqx
@@ -34,7 +34,8 @@ MAX_REMEMBERED = 32  # sentences of an answer, the longest, that a request is co
 MAX_QUOTES = 3  # sentences of an answer, the longest, that become keys
 MAX_FIELDS = 8  # of an answer in JSON, each of which adds a key
 MIN_QUOTE, MIN_SUMMARY_QUOTE = 20, 32  # bytes of a sentence that becomes a key
-MIN_FIELD = 3  # the same for a field; one below `MIN_QUOTE` is found only by a request that begins the same way
+# Bytes of a quoted JSON field. One shorter than `MIN_QUOTE` links only requests whose prompts begin alike.
+MIN_FIELD = 3
 MIN_GROWTH = 16  # bytes that a step adds to a rebuilt history
 ESTABLISHED = 8  # rebuilt requests in a row, after which the history may stop growing, as a sliding window does
 RESEND_SECONDS = 60.0  # the same request after a longer wait is a scheduled job

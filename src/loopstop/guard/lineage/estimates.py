@@ -32,7 +32,7 @@ def estimate_of(
         cached=cached if position.gap < CACHE_SECONDS else 0,
         cached_next=cached or prompt * may_begin_to_cache,
         cache_saving=saving,
-        # A closing answer needs no tool, and one pause, as for a person's approval, foretells no other.
+        # Half a gap, since a closing answer waits for no tool. The shorter of two, so that one long pause is ignored.
         step_seconds=before.seconds + min(position.gap, before.gap) / 2,
         credit=_credit(before, position, policy),
         has_tools=request.traits.has_tools and not position.side,

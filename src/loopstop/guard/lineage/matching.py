@@ -1,6 +1,6 @@
 """Recognising the answer that a request continues: the last one in its history that we relayed.
 
-Our answer after the history that it answered, or a provider's id, is knowledge. Any other likeness is a guess. A guess
+Our answer after the history that it answered, or a provider's id, is a certain match. Any other is a guess, which
 never links different end users. In an unnamed session it must also be the only candidate, and not yet continued.
 """
 
@@ -43,7 +43,7 @@ def digest_of_answer(key: str, answer: Answer | Message) -> int:
     return digest(key, answer.text.strip())
 
 
-def is_unique(answer: Answer | Message) -> bool:
+def is_unguessable(answer: Answer | Message) -> bool:
     """Whether nobody could guess the answer."""
     return _has_random_id(answer) or len(answer.text) >= LONG_TEXT
 
@@ -199,7 +199,7 @@ class Matcher:
             await links.after_history(prefix, self.session, self.identity), index
         )
 
-    def _freedom(self, link: Link) -> tuple[bool, bool]:
+    def _availability(self, link: Link) -> tuple[bool, bool]:
         return link.continued <= UNCLAIMED, link.continued == self.identity
 
     def _may_guess(self, link: Link) -> bool:
@@ -214,10 +214,10 @@ class Matcher:
 
         def likeness(link: Link) -> tuple[object, ...]:
             same_place = link.opening == self.opening, link.preceding == self.preceding(index)
-            return link.state.user == self.user_digest, same_place, self._freedom(link), link.position == index
+            return link.state.user == self.user_digest, same_place, self._availability(link), link.position == index
 
         # Two end users may well get one short answer to one prompt. A longer one shows a conversation that they share.
-        may_be_shared = self.name or is_unique(answer)
+        may_be_shared = self.name or is_unguessable(answer)
         known = [
             link
             for link in candidates
@@ -239,7 +239,7 @@ class Matcher:
         if not answer.calls and index not in (0, link.position) and not same_preceding:
             return False  # an example in a prompt may well say what the model has just said
         if self.name:
-            return is_unique(answer) or same_preceding or any(self._freedom(link))
+            return is_unguessable(answer) or same_preceding or any(self._availability(link))
         if is_only and link.state.is_original:
             return True
         if index == link.position:  # only the system prompt or an older message has changed

@@ -18,7 +18,7 @@ from loopstop.guard.spending.budgets import MAX_GAP, Prices
 from loopstop.guard.steering import RequestTraits
 from loopstop.guard.verdicts import BUDGET_REASONS, OPERATORS_STOP, Finding, Reason, State, Verdict
 
-MAX_STOPS = 3  # in a row lock a lineage, so that it gets errors: some frameworks never stop asking
+MAX_STOPS = 3  # after this many stops in a row a lineage is locked and gets errors: some frameworks never stop asking
 LOCK_SECONDS = 120.0  # that the lock lasts after each such stop; then one attempt gets through
 PAUSE = 600.0  # seconds without a request that end a run which has no tool calls
 

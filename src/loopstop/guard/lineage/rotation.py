@@ -12,7 +12,7 @@ from itertools import islice
 
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Answer, Message, Role
-from loopstop.guard.lineage.matching import MAX_ANSWERS, Matcher, digest_of_answer, is_unique
+from loopstop.guard.lineage.matching import MAX_ANSWERS, Matcher, digest_of_answer, is_unguessable
 from loopstop.guard.lineage.stored import Links, Match
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -58,8 +58,8 @@ class Rotation:
         return proofs
 
     def _proofs(self, answer: Answer | Message, index: int) -> Iterator[int]:
-        """A common answer could be guessed, so it counts only with what led to it, in a session that could not be."""
-        if is_unique(answer):
+        """A common answer could be guessed. It counts only with what led to it, and an unguessable session name."""
+        if is_unguessable(answer):
             yield digest_of_answer(self._scope, answer)
         elif self._has_private_name:
             yield digest_of_answer(f"{self._scope} {self._own.opening} {self._own.preceding(index)}", answer)

@@ -101,7 +101,7 @@ class TurnState(Struct, frozen=True, array_like=True):
     prompt: int = 0  # ...and in tokens
     output: int = 0
     notice_positions: tuple[NoticePosition, ...] = ()
-    planned: tuple[Call, ...] = ()  # without arguments, where the next request may not repeat the answer
+    planned: tuple[Call, ...] = ()  # its calls without arguments, in case the next request omits the answer
     detour: bytes = b""
     spent: Spend = Spend()  # by the run up to here, which a fork starts with
     stops: int = 0  # of the lineage, in a row, before this turn

@@ -20,7 +20,7 @@ from loopstop.guard.progress.assessments import (
     Trace,
 )
 from loopstop.guard.progress.content import Content, content_of, novelty_of
-from loopstop.guard.progress.failures import is_silent, is_waiting, outcome_of
+from loopstop.guard.progress.failures import fails_only_by_status, is_waiting, outcome_of
 from loopstop.guard.progress.plans import Plan, plan_of
 from loopstop.guard.progress.seen import Seen
 from loopstop.guard.progress.table import LITTLE, CallFacts, kind_of
@@ -119,7 +119,7 @@ def _assess_call(
     earlier = seen.calls.get(plan.intent)
     if earlier and content.unseen and content.digest in earlier.results:
         content = replace(content, unseen={}, new_size=0)  # it looks new only because `seen` dropped its pieces
-    if outcome is CallOutcome.FAILURE and not earlier and is_silent(result):
+    if outcome is CallOutcome.FAILURE and not earlier and fails_only_by_status(result):
         outcome = CallOutcome.OK
     failure = 0 if outcome is CallOutcome.OK else _cause_of(content, plan)
     is_dialogue = not step.answer.calls and not step.is_feedback

@@ -178,14 +178,17 @@ class StepAssessment(Struct, frozen=True, array_like=True):
         return self.progress not in _NO_STEPS
 
     @property
-    def leads_on(self) -> bool:
-        """Whether it is progress that can end a loop. A new way of failing is not."""
+    def can_end_loop(self) -> bool:
+        """Whether it is progress that can end a loop. A new way of failing is not.
+
+        Nor is a step that calls the result before it useless, since useless results can all be different.
+        """
         return self.is_step and self.kind <= StepKind.CHANGE and self.judgment is not Judgment.USELESS
 
     @property
     def is_content(self) -> bool:
         """Whether it brought new content, or acted on a named target. That is the surest kind of progress."""
-        return self.kind in (StepKind.CONTENT, StepKind.NAMED) and self.judgment is not Judgment.USELESS
+        return self.kind in (StepKind.CONTENT, StepKind.NAMED)
 
     @property
     def is_new_work(self) -> bool:

@@ -72,7 +72,7 @@ def content_of(result: str, seen: set[int], ignore_lines: tuple[str, ...] = (), 
 def novelty_of(content: Content, known: AbstractSet[int], noise: AbstractSet[int], shape: int, enough: int) -> Novelty:
     """Counts the words whose codes are not `known`, and stops when it has found more than `enough`.
 
-    The call's `shape` stands before each piece, so that one call's noise does not hide the start of another's lines.
+    Places at the start of a piece are keyed by the call's `shape`, so that one call's noise hides nothing of another's.
     """
     words: dict[int, set[bytes]] = {}  # by place
     figures: dict[int, int] = {}  # by place, the most new figures that one piece has there

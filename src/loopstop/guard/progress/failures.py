@@ -1,11 +1,11 @@
 """Tells from a result's words whether its call failed, met an outage, or is waiting for something.
 
-A loop ends without any of these words, but they decide a good deal:
+A loop is detected even if no pattern here matches, but the patterns decide a good deal:
 
 - Without an opinion, a call that keeps failing is confirmed as a loop after 9 tries, and any other repeat after 52.
 - Failures are what `attempts` and `failures_running` count, and they double a stale step's weight.
 - Outages get more attempts and a backoff, and they open breakers.
-- Waiting lowers a stale step's weight and stretches the 9 tries. It is never an outage, and `running` skips it.
+- Waiting lowers a stale step's weight and stretches the 9 tries. Unless late, it is no outage. `running` skips it.
 """
 
 import re
@@ -77,7 +77,7 @@ def outcome_of(result: Result) -> CallOutcome:
     return CallOutcome.FAILURE if failed else CallOutcome.OK
 
 
-def is_silent(result: Result) -> bool:
+def fails_only_by_status(result: Result) -> bool:
     """Whether only the exit status says that the call failed, as when grep finds nothing."""
     ends = _ends(result.text)
     return _EXIT_STATUS.search(ends) is not None and not _reads_as_failure(ends)

@@ -1,6 +1,6 @@
 """What a lineage has seen and tried so far, as digests. It is built from assessments alone.
 
-It forgets the oldest of everything, so that neither its size nor the time to restore it grows with the run.
+It forgets old pieces, calls and results, and a set of word codes has at most 65,536. So its size is bounded.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from loopstop.guard.progress.words import SHORT, codes_of, unpacked, without_fig
 
 RECENT_CALLS = 32  # calls that a new call is compared with; at 64, a scripted run that fills in a web form was stopped
 # The words of this many latest results are not new in the next one. `is_padded` and `is_next_target` look back
-# as many calls. At 8, harm on the recorded runs of current agents nearly doubled.
+# as many calls. At 8, nearly twice as many successful runs of current agents were stopped.
 LATEST = 4
 # These three bound the memory of a lineage.
 MAX_RESULTS = 64  # results whose words are kept, and shapes of call whose own results are

@@ -20,7 +20,7 @@ from loopstop.guard.progress.words import SHORT, words_in
 EXTRA_ATTEMPTS = 2  # an outage may pass by itself, so it gets this many more attempts
 LITTLE = 16  # a repeated call needs more new words than this for new content; 8 and 32 gave the same harm
 FEW_WORDS = 2  # a new call needs more new words than this; at 4, filling in a web form was stopped
-FEW_FIGURES = 6  # up to this many new figures, with no new word, may be only a clock or a meter
+FEW_FIGURES = 6  # up to this many new figures, with no new word, may be only a timestamp or a counter
 MOSTLY_NEW = 0.8  # if this share of a result's words is new, they are not noise
 LONG_ANSWER = 48  # an answer with more new pairs of words than this is work in itself, such as the next part of a text
 SAMPLE_PIECES = 8  # at the start of what is new in a result, that show whose words it has
@@ -64,7 +64,8 @@ class CallFacts(Struct):
 
     @property
     def is_permitted_retry(self) -> bool:
-        extra = EXTRA_ATTEMPTS if self.outcome is CallOutcome.OUTAGE else -1  # the last failure is already suspect
+        # After any other failure, the last permitted attempt already counts as a repeat.
+        extra = EXTRA_ATTEMPTS if self.outcome is CallOutcome.OUTAGE else -1
         return bool(self.failure) and 0 < self.times < self.settings.attempts + extra
 
     @property
@@ -150,7 +151,7 @@ NEW_CALL: Table = (
     (StepKind.NEW_FAILURE, lambda call: call.failure and not call.seen.is_recent_failure(call.failure)),
     (StepKind.REWORDED,    lambda call: call.failure and call.is_rewording),
     (StepKind.VARIED,      lambda call: call.failure and not call.is_dialogue),
-    # In a result of a word or two, the figure is the answer. In a longer one it may be a meter.
+    # In a result of a word or two, the figure is the answer. In a longer one it may be a counter.
     (StepKind.ALTERED,     lambda call: call.differs_in_figures and len(call.content.data.split()) > FEW_WORDS),
     (StepKind.DETAIL,      lambda call: call.novelty.count),
     # From here on the result has nothing new, so only the call itself can show progress.

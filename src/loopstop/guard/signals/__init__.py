@@ -13,7 +13,7 @@ from loopstop.guard.signals.running import Running
 from loopstop.guard.signals.timeout import Timeout
 from loopstop.guard.signals.useless import Useless
 
-# By the names that `signals_off` takes. Of two verdicts that ask for the same state, the earlier one gives the reason.
+# By their names in `signals_off`. Of two verdicts that ask for the same state, the earlier one gives the reason.
 SIGNALS: Mapping[str, type[Signal]] = {
     "loop": Loop,
     "attempts": Attempts,

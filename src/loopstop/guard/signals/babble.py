@@ -1,8 +1,8 @@
 """Babble: text, reasoning or arguments that repeat without end inside one answer.
 
 A few sentences over and over, in any order, are cut early. Anything else may be wanted data, and is cut later: one
-unit that repeats exactly at `UNIT_LIMIT`, and grids, figures and mixed rows at `DATA_LIMIT`. Text that counts is never
-cut, since numbered rows look the same.
+unit that repeats exactly at `UNIT_LIMIT`, and grids, figures and mixed rows at `DATA_LIMIT`. Text with rising numbers
+is never cut, since numbered rows look the same.
 """
 
 import re
@@ -18,7 +18,7 @@ from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 Tail = Callable[[int], str]  # gives the last so many characters of the answer
 
 # In characters at the end of the answer.
-FIRST_LOOK = 2_400  # healthy text gets no other; it spans a repeated passage of 2,000 characters
+FIRST_LOOK = 2_400  # healthy text is checked only this far; it spans a repeated passage of 2,000 characters
 PROSE_LIMIT = 8_000  # longer than a song
 LONG_LIMIT = 32_000  # for long passages, for words of the task, and for a run of words or signs with no rows
 UNIT_LIMIT = 80_000  # 1,000 identical lines of ordinary length still fit
@@ -120,7 +120,7 @@ def _period_of(text: str) -> str:
 
 
 def _is_data(unit: str) -> bool:
-    """Whether it is only figures, or a grid's row: a model that ends each row in time is still counting."""
+    """Whether it is only figures, or a grid's row: regular row ends show that the output is deliberate."""
     words, cells = words_of(unit * 4), _TOKEN.findall(unit)
     is_figures = bool(words) and not without_figures(words[1:-1] or words)
     return is_figures or len(cells) >= MIN_REPEATS * len(set(cells))

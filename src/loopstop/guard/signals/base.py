@@ -18,13 +18,13 @@ Vectors: TypeAlias = "NDArray[np.float32]"  # a row of unit length for each text
 
 
 # Not measured, since recorded runs have no times. A result that takes longer than this counts as waiting.
-PROMPT_SECONDS = 3.0
+QUICK_SECONDS = 3.0
 MIN_DISCOUNT = 0.02  # a leash then lasts 50 times as long, so the time budget ends a patient wait first
 
 
 def waiting_discount(assessment: StepAssessment) -> float:
     """How much of a step counts as repetition: 1 if its result came at once, and less the longer it took."""
-    return max(MIN_DISCOUNT, PROMPT_SECONDS / max(assessment.seconds, PROMPT_SECONDS))
+    return max(MIN_DISCOUNT, QUICK_SECONDS / max(assessment.seconds, QUICK_SECONDS))
 
 
 class Signal(Struct, dict=True):

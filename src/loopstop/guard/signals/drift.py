@@ -20,7 +20,7 @@ from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 MAX_TASK = 500  # characters that are embedded
 MAX_SUBGOAL = 200  # characters of the thought, and as many of the arguments
 MAX_OFF_TASK = 8  # after this many steps in a row without a word of the task, no more are embedded
-# Drift stops no run, so no stop measures these two. They are set so that one stray step brings no notice.
+# Drift stops no run, so no benchmark can tune these two. They are set so that one stray step brings no notice.
 MIN_WORDS = 3  # a subgoal with fewer says too little
 STREAK = 3  # this many steps without a word of the task start the embedding, and this many far ones bring the notice
 FAR = 0.1  # cosine; unrelated sentences score about 0 with all-MiniLM-L6-v2, and steps towards a task above 0.15

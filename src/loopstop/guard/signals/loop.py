@@ -1,6 +1,6 @@
 """Loop: calls that repeat while nothing is learned.
 
-It keeps two scores. Suspicion adds up the weights of stale steps, and decides when to send a notice or ask for an
+It has two main scores. Suspicion adds up the weights of stale steps, and decides when to send a notice or ask for an
 opinion. Repetition counts stale steps and fades more slowly. A leash is a limit on it; see `confirmation`.
 """
 
@@ -32,14 +32,14 @@ WEIGHTS = {  # the suspicion that a stale step adds; two exact repeats reach `ST
 }
 FAILED = 2.0  # multiplies the weight of a failed step
 WAITING = 0.5  # multiplies the weight of a step that says that it waits
-LEFT_BY = {  # the shares of suspicion and of repetition that progress leaves
+SHARES_LEFT_AFTER = {  # the shares of suspicion and of repetition that progress leaves
     StepKind.CONTENT: (0.0, 0.5),
     StepKind.DETAIL: (0.5, 0.9),
     StepKind.NAMED: (0.5, 0.9),
     StepKind.CHANGE: (0.5, 0.9),
     StepKind.NEW_FAILURE: (1.0, 0.9),
 }
-BATCH_STEP = 0.1  # the repetition of a step that is most likely part of a batch; the round budget comes first
+BATCH_STEP = 0.1  # the repetition of a step that is most likely part of a batch; a checkpoint precedes the leash
 MAX_FUTILE = 64  # repeated calls that are remembered
 MAX_NAMED = 3  # tools that one finding names
 
@@ -56,7 +56,7 @@ class Loop(Signal):
     _without_content: int = 0  # steps in a row of this run that brought no new content
     _said_working: bool = False  # an opinion said WORKING, and the repetition has not faded since
     _is_batch: bool = False  # the last stale step was like the calls before it, with a new name or figure
-    _check_fails: bool = False  # a repeated call, such as a test, failed again, and only changes have followed
+    _is_test_failing: bool = False  # a repeated call, such as a test, failed again, and only changes have followed
     # These two and `stale_steps` are about the steps since the last progress.
     _brought_little: bool = False  # a result changed slightly, so the finding must not say "nothing new"
     _repeated: dict[int, str] = field(default_factory=dict)  # the tool of each repeated call, by its fingerprint
@@ -64,14 +64,14 @@ class Loop(Signal):
     def add(self, assessment: StepAssessment) -> None:
         if assessment.opinion:
             self._said_working |= assessment.opinion is Opinion.WORKING
-        elif assessment.kind is StepKind.CHANGE and self._check_fails:
-            self._add_progress(LEFT_BY[StepKind.CHANGE][0], 1.0)  # no progress until the check changes
-        elif assessment.kind in LEFT_BY:
-            self._add_progress(*LEFT_BY[assessment.kind])
+        elif assessment.kind is StepKind.CHANGE and self._is_test_failing:
+            self._add_progress(SHARES_LEFT_AFTER[StepKind.CHANGE][0], 1.0)  # no progress until the check changes
+        elif assessment.kind in SHARES_LEFT_AFTER:
+            self._add_progress(*SHARES_LEFT_AFTER[assessment.kind])
         elif assessment.kind in WEIGHTS:
             self._add_stale(assessment)
         if assessment.is_step and assessment.kind is not StepKind.CHANGE:
-            self._check_fails = assessment.failed and assessment.kind in _SAME_CALL
+            self._is_test_failing = assessment.failed and assessment.kind in _SAME_CALL
         if assessment.progress is Progress.TASK:
             self.stale_steps = self._without_content = 0
         elif assessment.progress in (Progress.PROGRESS, Progress.STALE):

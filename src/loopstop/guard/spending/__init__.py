@@ -1,1 +1,1 @@
-"""What requests use (`spend`), and whether that fits their limits (`budgets`)."""
+"""What requests use (`spend`), and its limits: `budgets`, `checkpoints` and a subscription's `windows`."""

@@ -85,8 +85,8 @@ class Account(Struct, frozen=True):
         return replace(self, spent=spent, reserved=reserved)
 
     @property
-    def is_used_up(self) -> bool:
-        """Whether it has hardly room for usual requests, as opposed to one that is very large."""
+    def is_nearly_spent(self) -> bool:
+        """Whether even usual requests will soon not fit, as opposed to only one that is very large."""
         return any(
             limit is not None and (used >= NEARLY_SPENT * limit or used + 2 * used / max(self.spent.rounds, 1) > limit)
             for limit, used in zip(astuple(self.limits), astuple(self.spent), strict=True)

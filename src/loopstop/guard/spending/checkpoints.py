@@ -1,4 +1,4 @@
-"""Checkpoints: a default limit does not end a run that is getting somewhere, but gives it the same again.
+"""Checkpoints: a default limit does not end a run that is getting somewhere, but grants as much again.
 
 They count a run together with its sub-agents, as one `Tree`. A limit that somebody has set is no checkpoint.
 """
@@ -40,6 +40,7 @@ class Checkpoint(Struct, frozen=True, array_like=True):
     has_subagents: bool
     opinion: Opinion = Opinion.NONE
     is_passed: bool = False
+    only_delegates: bool = False  # that is why it was not passed
 
     @property
     def reached(self) -> str:
@@ -58,7 +59,9 @@ class Checkpoint(Struct, frozen=True, array_like=True):
         if self.is_final:
             return f"{budget} is used up."
         cause = "a second opinion said that the run is stuck"
-        if self.opinion is not Opinion.STUCK:
+        if self.only_delegates:
+            cause = "its sub-agents mostly hand their tasks on to further sub-agents"
+        elif self.opinion is not Opinion.STUCK:
             cause = "most of the recent steps brought nothing new"
         return f"{budget} is used up. It was not renewed, because {cause}."
 

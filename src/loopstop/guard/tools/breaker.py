@@ -1,6 +1,6 @@
 """The circuit breaker of one tool, or of one host or program behind a general tool.
 
-Closed, it counts outages in a row. Open, it refuses the circuit's calls. After the cooldown one run
+Closed, it counts outages in a row. Open, it objects to the circuit's calls. After the cooldown one run
 sends a probe, and only that run's result closes it or opens it again.
 """
 

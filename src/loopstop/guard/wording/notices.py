@@ -1,4 +1,4 @@
-"""What the model is told. A notice never quotes a result, which would lend it the user's authority."""
+"""What the model is told. A notice never quotes a result, since that would pass for the user's words."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The answer that ends a run: the model's closing words, or an account made from its steps."""
+"""The answer that ends a run: the model's closing words, or a summary of its steps."""
 
 import re
 from collections import Counter
@@ -69,7 +69,7 @@ def is_another_action(text: str, *, acts_in_text: bool) -> bool:
     return bool(_CALL_MARKUP.search(text) or (acts_in_text and _TEXT_ACTION.search(text)))
 
 
-def account(steps: Sequence[Step]) -> str:
+def summary_of_steps(steps: Sequence[Step]) -> str:
     """What the run found, what it tried and what failed last, in its own words alone."""
     tried: Counter[str] = Counter()
     found: dict[str, str] = {}
