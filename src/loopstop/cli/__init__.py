@@ -3,7 +3,7 @@
 Those that work on the store alone are in `operations`. The others import the module that does their work only when
 they run, so that `--help` is quick.
 
-Commands share `options`, `exit_status`, `opening` for the store, and `reading` for transcripts.
+Commands share `options`, `exit_status`, `opening` for the store, `probe` for the proxy, and `reading` for transcripts.
 """
 
 import atexit

@@ -1,5 +1,6 @@
 """The proxy, its agents, what is running, and the stops that no earlier `loopstop status` has shown."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from loopstop.cli.setup.agents import agents_using
 from loopstop.config import Config, Options, load
 from loopstop.store import Store, StoreError, controls
 from loopstop.store.base import among, first_id_at
+from loopstop.telemetry.log import configure_logging
 
 MAX_LISTED = 20
 DAY = 86_400.0
@@ -36,6 +38,7 @@ class ProxyStatus(Struct, kw_only=True):
 
 
 def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
+    configure_logging(logging.CRITICAL)  # the store would log a lock to standard output, in front of the JSON
     config = load(Options(config=file, db=db))
     health, agents = health_at(config.host, config.port), agents_using(config.port, os.environ)
     status = ProxyStatus(address=f"{config.host}:{config.port}", up=bool(health), health=health, agents=agents)
