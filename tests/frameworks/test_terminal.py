@@ -28,6 +28,8 @@ OPENHANDS = record(message=TEXT, task_completed={"type": "string", "enum": ["tru
         ("submit", record(answer=TEXT), {"answer": MARKED}),
         ("finish", OPENHANDS, {"message": MARKED, "task_completed": "partial"}),
         ("done", record(text=TEXT, success={"type": "boolean"}), {"text": MARKED, "success": False}),
+        ("submit_and_exit", record(summary=TEXT, verified={"type": "boolean"}), {"summary": MARKED, "verified": False}),
+        ("finishWithAnswer", record(answer=TEXT), {"answer": MARKED}),
         ("final_result_Trip", record(tripSummary=TEXT), {"tripSummary": MARKED}),
     ],
 )
@@ -39,7 +41,16 @@ def test_an_agent_is_ended_through_its_own_tool(name, schema, arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "schema"), [("submit", record(selector=TEXT)), ("complete_task", record(task_id=NUMBER, note=TEXT))]
+    ("name", "schema"),
+    [
+        ("submit", record(selector=TEXT)),
+        ("complete_task", record(task_id=NUMBER, note=TEXT)),
+        ("commit_and_exit", record(message=TEXT)),
+        ("end_task", record(reason=TEXT, task_id=TEXT) | {"required": ["reason"]}),
+        ("end_task", record()),
+        ("task_summary", record(summary=TEXT)),
+        ("complete", record(text=TEXT)),
+    ],
 )
 def test_an_ordinary_tool_with_a_final_sounding_name_is_never_called(name, schema):
     asked = request(tools=SEARCH | {name: schema})

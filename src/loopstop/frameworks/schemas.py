@@ -16,7 +16,7 @@ PROSE = (
 )
 # A field with such a name says whether the task was done...
 OUTCOME = re.compile(
-    r"(task |is |was )?(success|successful|succeeded|complete|completed|solved|status|outcome)( status)?"
+    r"(task |is |was )?(success|successful|succeeded|complete|completed|solved|verified|status|outcome)( status)?"
 )
 # ...and these are the ways to say that it was not, the closest first.
 UNFINISHED = ("partial", "incomplete", "stopped", "aborted", "false", "no", "failure", "failed", "error")
@@ -73,7 +73,12 @@ class ObjectSchema:
         `skip_nullable` is for a strict schema, which lists its optional fields as required, and lets them be null.
         """
         needed = (name for name in self.required if not (skip_nullable and self._may_be_null(name)))
-        return all(_prose_rank(name) is not None or _is_outcome(name) for name in needed)
+        return all(map(_is_report, needed))
+
+    def takes_only_a_report(self) -> bool:
+        """Whether it requires prose, and has no field, not even an optional one, that names something to act on."""
+        has_prose = any(_prose_rank(name) is not None for name in self.required)
+        return has_prose and all(map(_is_report, self._fields))
 
     def text_field(self) -> str | None:
         """The field where a reader would look for the answer."""
@@ -151,14 +156,18 @@ def json_object(text: str) -> dict[str, Any]:
     return object_of(text.encode(errors="replace"))
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
 def _prose_rank(name: str) -> int | None:
-    words = _words(name)
+    words = words_of(name)
     return PROSE.index(words[-1]) if words and words[-1] in PROSE else None
 
 
+def _is_report(name: str) -> bool:
+    return _prose_rank(name) is not None or _is_outcome(name)
+
+
 def _is_outcome(name: str) -> bool:
-    return OUTCOME.fullmatch(" ".join(_words(name))) is not None
+    return OUTCOME.fullmatch(" ".join(words_of(name))) is not None

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from loopstop.dialects.base import Choice, Request, Tool
 from loopstop.dialects.codec import mapping, mappings
-from loopstop.frameworks.schemas import ObjectSchema, json_object
+from loopstop.frameworks.schemas import ObjectSchema, json_object, words_of
 from loopstop.guard.policy import Policy
 
 # Names are compared in lower case, without separators. These count whatever their schema is.
@@ -38,6 +38,10 @@ LIKELY = {
     "submitanswer",
     "taskcomplete",
 }
+# So does a longer name that has one of these verbs and says nothing else, such as Cline's `submit_and_exit`. Any other
+# word, as in `commit_and_exit`, may be a further effect.
+_ENDING_VERBS = {"complete", "end", "exit", "finish", "submit", "terminate"}
+_ENDING_WORDS = _ENDING_VERBS | {"and", "answer", "done", "final", "result", "summary", "task", "with"}
 # LangChain's ToolStrategy requires a call and appends a tool named after the user's class: a noun.
 _CLASS_NAME = re.compile(
     r"(?!(Add|Book|Call|Cancel|Create|Delete|Edit|Execute|Fetch|Find|Get|List|Make|Post|Publish|Query|Read|Remove"
@@ -63,7 +67,11 @@ def is_terminal(name: str, request: Request, policy: Policy) -> bool:
     """Whether a call to this tool ends the run. For an ordinary name, the tools are not even decoded."""
     if name == policy.terminal_tool or _is_certain(name):
         return any(tool.name == name for tool in request.tools())
-    if _normalized(name) in LIKELY or (request.choice is Choice.REQUIRED and name[:1].isupper()):
+    if (
+        _normalized(name) in LIKELY
+        or _only_says_end(name)
+        or (request.choice is Choice.REQUIRED and name[:1].isupper())
+    ):
         tool = terminal_tool(request, policy)
         return tool is not None and tool.name == name
     return False
@@ -111,7 +119,14 @@ def _output_class(request: Request) -> Tool | None:
 
 
 def _is_likely(tool: Tool) -> bool:
-    return _normalized(tool.name) in LIKELY and ObjectSchema(tool.schema).only_reports()
+    if _normalized(tool.name) in LIKELY:
+        return ObjectSchema(tool.schema).only_reports()
+    return _only_says_end(tool.name) and ObjectSchema(tool.schema).takes_only_a_report()
+
+
+def _only_says_end(name: str) -> bool:
+    words = set(words_of(name))
+    return len(words) > 1 and words <= _ENDING_WORDS and not words.isdisjoint(_ENDING_VERBS)
 
 
 def _is_certain(name: str) -> bool:
