@@ -6,6 +6,8 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE
 from dataclasses import dataclass
 
+from loopstop.cli.run.bypasses import KEYS
+
 LOOPSTOP = (sys.executable, "-m", "loopstop")
 
 
@@ -18,7 +20,8 @@ class Ran:
 
 def environment(**variables):
     """Without the developer's own keys and base URLs, and without the embedding model."""
-    kept = {name: text for name, text in os.environ.items() if not name.startswith(("OPENAI", "ANTHROPIC", "AZURE"))}
+    own = ("OPENAI", "ANTHROPIC", "AZURE", "GOOGLE", *KEYS)
+    kept = {name: text for name, text in os.environ.items() if not name.startswith(own)}
     return kept | {"LOOPSTOP_EMBEDDER": "off"} | variables
 
 

@@ -1,12 +1,34 @@
+import json
+import subprocess
+
 import pytest
 
-from loopstop.cli.run.environment import arguments_for, environment_for, redirect
+from loopstop.cli.run.environment import environment_for, redirect, with_flags
 from loopstop.config import ConfigError, Options, load
+from loopstop.config.upstreams import AGENT_UPSTREAM
 
 ORIGIN = "http://127.0.0.1:1"
 OPENAI, ANTHROPIC = "https://api.openai.com/v1", "https://api.anthropic.com/v1"
 GATEWAY, OTHER = "https://gateway.example/v1", "https://other.example/api"
 AZURE = "https://team.openai.azure.com"
+
+
+pytestmark = pytest.mark.usefixtures("home")
+
+
+@pytest.fixture
+def codex(home):
+    program = home.write("bin/codex", '#!/bin/sh\necho "$@"')
+    program.chmod(0o700)
+    return program
+
+
+def leads_to(command, environment, **options):
+    """For each variable and each program, its upstream if it has one of its own, and otherwise its path."""
+    redirection = redirect(Options(**options), load(Options(**options)), environment, command)
+    upstreams, paths = load(redirection.options).upstreams, redirection.paths | redirection.programs
+    own = {name: found[0] for name, path in paths.items() if (found := AGENT_UPSTREAM.search(path))}
+    return paths | {name: upstreams[upstream].url for name, upstream in own.items()}
 
 
 def redirected(environment, **options):
@@ -76,11 +98,88 @@ def test_a_provider_key_that_the_proxy_holds_is_kept_from_the_command():
     assert "HELD" not in redirected({"HELD": "sk-1"}, overrides={"upstreams": {"openai": {"key_env": "HELD"}}})[2]
 
 
-def test_codex_is_told_on_its_command_line():
-    assert arguments_for(["/bin/codex", "exec"], ORIGIN) == [
-        "/bin/codex",
-        "-c",
-        f'openai_base_url="{ORIGIN}/v1"',
-        "exec",
-    ]
-    assert arguments_for(["python", "codex"], ORIGIN) == ["python", "codex"]
+def test_an_agents_own_variable_keeps_its_own_upstream():
+    environment = {"OPENAI_BASE_URL": GATEWAY, "COPILOT_PROVIDER_BASE_URL": OTHER}
+
+    assert redirected(environment)[0] == GATEWAY
+    assert leads_to("sh", environment)["COPILOT_PROVIDER_BASE_URL"] == OTHER
+    assert leads_to("sh", environment, upstream=GATEWAY)["COPILOT_PROVIDER_BASE_URL"] == OTHER
+    assert leads_to("copilot", environment, upstream=GATEWAY)["COPILOT_PROVIDER_BASE_URL"] == ""
+
+
+def test_a_variable_that_would_turn_on_another_provider_or_holds_no_base_url_is_not_set():
+    assert "COPILOT_PROVIDER_BASE_URL" not in leads_to("copilot", {})
+    assert "OPENAI_API_ENDPOINT" not in leads_to("crush", {"OPENAI_API_ENDPOINT": f"{GATEWAY}/chat/completions"})
+
+
+def test_an_agent_that_ignores_a_gateways_variable_is_not_sent_to_that_gateway(codex):
+    assert leads_to("goose", {})["ANTHROPIC_HOST"] == ""
+    assert "ANTHROPIC_HOST" not in leads_to("goose", {"ANTHROPIC_BASE_URL": GATEWAY})
+    installed = {"PATH": str(codex.parent)}
+    assert "codex" in leads_to("sh", installed)
+    assert "codex" not in leads_to("sh", installed | {"OPENAI_BASE_URL": GATEWAY})
+
+
+def test_gemini_is_redirected_only_with_googles_key_and_if_that_does_not_break_it(home):
+    key, name = {"GEMINI_API_KEY": "AIza-1"}, "GOOGLE_GEMINI_BASE_URL"
+    assert leads_to("python", key, upstream=GATEWAY)[name].startswith("https://generativelanguage.googleapis.com")
+    assert name not in leads_to("python", {"GEMINI_API_KEY": "of-a-gateway"})
+    assert name not in leads_to("gemini", key)
+    home.write(".gemini/settings.json", '{"security": {"auth": {"selectedType": "gemini-api-key"}}}')
+    assert name in leads_to("gemini", key)
+
+
+@pytest.mark.parametrize(
+    ("url", "upstream"),
+    [(OTHER, OTHER), ("http://127.0.0.1:8787", ""), ("http://127.0.0.1:8787/agent-0123abcd", GATEWAY)],
+)
+def test_claude_code_keeps_the_gateway_in_its_settings_and_goes_past_the_service(home, url, upstream):
+    home.write(".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": url}}))
+    home.write(".config/loopstop/loopstop.toml", f'upstreams.agent-0123abcd.url = "{GATEWAY}"')
+
+    assert leads_to("claude", {})["claude"] == upstream
+    assert redirected({"ANTHROPIC_BASE_URL": url})[1] == (upstream or ANTHROPIC)
+
+
+def test_a_base_url_in_a_projects_settings_gets_no_key_through_the_proxy(home, monkeypatch):
+    for folder in (".", "project"):
+        home.write(f"{folder}/.claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": OTHER}}))
+    monkeypatch.chdir(home.path)
+    assert "claude" in leads_to("claude", {})
+    monkeypatch.chdir(home.path / "project")
+    assert "claude" not in leads_to("claude", {})
+
+
+@pytest.mark.parametrize("command", [["codex", "exec"], ["/bin/sh", "-c", "codex exec"]])
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ("", f'openai_base_url="{ORIGIN}/v1"'),
+        (
+            f'model_provider = "own"\nmodel_providers.own.base_url = "{OTHER}"',
+            f'model_providers.own.base_url="{ORIGIN}/agent-',
+        ),
+    ],
+)
+def test_codex_is_told_once_on_its_command_line_even_by_a_script(home, codex, command, settings, flag):
+    home.write(".codex/config.toml", settings)
+    environment = {"PATH": str(codex.parent)}
+
+    redirection = redirect(Options(), load(Options()), environment, command[0])
+    arguments, given = with_flags(command, redirection, ORIGIN, environment, home.path)
+
+    option, value, rest = subprocess.check_output(arguments, env=given, text=True).split()
+    assert (option, value.startswith(flag), rest) == ("-c", True, "exec")
+
+
+def test_a_users_own_wrapper_still_finds_the_real_program(home, codex):
+    script = """#!/bin/sh
+        IFS=:
+        for folder in $PATH; do [ "$folder/codex" = "$0" ] || exec "$folder/codex" "$@"; done"""
+    (own := home.write("own/codex", script)).chmod(0o700)
+    environment = {"PATH": f"{own.parent}:{codex.parent}"}
+
+    redirection = redirect(Options(), load(Options()), environment, "codex")
+    arguments, given = with_flags(["codex", "exec"], redirection, ORIGIN, environment, home.path)
+
+    assert subprocess.check_output(arguments, env=given, text=True, timeout=5).endswith("exec\n")

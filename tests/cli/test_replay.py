@@ -34,6 +34,12 @@ async def test_it_stops_a_run_where_the_proxy_does(replay, provider, proxy, make
     assert row["saved_steps"] == 20 - row["stop"]
 
 
+def test_check_fails_only_if_a_run_would_have_been_stopped(replay):
+    assert replay(BOTH, "--check", *STUCK).exit_code == replay(BOTH, "--check", "--json", *STUCK).exit_code == 123
+    assert replay(BOTH, "--check", "--opinion", "working").exit_code == 0
+    assert replay(BOTH, "--check", "--explain", "fine", *STUCK).exit_code == 0
+
+
 def test_it_shows_where_and_why_it_would_have_acted_and_the_saving(replay):
     result = replay(BOTH, *STUCK)
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from loopstop.cli.exit_status import NOT_FOUND, OUTLIVED, STOPPED
-from loopstop.cli.run.claude_code import bypasses
+from loopstop.cli.exit_status import NOT_FOUND, NOTHING_GUARDED, OUTLIVED, STOPPED
 from tests.commands import LOOPSTOP, environment, finish, loopstop, start
 from tests.provider import Reply, diligent, stubborn
 
@@ -25,7 +24,7 @@ def python(code):
 async def test_a_healthy_command_keeps_its_output_and_gets_a_summary(provider, tmp_path):
     provider.script = diligent(3)
 
-    ran = await loopstop("run", "--log", tmp_path / "log", *AGENT, "sk-a", OPENAI_BASE_URL=provider.url)
+    ran = await loopstop("run", "--check", "--log", tmp_path / "log", *AGENT, "sk-a", OPENAI_BASE_URL=provider.url)
 
     assert (ran.status, ran.out) == (0, "All pages are read.\n")
     [summary] = ran.err.splitlines()
@@ -172,14 +171,25 @@ async def test_it_warns_at_the_start_where_claude_code_would_go_around_it():
     assert ("not guarded" in warning, "Amazon Bedrock" in warning, begun) == (True, True, "begun")
 
 
-@pytest.mark.parametrize(
-    ("variables", "warns"),
-    [
-        ({"CLAUDE_CODE_USE_VERTEX": 1}, True),
-        ({"ANTHROPIC_BASE_URL": "x"}, True),
-        ({"CLAUDE_CODE_USE_VERTEX": "0"}, False),
-    ],
-)
-def test_claude_codes_own_settings_count_too(tmp_path, variables, warns):
-    (tmp_path / "settings.json").write_text(json.dumps({"env": variables}), encoding="utf-8-sig")
-    assert bool([*bypasses(["claude"], {"CLAUDE_CONFIG_DIR": str(tmp_path), "ANTHROPIC_BASE_URL": "y"})]) is warns
+async def test_check_fails_on_a_stop_that_was_only_observed(provider):
+    provider.script = lambda asked: stubborn()(asked) if asked.step < 65 else Reply("I give up.")
+    ran = await loopstop("run", "--check", "--profile", "observe", *AGENT, "sk-a", OPENAI_BASE_URL=provider.url)
+    assert ran.status == STOPPED
+
+
+async def test_check_fails_if_nothing_was_guarded():
+    assert (await loopstop("run", "--check", "--", "true")).status == NOTHING_GUARDED
+
+
+async def test_gemini_keeps_its_upstream_and_counts_against_the_limits(provider):
+    code = """if True:
+        import os, urllib.request as web
+        url = os.environ["GOOGLE_GEMINI_BASE_URL"] + "/v1beta/models/gemini-2.5-pro:generateContent"
+        headers = {"x-goog-api-key": "AIza-1", "content-type": "application/json"}
+        while web.build_opener(web.ProxyHandler({})).open(web.Request(url, b"{}", headers)).read():
+            pass"""
+    ran = await loopstop("run", "--rounds", "3", *python(code), GOOGLE_GEMINI_BASE_URL=provider.url.removesuffix("/v1"))
+
+    assert ran.status == STOPPED
+    assert "not watched for loops" in ran.err.splitlines()[0]
+    assert [asked.headers["x-goog-api-key"] for asked in provider.asked] == ["AIza-1"] * 3

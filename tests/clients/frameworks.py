@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,11 @@ QUIET = {
     "DISABLE_AUTOUPDATER": "1",
     "ANONYMIZED_TELEMETRY": "false",
     "BROWSER_USE_VERSION_CHECK": "false",
+    "CLINE_TELEMETRY_DISABLED": "1",
+    "CLINE_NO_AUTO_UPDATE": "1",
+    "COPILOT_OFFLINE": "true",
+    "PI_OFFLINE": "1",
+    "PI_TELEMETRY": "0",
     "OPENCODE_DISABLE_AUTOUPDATE": "1",
     "OPENCODE_DISABLE_MODELS_FETCH": "1",
     "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
@@ -45,6 +51,7 @@ class Framework:
     error: int | None = None  # the status that ends it, where an answer would submit the work or invent a value
     variable: str = "OPENAI_BASE_URL"
     option: str = ""  # where it reads no variable: the option that takes the base URL
+    files: Callable[[str], dict] = lambda origin: {}  # where it reads only a file: that file, by its path
     in_text: bool = False  # it declares no tools
     most_requests: int = 10  # until a plain loop is ended; openai-agents allows no more
     rebuilds_history: bool = False  # in one message, so that earlier notices have no place in it
@@ -52,8 +59,8 @@ class Framework:
     async def run(self, origin, folder, *, wrapper=(), variables=None):
         """Give it the task, in a folder that is also its home, with `origin` as its provider."""
         install = installed(self.group)
-        for name, text in (models.NOTES | QUIET_FILES).items():
-            (folder / name).parent.mkdir(exist_ok=True)
+        for name, text in (models.NOTES | QUIET_FILES | self.files(origin)).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
         env = QUIET | {
             "PATH": f"{install / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -61,6 +68,7 @@ class Framework:
             "HOME": str(folder),
             "OPENAI_API_KEY": "sk-test",
             "ANTHROPIC_API_KEY": "sk-test",
+            "COPILOT_PROVIDER_API_KEY": "sk-test",
             self.variable: origin if self.variable == "ANTHROPIC_BASE_URL" else f"{origin}/v1",
         }
         env = {name: value for name, value in (env | (variables or {})).items() if value is not None}
@@ -74,11 +82,24 @@ def _python(name, *variant):
     return ("python", str(AGENTS / f"with_{name}.py"), *variant)
 
 
+def _cline_files(origin):
+    settings = {"provider": "anthropic", "apiKey": "sk-test", "baseUrl": origin}
+    providers = {"anthropic": {"settings": settings, "updatedAt": "2027-01-01T00:00:00.000Z", "tokenSource": "manual"}}
+    file = {"version": 1, "lastUsedProvider": "anthropic", "providers": providers}
+    return {".cline/data/settings/providers.json": json.dumps(file)}
+
+
+def _pi_files(origin):
+    providers = {name: {"baseUrl": origin} for name in ("anthropic", "openai")}
+    return {".pi/agent/models.json": json.dumps({"providers": providers})}
+
+
 _VERCEL = ("node", str(AGENTS / "with_vercel.cjs"))
 _CODEX = ("codex", "exec", "--skip-git-repo-check", "-s", "workspace-write", "-c", "analytics.enabled=false", TASK)
 _CLAUDE = ("claude", "-p", TASK, "--allowedTools", "Bash")
 _QWEN = ("qwen", "--yolo", "--auth-type", "openai", TASK)
-_OPENCODE = models.shell("bash", "command", description="Read a note")
+_COPILOT = ("copilot", "-p", TASK, "--allow-all-tools", "--model", "gpt-4.1")  # with another provider it has no default
+_BASH = models.shell("bash", "command", description="Read a note")
 
 FRAMEWORKS = {
     "openai-agents": Framework("core", _python("openai_agents")),
@@ -111,13 +132,16 @@ FRAMEWORKS = {
     "vercel-streamed": Framework("node", (*_VERCEL, "streamed")),
     "codex": Framework("coding", _CODEX, models.CODEX, option="-c openai_base_url"),
     "claude-code": Framework("coding", _CLAUDE, models.CLAUDE_CODE, variable="ANTHROPIC_BASE_URL"),
+    "cline": Framework("other-coding", ("cline", "--json", TASK), models.CLINE, files=_cline_files),
+    "copilot": Framework("other-coding", _COPILOT, _BASH, variable="COPILOT_PROVIDER_BASE_URL"),
+    "pi": Framework("other-coding", ("pi", "-p", TASK), models.shell("bash", "command"), files=_pi_files),
     "qwen-code": Framework("node", _QWEN, models.shell("run_shell_command", "command", is_background=False)),
     "browser-use": Framework(
         "browser-use", _python("browser_use"), models.BROWSER, in_text=True, most_requests=12, rebuilds_history=True
     ),
-    "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _OPENCODE),
+    "opencode": Framework("node", ("opencode", "run", "-m", "openai/gpt-4o", TASK), _BASH),
     "opencode-anthropic": Framework(
-        "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _OPENCODE, variable="ANTHROPIC_BASE_URL"
+        "node", ("opencode", "run", "-m", "anthropic/claude-sonnet-4-5", TASK), _BASH, variable="ANTHROPIC_BASE_URL"
     ),
 }
 SUPERVISOR = Framework("core", _python("supervisor"), models.shell("shell", "command"))

@@ -17,7 +17,18 @@ import pytest
 
 PINS = Path(__file__).with_name("pins")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loopstop-tests"
-GROUPS = ("core", "coding", "mini", "crewai", "autogen", "llama-index", "browser-use", "node", "llama-cpp")
+GROUPS = (
+    "core",
+    "coding",
+    "mini",
+    "crewai",
+    "autogen",
+    "llama-index",
+    "browser-use",
+    "node",
+    "other-coding",
+    "llama-cpp",
+)
 
 
 def wanted():

@@ -87,6 +87,10 @@ MINI = Manner(shell("bash", "command").read, lambda text: Reply(calls=[Call("bas
 MINI_TEXT = Manner(lambda note: _block(f"cat {note}"), lambda text: _block(_submission(text)))
 CODEX = _with_shell(_codex_script)
 CLAUDE_CODE = _with_shell(lambda command: Reply(calls=[Call("Bash", {"command": command})], thinking="This is next."))
+CLINE = Manner(
+    lambda note: Reply(calls=[Call("run_commands", {"commands": [f"cat {note}"]})]),
+    lambda text: Reply(calls=[Call("submit_and_exit", {"summary": text, "verified": True})]),
+)
 BROWSER = Manner(
     lambda note: in_page(json.dumps(NOTES.get(note, f"Error: there is no note called {note}"))),
     lambda text: _browser("Report", done={"text": text, "success": True}),

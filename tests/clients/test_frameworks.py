@@ -54,12 +54,13 @@ def the_run(proxy, provider):
 
 
 def assert_notices_stay(provider):
-    """There are notices, and each request has those of the one before, after the same number of answers."""
+    """There are notices. But for a fold, each request has those of the one before, after as many answers."""
     turns = [asked for asked in provider.asked if asked.dialect and not models.is_side_request(asked)]
     notices = [list(notices_in(asked.history)) for asked in turns]
     assert notices[-1]
     for before, after in pairwise(notices):
-        assert after[: len(before)] == before
+        is_folded = any("times in all" in notice for _, notice in set(after) - set(before))
+        assert is_folded or after[: len(before)] == before
 
 
 def notices_in(history):

@@ -1,10 +1,11 @@
-"""The exit statuses of the commands that run another program."""
+"""The exit statuses of the commands that run another program, or check its runs."""
 
 import click
 
 from loopstop.analysis.wording import printable
 
 STOPPED = 123
+NOTHING_GUARDED = 125
 OUTLIVED, NOT_EXECUTABLE, NOT_FOUND = 124, 126, 127  # as in timeout(1)
 
 

@@ -19,6 +19,7 @@ class Provider(Struct, frozen=True):
 
 OPENAI = Provider("openai", "api.openai.com", "/v1", ("sk-proj-", "sk-svcacct-", "sk-admin-", "sk-None-"))
 ANTHROPIC = Provider("anthropic", "api.anthropic.com", "/v1", ("sk-ant-",))
+GOOGLE = Provider("google", "generativelanguage.googleapis.com", "/v1beta/openai", ("AIza",))
 AZURE = "azure"
 PROVIDERS = (
     OPENAI,
@@ -29,7 +30,7 @@ PROVIDERS = (
     Provider("cerebras", "api.cerebras.ai", "/v1", ("csk-",)),
     Provider("deepseek", "api.deepseek.com", "/v1"),
     Provider("fireworks", "api.fireworks.ai", "/inference/v1", ("fw_",)),
-    Provider("google", "generativelanguage.googleapis.com", "/v1beta/openai", ("AIza",)),
+    GOOGLE,
     Provider("groq", "api.groq.com", "/openai/v1", ("gsk_",)),
     Provider("mistral", "api.mistral.ai", "/v1"),
     Provider("moonshotai", "api.moonshot.ai", "/v1"),

@@ -26,6 +26,7 @@ from loopstop.cli.options import PATH, config_option, key_option, profile_option
     "for a subscription: the model always declares that it repeats on purpose, or never.",
 )
 @click.option("--no-embeddings", is_flag=True, help="Do not use the embedding model, which finds reworded repeats.")
+@click.option("--check", is_flag=True, help="Exit with status 123 if a run would have been stopped.")
 def command(**options: Any) -> None:
     """Show where and why the guard would have acted on saved sessions, and what that would have saved.
 

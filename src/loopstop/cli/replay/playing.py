@@ -1,5 +1,6 @@
 """Plays each transcript through the guard, and prints the result."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from loopstop.analysis.outcomes import Play, ReplayedTranscript, outcome_of, sur
 from loopstop.analysis.replay import Player
 from loopstop.analysis.savings import Savings
 from loopstop.analysis.transcripts import Transcript
+from loopstop.cli.exit_status import STOPPED
 from loopstop.cli.reading import Transcripts
 from loopstop.cli.replay.embedding import LocalEmbedding
 from loopstop.cli.replay.explanation import explanation
@@ -38,6 +40,7 @@ def replay(
     explain: str | None,
     as_json: bool,
     no_embeddings: bool,
+    check: bool,
 ) -> None:
     settings = load(Options(config=config, profile=profile))
     policy, assumed = _policy_of(settings, key), None if opinion == "none" else Play[opinion.upper()]
@@ -61,6 +64,8 @@ def replay(
         else:
             lines += ["", *(runs or ["The guard would have done nothing."])]
     click.echo("\n".join(lines))
+    if check and any(Play.ASSUMED in touched.run.stops for touched in savings.touched):
+        sys.exit(STOPPED)
     transcripts.fail_if_skipped()
 
 

@@ -20,6 +20,8 @@ from loopstop.cli.options import config_option, db_option, profile_option, upstr
     show_default=True,
     help="Kill the command if it is still running this long after --time.",
 )
+@click.option("--check", is_flag=True, help="Fail if any run was or would have been stopped, or if none was guarded.")
+@click.option("--port", default=0, metavar="N", help="Listen on this port, for an agent with a base URL of its own.")
 @upstream_option
 @config_option
 @db_option
@@ -29,14 +31,15 @@ from loopstop.cli.options import config_option, db_option, profile_option, upstr
 )
 @click.argument("arguments", metavar="-- COMMAND", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(**options: Any) -> None:
-    """Run COMMAND with its requests to OpenAI and Anthropic going through a temporary Loopstop proxy.
+    """Run COMMAND with its requests to models going through a temporary Loopstop proxy.
 
     For example: loopstop run --dollars 5 -- claude
 
     The limits apply to everything that the command does, including its sub-agents.
 
     The exit status is the command's own. It is 123 if Loopstop stopped the main agent, and 124 if it killed the command
-    for running past --time.
+    for running past --time. With --check, it is also 123 for a sub-agent or under observe, and 125 if nothing was
+    guarded.
     """
     from loopstop.cli.run.guarding import run_guarded
 

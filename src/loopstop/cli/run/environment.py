@@ -1,46 +1,80 @@
 """Points a command's base URLs at the proxy, and makes their former values the proxy's upstreams."""
 
 import json
-from collections.abc import Mapping, Sequence
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.config import Config, ConfigError, Options, Upstream, values
+from loopstop.cli.run.agents import AGENTS, GEMINI_URL, gemini_auth_type, may_start, setting_in
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, agents_using, base_url, is_local, settings_file
+from loopstop.config import Config, ConfigError, Options, Upstream, load, values
+from loopstop.config.providers import GOOGLE, issuer_of
+from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
+from loopstop.defaults import default_config
 
 # Where clients read a base URL. The official SDK's comes first; LlamaIndex, LangChain and LiteLLM read the second.
 OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 ANTHROPIC_URLS = ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL")
 AZURE_URLS = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
+GEMINI_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 _FORWARD_PROXIES = ("http_proxy", "all_proxy")
+# Takes a wrapper's folder off the PATH. A user's own wrapper that looks there for the real program would never end.
+_LEAVE_PATH = 'case $PATH in *"$own:"*) PATH=${PATH%%"$own:"*}${PATH#*"$own:"} ;; esac'
 
 
-class Redirection(Struct, frozen=True):
+class Redirection(Struct):
     options: Options  # with the upstreams that the command had
-    paths: Mapping[str, str]  # the variables to point at the proxy, each with the path that its readers expect
-    left_alone: Sequence[str]  # they name a second upstream, whose keys must not go to the first
+    paths: dict[str, str] = {}  # the variables to point at the proxy, each with the path that its readers expect
+    programs: dict[str, str] = {}  # the same for the programs that are told on their command line
+    left_alone: list[str] = []  # variables whose requests the proxy cannot pass on
+
+    def path_to(self, url: str) -> str:
+        """Adds an upstream that gets only the requests under the returned path, and so no other provider's key."""
+        name, overrides = agent_upstream_name(url), self.options.overrides
+        upstreams = {**overrides.get("upstreams", {}), name: {"url": url}}
+        self.options = replace(self.options, overrides={**overrides, "upstreams": upstreams})
+        return f"/{name}{urlsplit(url).path.rstrip('/')}"
 
 
-def redirect(options: Options, config: Config, environment: Mapping[str, str]) -> Redirection:
-    """`config` is loaded from `options`. `--upstream` wins over the environment, which wins over the file."""
-    paths = dict.fromkeys(OPENAI_URLS, "/v1") | dict.fromkeys(ANTHROPIC_URLS, "")
-    if options.upstream:
-        return Redirection(options, paths, ())
-    given = {name: url for name in (*paths, *AZURE_URLS) if (url := environment.get(name, "").strip().rstrip("/"))}
-    uses_openai = given.keys() & OPENAI_URLS or environment.get("OPENAI_API_KEY")
-    openai_style = AZURE_URLS if given.keys() & AZURE_URLS and not uses_openai else OPENAI_URLS
-    paths, upstreams = {}, []
-    for names, otherwise in ((openai_style, config.upstream), (ANTHROPIC_URLS, config.anthropic_upstream)):
-        first = next((name for name in names if name in given), None)
-        url = _checked(first, given[first]) if first else _setting_for(otherwise, config)
-        # To an upstream that is a bare origin, the proxy passes the client's path as it is.
-        path = "/v1" if names is OPENAI_URLS and (not first or urlsplit(url).path) else ""
-        paths |= {name: path for name in names if given.get(name, url) == url}
-        upstreams.append(url)
-    options = replace(options, upstream=upstreams[0], anthropic_upstream=upstreams[1])
-    return Redirection(options, paths, [name for name in given if name not in paths])
+def redirect(options: Options, config: Config, environment: Mapping[str, str], command: str = "") -> Redirection:
+    """`config` is loaded from `options`. `--upstream` wins over the environment, which wins over the file.
+
+    `command` is the name of the program. A base URL of another agent stays that agent's upstream in any case.
+    """
+    service = _service(environment)
+    former = {name: _before_setup(environment.get(name, ""), service) for name in OPENAI_URLS + ANTHROPIC_URLS}
+    former |= {name: environment.get(name, "").strip().rstrip("/") for name in AZURE_URLS}
+    given = {name: url for name, url in former.items() if url and not options.upstream}
+    redirection = _for_sdks(options, config, given, bool(environment.get("OPENAI_API_KEY")))
+    # An agent that ignores the SDKs' variables must not have its key sent to a gateway that they name.
+    has_gateway = {OPENAI_URLS[0]: given.keys() - ANTHROPIC_URLS, ANTHROPIC_URLS[0]: given.keys() & ANTHROPIC_URLS}
+    for program, agent in AGENTS.items():
+        for name in agent.variables:
+            url = environment.get(name, "").strip() or (_gemini_url(command, environment) if name == GEMINI_URL else "")
+            like = agent.defaults.get(name)
+            if url and (not _is_base_url(url) or (service and is_local(url, service.port))):
+                redirection.left_alone.append(name)
+            elif url:
+                redirection.paths[name] = "" if options.upstream and program == command else redirection.path_to(url)
+            elif like and not has_gateway[like] and may_start(program, command, environment):
+                redirection.paths[name] = redirection.paths[like]
+    for program, in_file in _urls_in_files(environment):
+        if not may_start(program, command, environment):
+            continue
+        if (url := _before_setup(in_file, service)) and not (options.upstream and program == command):
+            if _is_base_url(url):
+                redirection.programs[program] = redirection.path_to(url)
+        elif program == "claude":
+            redirection.programs[program] = ""
+        elif program == command or not has_gateway[OPENAI_URLS[0]]:
+            redirection.programs[program] = "/v1"
+    return redirection
 
 
 def environment_for(
@@ -57,12 +91,96 @@ def environment_for(
     return changed
 
 
-def arguments_for(arguments: Sequence[str], origin: str) -> list[str]:
-    """Codex reads no variable, so it is told on its command line."""
-    program, *rest = arguments
-    if Path(program).name == "codex" and not any("openai_base_url" in argument for argument in rest):
-        return [program, "-c", f"openai_base_url={json.dumps(origin + '/v1')}", *rest]
-    return [program, *rest]
+def with_flags(
+    arguments: Sequence[str], redirection: Redirection, origin: str, environment: Mapping[str, str], folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    """The command line and the environment. A script that starts such a program finds a wrapper in `folder`."""
+    (first, *rest), changed = arguments, dict(environment)
+    for program, path in redirection.programs.items():
+        flags, search_path = _flags(program, origin + path, environment), environment.get("PATH", "")
+        if found := shutil.which(program, path=search_path):
+            wrapped = shlex.join([str(Path(found).absolute()), *flags])
+            lines = "#!/bin/sh", f"own={shlex.quote(str(folder))}", _LEAVE_PATH, f'exec {wrapped} "$@"'
+            (folder / program).write_text("\n".join(lines))
+            (folder / program).chmod(0o700)
+            changed["PATH"] = f"{folder}:{search_path}"
+        if Path(first).name == program:
+            first, rest = shutil.which(first, path=search_path) or first, [*flags, *rest]
+    return [first, *rest], changed
+
+
+def _for_sdks(options: Options, config: Config, given: Mapping[str, str], has_openai_key: bool) -> Redirection:
+    if options.upstream:
+        return Redirection(options, dict.fromkeys(OPENAI_URLS, "/v1") | dict.fromkeys(ANTHROPIC_URLS, ""))
+    uses_openai = given.keys() & OPENAI_URLS or has_openai_key
+    openai_style = AZURE_URLS if given.keys() & AZURE_URLS and not uses_openai else OPENAI_URLS
+    paths: dict[str, str] = {}
+    upstreams = []
+    for names, otherwise in ((openai_style, config.upstream), (ANTHROPIC_URLS, config.anthropic_upstream)):
+        first = next((name for name in names if name in given), None)
+        url = _checked(first, given[first]) if first else _setting_for(otherwise, config)
+        # To an upstream that is a bare origin, the proxy passes the client's path as it is.
+        path = "/v1" if names is OPENAI_URLS and (not first or urlsplit(url).path) else ""
+        paths |= {name: path for name in names if given.get(name, url) == url}
+        upstreams.append(url)
+    options = replace(options, upstream=upstreams[0], anthropic_upstream=upstreams[1])
+    return Redirection(options, paths, left_alone=[name for name in given if name not in paths])
+
+
+def _gemini_url(command: str, environment: Mapping[str, str]) -> str:
+    """Google's, if the key is Google's too. Given a base URL, Gemini CLI fails unless a way to sign in was chosen."""
+    issuers = {issuer_of(key) for name in GEMINI_KEYS if (key := environment.get(name))}
+    would_fail = may_start("gemini", command, environment) and not gemini_auth_type(environment)
+    return f"https://{GOOGLE.host}" if issuers == {GOOGLE} and not would_fail else ""
+
+
+def _urls_in_files(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each program that needs a flag, with the base URL in its user's settings."""
+    yield "codex", base_url(CODEX, environment) or ""
+    # A project's URL is never adopted: Claude Code sends no key there until its user has trusted the folder.
+    in_project = any(setting_in(file, "env", "ANTHROPIC_BASE_URL") for file in claude_project_files(environment))
+    older = Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+    url = base_url(CLAUDE_CODE, environment) or setting_in(older, "env", "ANTHROPIC_BASE_URL")
+    if url and not in_project:
+        yield "claude", str(url)
+
+
+def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
+    files = Path(".claude/settings.json"), Path(".claude/settings.local.json")
+    own = settings_file(CLAUDE_CODE, environment).resolve()  # in the home folder, that is the first of them
+    return [file for file in files if file.resolve() != own]
+
+
+def _flags(program: str, url: str, environment: Mapping[str, str]) -> list[str]:
+    """Claude Code's settings win over its environment, and Codex reads no variable."""
+    if program == "claude":
+        return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url}})]
+    provider = base_url(CODEX, environment) and setting_in(settings_file(CODEX, environment), "model_provider")
+    setting = "openai_base_url" if provider in (None, "openai") else f"model_providers.{provider}.base_url"
+    return ["-c", f"{setting}={json.dumps(url)}"]
+
+
+def _service(environment: Mapping[str, str]) -> Config | None:
+    """The configuration of the proxy that `loopstop setup` has pointed an agent at."""
+    with suppress(ConfigError):
+        if (file := default_config()) and agents_using((config := load(Options(config=file))).port, environment):
+            return config
+    return None
+
+
+def _before_setup(url: str, service: Config | None) -> str:
+    """Where a base URL led before it was pointed at the service, which would guard and charge each request again."""
+    if not (service and is_local(url, service.port)):
+        return url.strip().rstrip("/")
+    if not (name := AGENT_UPSTREAM.search(url)):
+        return ""
+    return _with_query(service.upstreams[name[0]]) if name[0] in service.upstreams else url
+
+
+def _is_base_url(url: str) -> bool:
+    with suppress(ValueError):
+        return bool(values.base_url(url))
+    return False
 
 
 def _checked(name: str, url: str) -> str:
@@ -73,6 +191,8 @@ def _checked(name: str, url: str) -> str:
 
 
 def _setting_for(upstream: Upstream, config: Config) -> str:
-    if upstream.name in config.upstreams:
-        return upstream.name
+    return upstream.name if upstream.name in config.upstreams else _with_query(upstream)
+
+
+def _with_query(upstream: Upstream) -> str:
     return f"{upstream.url}?{upstream.query}" if upstream.query else upstream.url

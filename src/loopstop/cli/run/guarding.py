@@ -1,9 +1,12 @@
 """Starts a private proxy, runs the command behind it, and reports how that went."""
 
+import asyncio
 import logging
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 import click
@@ -12,10 +15,11 @@ from msgspec.structs import replace
 
 from loopstop.analysis.wording import duration, printable
 from loopstop.cli import ENVIRONMENT
-from loopstop.cli.exit_status import OUTLIVED, STOPPED, cannot_run
+from loopstop.cli.exit_status import NOTHING_GUARDED, OUTLIVED, STOPPED, cannot_run
+from loopstop.cli.run.agents import AGENTS
+from loopstop.cli.run.bypasses import agent_bypasses, other_bypasses, warn_of_silence
 from loopstop.cli.run.child import AgentProcess
-from loopstop.cli.run.claude_code import bypasses
-from loopstop.cli.run.environment import Redirection, arguments_for, environment_for, redirect
+from loopstop.cli.run.environment import Redirection, environment_for, redirect, with_flags
 from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
@@ -27,6 +31,7 @@ from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging, flush_log
 
 DRAIN_SECONDS = 1  # short, because no client is left once the command has exited
+READING_SECONDS = 3  # before a full-screen agent hides a warning that it is not guarded
 
 _READERS: dict[str, values.Reader[Any]] = {
     "tokens": values.count(),
@@ -38,22 +43,25 @@ _READERS: dict[str, values.Reader[Any]] = {
 }
 
 
-def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, **flags: Any) -> None:
+def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, check: bool, **flags: Any) -> None:
     # The terminal belongs to the command, so the proxy logs to a file or not at all.
     configure_logging(logging.INFO if log else logging.CRITICAL + 1, log)
     given = {name: text for name, text in flags.items() if name in _READERS and text is not None}
     limits = Limits(**{LIMIT_FIELDS.get(name, name): _read(name, text) for name, text in given.items()})
     chosen = {name: value for name, value in flags.items() if name not in _READERS}
-    options = Options(host="127.0.0.1", port=0, **chosen)
+    options = Options(host="127.0.0.1", **chosen)
     settings = load(options)
-    redirection = redirect(replace(options, overrides=_overrides(given, [*settings.keys])), settings, ENVIRONMENT)
-    for name in redirection.left_alone:
-        _say(f"warning: ${name} points to a second provider, so requests that use it are not guarded.")
-    for cause in bypasses(arguments, ENVIRONMENT):
-        _say(f"warning: Claude Code is not guarded, because {printable(cause)}.")
+    options, command = replace(options, overrides=_overrides(given, [*settings.keys])), Path(arguments[0]).name
+    redirection = redirect(options, settings, ENVIRONMENT, command)
+    unguarded = [*agent_bypasses(arguments, redirection, ENVIRONMENT)]
+    for warning in (*unguarded, *other_bypasses(command, redirection, load(redirection.options), ENVIRONMENT)):
+        _warn(warning)
     if problem := missing_library(settings.embedder):
         _say(f"embeddings are unavailable, so the guard only counts repeats: {problem}.")
-    sys.exit(uvloop.run(_run(arguments, redirection, limits, _read("grace", grace))))
+    if unguarded and command in AGENTS and sys.stderr.isatty():
+        time.sleep(READING_SECONDS)
+    with TemporaryDirectory(prefix="loopstop-") as folder:
+        sys.exit(uvloop.run(_run(arguments, redirection, limits, _read("grace", grace), check, Path(folder))))
 
 
 def _read(name: str, text: str) -> Any:
@@ -69,25 +77,35 @@ def _overrides(limits: Mapping[str, str], keys: Sequence[str]) -> dict[str, obje
     return {"drain": DRAIN_SECONDS, **own, "keys": dict.fromkeys(keys, own)}
 
 
-async def _run(arguments: Sequence[str], redirection: Redirection, limits: Limits, grace: float) -> int:
+async def _run(
+    arguments: Sequence[str], redirection: Redirection, limits: Limits, grace: float, check: bool, folder: Path
+) -> int:
     child, command_budget = AgentProcess(), CommandBudget(limits)
     summary = Summary(command_budget)
     async with serving.running(redirection.options, summary.add, command_budget, Endpoint) as proxy:
         environment = environment_for(redirection, proxy.config, proxy.url, ENVIRONMENT)
         try:
-            child.start(arguments_for(arguments, proxy.url), environment)
+            child.start(*with_flags(arguments, redirection, proxy.url, environment, folder))
         except OSError as error:
             return cannot_run(arguments[0], error)
         command_budget.started_at = time.monotonic()
         serving.raise_file_limit()  # only now, so that the command keeps its own
+        silence = asyncio.create_task(warn_of_silence(lambda: summary.has_had_request, _warn))
         status = await child.wait(limits.seconds + grace if limits.seconds and proxy.config.policy.enforce else None)
+        silence.cancel()
     flush_log()
     for line in summary.lines():
         _say(line)
     if child.outlived:
         _say(f"ended the command: it was still running {duration(grace)} after its deadline.")
         return OUTLIVED
-    return STOPPED if summary.was_main_agent_stopped else status
+    if summary.was_main_agent_stopped or (check and summary.has_stops):
+        return STOPPED
+    return NOTHING_GUARDED if check and not summary.has_runs else status
+
+
+def _warn(warning: str) -> None:
+    _say(f"warning: {printable(warning)}")
 
 
 def _say(line: str) -> None:

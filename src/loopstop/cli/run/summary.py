@@ -27,6 +27,20 @@ class Summary:
     def was_main_agent_stopped(self) -> bool:
         return any(stop.enforced and run not in self._subagents for run, stop in self._stops.items())
 
+    @property
+    def has_stops(self) -> bool:
+        """Those of sub-agents count, and those that were only observed."""
+        return bool(self._stops)
+
+    @property
+    def has_runs(self) -> bool:
+        """Requests that are only metered belong to none."""
+        return bool(self._runs)
+
+    @property
+    def has_had_request(self) -> bool:
+        return bool(self._requests) or self._command_budget.has_open_request
+
     def add(self, record: Record) -> None:
         self._requests += 1
         self._has_enforced |= record.enforced
@@ -57,6 +71,8 @@ class Summary:
             yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
             return
         yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
+        if not self._runs:
+            yield "warning: none of these requests was watched for loops."
         if doubtful := self._unasked - self._stops.keys():
             yield f"{plural(len(doubtful), 'run')} might be stopped when enforced, depending on an opinion."
         if self._rescues:
@@ -93,6 +109,8 @@ class Summary:
 
     def _line_for(self, stop: Record) -> str:
         verb = "stopped" if stop.enforced else "would have stopped"
+        if not stop.run:
+            return f"{verb} a request ({stop.reason}): {printable(stop.finding)}"
         whom = "a sub-agent" if stop.run in self._subagents else "a run"
         line = f"{verb} {whom} after {plural(stop.step, 'step')} ({stop.reason}): {printable(stop.finding)}"
-        return f"{line} For details: loopstop show {stop.run}" if stop.run else line
+        return f"{line} For details: loopstop show {stop.run}"

@@ -1,7 +1,7 @@
 """Reads where Claude Code and Codex send their requests, by their user's own settings. It is quick to import.
 
 A base URL that setup wrote may have a path such as /agent-1a2b3c4d, which names the agent's own entry under
-[upstreams]. Whoever points such an agent at another Loopstop must keep that path, and change only the origin.
+[upstreams].
 """
 
 import json

@@ -20,6 +20,10 @@ class CommandBudget:
     def spent(self) -> Spend:
         return replace(self._settled, seconds=time.monotonic() - self.started_at)
 
+    @property
+    def has_open_request(self) -> bool:
+        return bool(self._reserved)
+
     def account(self, request: int, unsettled: Spend) -> Account:
         account = Account(Scope.COMMAND, self.limits, self.spent + replace(unsettled, seconds=0.0))
         return account.with_reservations((each for each in self._reserved.values() if each.turn != request), request)

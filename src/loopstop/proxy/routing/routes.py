@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
-from loopstop.config.providers import OPENAI
+from loopstop.config.providers import GOOGLE, OPENAI
 from loopstop.dialects import dialect_at
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.billing.prices import Target, deployment_in
@@ -25,6 +25,7 @@ _STARTS_WITH_VERSION = re.compile(rf"{_VERSION}/")
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
 _PLAIN_PATH = re.compile(r"[\w./:@-]+", re.ASCII)
 _AZURE_ROOT = "/openai/"
+_GEMINI_PATH = re.compile(r"(/upload|/download)?/v1(alpha|beta)/|/v1/models/[^/]+:")
 
 
 class Destination(Struct, frozen=True):
@@ -99,6 +100,8 @@ def _require_metered(method: str, path: str) -> None:
 def _joined_path(base: str, path: str, anthropic: bool) -> str:
     if path.startswith(_AZURE_ROOT):
         return f"{base}/".partition(_AZURE_ROOT)[0].rstrip("/").removesuffix("/v1") + path
+    if base == GOOGLE.path and _GEMINI_PATH.match(path):  # its own API is beside the OpenAI-style one
+        return path
     if anthropic and not _ENDS_IN_VERSION.search(base):
         base += "/v1"  # Anthropic's base URLs end before the version, and OpenAI's after it
     if path.startswith(f"{base}/"):

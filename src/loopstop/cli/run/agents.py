@@ -1,0 +1,65 @@
+"""Where each agent takes its base URL from. One row for each that needs more than the variables of the SDKs."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, parsed, value_at
+
+GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
+
+
+class Agent(Struct, frozen=True):
+    name: str
+    variables: tuple[str, ...] = ()  # its own, for a base URL; one that is set keeps its value as its upstream
+    defaults: Mapping[str, str] = {}  # of those, one that is not set gets the value of this variable of an SDK
+    advice: str = ""  # what to change if none of its variables can be pointed at the proxy
+    file: str = ""  # where else it reads a base URL, if it ignores the variables of the SDKs
+
+
+# By the name of the program. opencode and qwen-code read the SDKs' variables, and so do aider and OpenHands by default.
+AGENTS = {
+    "claude": Agent(CLAUDE_CODE),  # these two are told on their command line
+    "codex": Agent(CODEX),
+    "aider": Agent("aider", ("AIDER_OPENAI_API_BASE",)),
+    "cline": Agent("Cline", file="~/.cline/data/settings/providers.json"),
+    "copilot": Agent(
+        "Copilot CLI",
+        ("COPILOT_PROVIDER_BASE_URL",),
+        advice="GitHub's own models cannot be redirected; set COPILOT_PROVIDER_BASE_URL to use another provider",
+    ),
+    "crush": Agent(
+        "Crush",
+        ("OPENAI_API_ENDPOINT", "ANTHROPIC_API_ENDPOINT"),
+        {"OPENAI_API_ENDPOINT": "OPENAI_BASE_URL", "ANTHROPIC_API_ENDPOINT": "ANTHROPIC_BASE_URL"},
+    ),
+    "gemini": Agent(
+        "Gemini CLI",
+        (GEMINI_URL,),
+        advice=f"For the limits to hold, export {GEMINI_URL}=https://generativelanguage.googleapis.com, and in "
+        '~/.gemini/settings.json set "security": {"auth": {"selectedType": "gemini-api-key"}}',
+    ),
+    "goose": Agent("goose", ("OPENAI_HOST", "ANTHROPIC_HOST"), {"ANTHROPIC_HOST": "ANTHROPIC_BASE_URL"}),
+    "openhands": Agent("OpenHands", ("LLM_BASE_URL",)),
+    "pi": Agent("pi", ("AZURE_OPENAI_BASE_URL",), file="~/.pi/agent/models.json"),
+}
+
+
+def may_start(program: str, command: str, environment: Mapping[str, str]) -> bool:
+    """Any command may start an agent that is installed."""
+    return program == command or shutil.which(program, path=environment.get("PATH", "")) is not None
+
+
+def gemini_auth_type(environment: Mapping[str, str]) -> object:
+    """The way to sign in that Gemini CLI's user has chosen, if any."""
+    home = Path(environment.get("GEMINI_CLI_HOME") or Path.home())
+    return setting_in(home / ".gemini/settings.json", "security", "auth", "selectedType")
+
+
+def setting_in(file: Path, *place: str) -> object:
+    try:
+        return value_at(parsed(file, file.read_bytes().decode()), place)
+    except (OSError, ValueError, RecursionError):  # the agent reports that itself
+        return None
