@@ -25,7 +25,8 @@ async def test_a_stopped_run_is_explained_with_the_notices_that_the_model_got(pr
     assert (shown["run"]["status"], shown["run"]["reason"]) == ("stopped", "loop")
     assert shown["steps"][-1]["progress"] == "stale"
     assert shown["steps"][1]["repeats"] == 1
-    assert [notice for each in shown["decisions"] for notice in each["notices"]] == provider.asked[-1].notices
+    got = list(dict.fromkeys(notice for asked in provider.asked for notice in asked.notices))
+    assert [notice for each in shown["decisions"] for notice in each["notices"]] == got
     assert sum(each["tokens"] for each in shown["decisions"]) == overview["spend"]["tokens"] > 0
     assert overview["stops"] == [{"reason": "loop", "stopped": 1, "would_stop": 0}]
 
