@@ -1,6 +1,7 @@
 """Every ending of a stream, wherever the provider's reads divide it, as the official SDKs put it together."""
 
 import json
+import random
 from collections import deque
 
 import anthropic
@@ -10,7 +11,8 @@ import pytest
 from loopstop.guard.steering import Steering
 from loopstop.proxy.http.upstream import HttpReply
 from tests.dialects.wire import answered
-from tests.provider import Call, Reply
+from tests.provider import DIALECTS, Call, Reply
+from tests.provider.clouds import chunk, events_in
 
 TEXT = "First half. Second half."
 READ = Call("read", {"page": 1}, "call_read")
@@ -19,8 +21,17 @@ TOOLS = {"read": lambda _: "A page.", "search": lambda _: "Error: no such index.
 FINISH = Call("finish", {"answer": "Found."}, "call_finish")
 
 
+@pytest.fixture(params=[*DIALECTS, "bedrock"])
+def dialect(request):
+    return request.param
+
+
 def events_of(dialect, text=TEXT, calls=()):
-    body = answered(dialect, True, Reply(text, list(calls), input_tokens=30, output_tokens=20))
+    body = answered(
+        "messages" if dialect == "bedrock" else dialect,
+        True,
+        Reply(text, list(calls), input_tokens=30, output_tokens=20),
+    )
     return [event + b"\n\n" for event in body.split(b"\n\n")[:-1]]
 
 
@@ -44,11 +55,13 @@ def at_every_split(provider, make_agent, dialect, monkeypatch):
     monkeypatch.setattr(HttpReply, "read", read_divided)
 
     async def at_every_split(proxy, events, before=(), after=()):
+        events, chance = [*map(chunk, events)] if dialect == "bedrock" else events, random.Random(1)
         for split in range(1, len(events) + 1):
             replies = deque([*before, Reply(raw=[b"".join(events)], headers={"x-divided": "yes"}), *after])
             provider.script = lambda _, replies=replies: replies.popleft()
             sizes.clear()
-            sizes.append(sum(map(len, events[:split])))
+            inside = chance.randrange(len(events[split])) if dialect == "bedrock" and events[split:] else 0
+            sizes.append(sum(map(len, events[:split])) + inside)
             agent = make_agent(proxy, dialect, stream=True, tools=TOOLS, headers={"x-loopstop-session": str(split)})
             received = record_body(agent)
             agent.say("Find the report.")
@@ -78,6 +91,8 @@ def record_body(agent):
 
 def assert_well_formed(dialect, body):
     events = [json.loads(line[6:]) for line in bytes(body).splitlines() if line.startswith(b"data: {")]
+    if dialect == "bedrock" and not body.startswith(b"{"):
+        events, dialect = events_in(body), "messages"
     if dialect == "responses":
         assert [event["sequence_number"] for event in events] == list(range(len(events)))
     if dialect == "messages" and events and events[-1]["type"] != "error":

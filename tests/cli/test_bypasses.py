@@ -60,7 +60,7 @@ def test_a_guarded_agent_gets_none(command, environment):
 @pytest.mark.parametrize(
     ("command", "file", "variables", "warns"),
     [
-        ("claude", "settings.json", {"CLAUDE_CODE_USE_VERTEX": 1}, True),
+        ("claude", "settings.json", {"CLAUDE_CODE_USE_FOUNDRY": 1}, True),
         ("claude", "settings.json", {"CLAUDE_CODE_USE_VERTEX": "0"}, False),
         ("claude", "settings.json", {"ANTHROPIC_BASE_URL": "https://gateway.example"}, False),
         ("claude --settings own.json", "settings.json", {"ANTHROPIC_BASE_URL": "https://gateway.example"}, True),

@@ -183,3 +183,39 @@ def test_a_users_own_wrapper_still_finds_the_real_program(home, codex):
     arguments, given = with_flags(["codex", "exec"], redirection, ORIGIN, environment, home.path)
 
     assert subprocess.check_output(arguments, env=given, text=True, timeout=5).endswith("exec\n")
+
+
+BEDROCK_URL, VERTEX_URL = "ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL"
+ON_BEDROCK = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_BEARER_TOKEN_BEDROCK": "ABSKa", "AWS_REGION": "eu-west-1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "upstream"),
+    [
+        ({}, "https://bedrock-runtime.eu-west-1.amazonaws.com"),
+        ({BEDROCK_URL: OTHER, "AWS_REGION": ""}, OTHER),
+        ({"AWS_BEARER_TOKEN_BEDROCK": ""}, None),
+        ({"AWS_REGION": ""}, None),
+        ({"AWS_REGION": "example.com/"}, None),
+        ({"ANTHROPIC_SMALL_FAST_MODEL_AWS_REGION": "us-east-1"}, None),
+    ],
+)
+def test_claude_code_on_bedrock_is_redirected_if_it_has_a_token_and_one_region(variables, upstream):
+    assert leads_to("claude", ON_BEDROCK | {"ANTHROPIC_BASE_URL": GATEWAY} | variables).get(BEDROCK_URL) == upstream
+
+
+def test_claude_code_on_vertex_keeps_its_users_base_url_and_never_gets_a_projects(home, monkeypatch):
+    on_vertex = {"CLAUDE_CODE_USE_VERTEX": "1"}
+    assert leads_to("claude", on_vertex)[VERTEX_URL] == "https://aiplatform.googleapis.com/v1"
+    for folder in (".", "project"):
+        home.write(f"{folder}/.claude/settings.json", json.dumps({"env": on_vertex | {VERTEX_URL: OTHER}}))
+    monkeypatch.chdir(home.path)
+    assert leads_to("claude", {}).items() >= {VERTEX_URL: OTHER, "claude": ""}.items()
+    monkeypatch.chdir(home.path / "project")
+    assert VERTEX_URL not in leads_to("claude", {})
+
+
+def test_aws_credentials_that_the_proxy_signs_with_are_kept_from_the_command():
+    own = {"url": GATEWAY, "aws_credentials": "environment", "aws_region": "eu-west-1"}
+    given = redirected({"AWS_SECRET_ACCESS_KEY": "secret"}, overrides={"upstreams": {"own": own}})[2]
+    assert "AWS_SECRET_ACCESS_KEY" not in given

@@ -9,6 +9,7 @@ import anthropic
 import httpx2
 import openai
 
+from tests.provider.clouds import MODELS
 from tests.provider.script import Call
 
 DIALECTS = ("chat", "responses", "messages")
@@ -64,9 +65,17 @@ class Agent:
         settings = {"api_key": key, "default_headers": headers, "max_retries": 0, "timeout": 20, "http_client": http}
         if dialect == "messages":
             self.client = anthropic.AsyncAnthropic(base_url=origin, **settings)
-            self.options = {"max_tokens": 8192} | self.options
+        elif dialect == "bedrock":
+            self.client = anthropic.AsyncAnthropicBedrock(base_url=origin, aws_region="us-east-1", **settings)
+        elif dialect == "vertex":
+            place = {"project_id": "team", "region": "us-east5", "access_token": settings.pop("api_key")}
+            self.client = anthropic.AsyncAnthropicVertex(base_url=f"{origin}/v1", **place, **settings)
         else:
             self.client = openai.AsyncOpenAI(base_url=f"{origin}/v1", **settings)
+        if dialect in MODELS:
+            self.dialect, self.options = "messages", {"model": MODELS[dialect]} | options
+        if self.dialect == "messages":
+            self.options = {"max_tokens": 8192} | self.options
         if state == "conversation":
             self.options["conversation"] = f"conv_{id(self)}"
 

@@ -12,6 +12,7 @@ import zstandard
 from aiohttp import web
 
 from tests.provider.chat import Chat
+from tests.provider.clouds import EVENT_STREAM, Bedrock, Cloud, cloud_at, frame
 from tests.provider.messages import Messages
 from tests.provider.responses import Responses, unfinished
 from tests.provider.script import Asked, NoThreadError, RejectedError, Reply, event, fresh_id, require
@@ -31,6 +32,7 @@ class Provider:
         self.rejections = []  # the message of each 400 for a broken rule
         self._answered = 0
         self._dialects = {"chat": Chat(), "responses": Responses(), "messages": Messages()}
+        self._dialects |= {"bedrock": Bedrock(), "vertex": Cloud()}
 
     async def __aenter__(self):
         app = web.Application(client_max_size=2**28)
@@ -58,6 +60,7 @@ class Provider:
         (self.opinions if asked.is_for_opinion else self.asked).append(asked)
         found = re.search(r"/(?:(chat)/completions|(responses|messages))$", request.path)
         asked.dialect = (found[1] or found[2]) if found and request.method == "POST" else ""
+        asked.dialect = asked.dialect or cloud_at(request.raw_path.partition("?")[0])
         try:
             return await (self._converse(request, asked) if asked.dialect else self._other(request, asked))
         except (asyncio.CancelledError, ConnectionError):
@@ -70,6 +73,9 @@ class Provider:
             return await _send(
                 request, asked, Reply(), [event({"type": "response.completed", "response": answer})], True
             )
+        if "/converse" in request.path:  # Bedrock's other format, for which a script gives the very bytes
+            reply = await self._reply(asked)
+            return await _send(request, asked, reply, reply.raw, request.path.endswith("-stream"))
         if request.path.endswith("/embeddings"):
             tokens = len(asked.body) // 4
             answer = {
@@ -85,6 +91,8 @@ class Provider:
             answer = {"usage": {"input_tokens": 7, "output_tokens": 40}}
         elif request.path.endswith(":generateContent"):
             answer = {"usageMetadata": {"promptTokenCount": 11, "candidatesTokenCount": 5}}
+        elif "/count-tokens" in request.path:
+            answer = {"inputTokens": 7, "input_tokens": 7}
         elif request.path.endswith("/models"):
             answer = {"object": "list", "data": [{"id": "scripted", "object": "model"}]}
         reply = Reply(status=200 if answer else 404)
@@ -120,7 +128,10 @@ class Provider:
         shown = unfinished(answer, "queued") if answer.get("background") else answer
         chunks = list(dialect.events(asked, answer)) if streamed else [json.dumps(shown).encode()]
         if reply.fault:
-            error = event(dialect.error("the model failed"), named=asked.dialect != "chat")
+            if asked.dialect == "bedrock":
+                error = frame("modelStreamErrorException", {"message": "the model failed"}, "exception")
+            else:
+                error = event(dialect.error("the model failed"), named=asked.dialect != "chat")
             chunks = chunks[: reply.after] + {"garbage": [b"\xff\x00<html>\n\n"], "error": [error]}.get(reply.fault, [])
             return await _send(request, asked, reply, chunks, streamed)
         return await _send(request, asked, reply, chunks, streamed, before_last=lambda: dialect.keep(asked, answer))
@@ -146,7 +157,8 @@ def _filled(asked, reply):
 
 
 async def _send(request, asked, reply, chunks, streamed=False, before_last=None):
-    kind = {"content-type": "text/event-stream" if streamed else "application/json"}
+    stream_type = EVENT_STREAM if asked.path.startswith("/model/") else "text/event-stream"
+    kind = {"content-type": stream_type if streamed else "application/json"}
     response = web.StreamResponse(status=reply.status, headers=kind | reply.headers)
     if not (streamed or reply.fault):
         response.content_length = sum(map(len, chunks))

@@ -11,19 +11,37 @@ class Provider(Struct, frozen=True):
     host: str  # a leading dot stands for any name in that domain
     path: str  # of its OpenAI-style API
     key_prefixes: tuple[str, ...] = ()  # only those that no other provider uses
+    regional_hosts: str = ""  # a pattern
 
     @property
     def url(self) -> str:
         return f"https://{self.host}{self.path}"
 
+    def is_at(self, host: str) -> bool:
+        if self.regional_hosts:
+            return re.fullmatch(self.regional_hosts, host) is not None
+        return host == self.host or (self.host[0] == "." and host.endswith(self.host))
+
 
 OPENAI = Provider("openai", "api.openai.com", "/v1", ("sk-proj-", "sk-svcacct-", "sk-admin-", "sk-None-"))
 ANTHROPIC = Provider("anthropic", "api.anthropic.com", "/v1", ("sk-ant-",))
 GOOGLE = Provider("google", "generativelanguage.googleapis.com", "/v1beta/openai", ("AIza",))
+BEDROCK = Provider(
+    "aws",
+    "bedrock-runtime.REGION.amazonaws.com",
+    "",
+    ("ABSK", "bedrock-api-key-"),
+    r"(.+\.)?bedrock-(runtime|mantle)(-fips)?\.(?P<region>[a-z0-9-]+)\.((vpce\.)?amazonaws\.com|api\.aws)",
+)
+VERTEX = Provider(
+    "google", "aiplatform.googleapis.com", "/v1", ("ya29.",), r"([a-z0-9-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com"
+)
 AZURE = "azure"
 PROVIDERS = (
     OPENAI,
     ANTHROPIC,
+    BEDROCK,
+    VERTEX,
     Provider(AZURE, ".openai.azure.com", "/openai/v1"),
     Provider(AZURE, ".cognitiveservices.azure.com", "/openai/v1"),
     Provider(AZURE, ".services.ai.azure.com", "/openai/v1"),
@@ -48,7 +66,12 @@ _IMITATION = re.compile(r"sk-(?!.*T3BlbkFJ)[A-Za-z0-9]{32,}")
 
 @cache
 def provider_at(host: str) -> Provider | None:
-    return next((p for p in PROVIDERS if host == p.host or (p.host[0] == "." and host.endswith(p.host))), None)
+    return next((provider for provider in PROVIDERS if provider.is_at(host)), None)
+
+
+def bedrock_region(host: str) -> str:
+    found = re.fullmatch(BEDROCK.regional_hosts, host)
+    return found["region"] if found else ""
 
 
 def issuer_of(key: str) -> Provider | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from loopstop.config import values
+from loopstop.config import aws, values
 from loopstop.config.tables import Named, Shape, specificity
 from loopstop.config.values import choice, count, dollars, duration, each, flag, or_none, text, timeout
 from loopstop.guard.policy import POLICY_SCOPES, PROFILES
@@ -73,6 +73,8 @@ UPSTREAM: dict[str, Shape] = {
     "key_env": values.variable,
     "key_file": text,
     "key_header": values.header,
+    "aws_credentials": aws.source,
+    "aws_region": text,
 }
 
 PRICE: dict[str, Shape] = {

@@ -42,6 +42,9 @@ class Upstream(Struct, frozen=True):
     key_file: Path | None = None
     key_header: str | None = None
     key: str | None = None  # the provider's key, which only a `ConfigSource` reads
+    aws_credentials: str | None = None  # where to find those that requests are signed with, in place of a key...
+    signs_with: Any = None  # ...and what a `ConfigSource` has found there
+    aws_region: str = ""
 
     @property
     def url(self) -> str:
@@ -50,7 +53,7 @@ class Upstream(Struct, frozen=True):
 
     @property
     def holds_key(self) -> bool:
-        return bool(self.key_env or self.key_file)
+        return bool(self.key_env or self.key_file or self.aws_credentials)
 
     def __repr__(self) -> str:
         return f"Upstream({self.name!r}, {self.url!r})"

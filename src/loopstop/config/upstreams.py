@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from loopstop.config.providers import ANTHROPIC, OPENAI, provider_at
+from loopstop.config import aws
+from loopstop.config.providers import ANTHROPIC, BEDROCK, OPENAI, bedrock_region, provider_at
 from loopstop.config.settings import Config, Upstream
 from loopstop.config.tables import SettingError, SettingPath, Table
 from loopstop.config.values import suggestion
@@ -49,7 +50,10 @@ def upstream_named(name: str, upstreams: dict[str, Upstream], place: SettingPath
 
 
 def with_provider_keys(config: Config) -> Config:
-    upstreams = {name: replace(upstream, key=_key_of(upstream)) for name, upstream in config.upstreams.items()}
+    upstreams = {
+        name: replace(upstream, key=_key_of(upstream), signs_with=_aws_credentials_of(upstream))
+        for name, upstream in config.upstreams.items()
+    }
     keyed = {config.upstreams[name]: upstream for name, upstream in upstreams.items()}
     return replace(
         config,
@@ -62,8 +66,8 @@ def with_provider_keys(config: Config) -> Config:
 def _upstream(name: str, url: str | None = None, **settings: object) -> Upstream:
     if url is None and name not in _BUILT_IN:
         raise SettingError(("upstreams", name), 'needs a URL, such as url = "https://api.openai.com/v1"')
-    if "key_env" in settings and "key_file" in settings:
-        raise SettingError(("upstreams", name), "has both key_env and key_file; remove one")
+    if len(held := [each for each in ("key_env", "key_file", "aws_credentials") if each in settings]) > 1:
+        raise SettingError(("upstreams", name), f"has both {held[0]} and {held[1]}; remove one")
     parts = urlsplit(url or _BUILT_IN[name])
     host = parts.hostname or ""
     provider = provider_at(host)
@@ -75,8 +79,21 @@ def _upstream(name: str, url: str | None = None, **settings: object) -> Upstream
         query=parts.query,
         provider=provider.id if provider else "",
         assumed=url is None,
+        aws_region=bedrock_region(host),
     )
-    return replace(upstream, **settings)
+    upstream = replace(upstream, **settings)
+    if upstream.aws_credentials and provider not in (None, BEDROCK):
+        raise SettingError(("upstreams", name), f"has aws_credentials, which are not meant for {host}")
+    if upstream.aws_credentials and not upstream.aws_region:
+        raise SettingError(("upstreams", name), 'needs its region for signing, such as aws_region = "us-east-1"')
+    return upstream
+
+
+def _aws_credentials_of(upstream: Upstream) -> object:
+    try:
+        return aws.credentials_in(upstream.aws_credentials) if upstream.aws_credentials else None
+    except ValueError as error:
+        raise SettingError(("upstreams", upstream.name, "aws_credentials"), str(error)) from None
 
 
 def _key_of(upstream: Upstream) -> str | None:

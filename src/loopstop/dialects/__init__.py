@@ -8,11 +8,13 @@ Each has a package that defines its `Dialect`, with its `request` (reading and a
 from functools import lru_cache
 
 from loopstop.dialects.base import Dialect
+from loopstop.dialects.bedrock import BEDROCK
 from loopstop.dialects.chat import CHAT
 from loopstop.dialects.messages import MESSAGES
 from loopstop.dialects.responses import RESPONSES
+from loopstop.dialects.vertex import VERTEX
 
-DIALECTS = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES)}
+DIALECTS = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES, BEDROCK, VERTEX)}
 
 
 @lru_cache(maxsize=64)

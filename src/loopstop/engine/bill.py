@@ -29,7 +29,7 @@ MAX_NAME_LENGTH = 200  # characters of a model's or a session's name that are ke
 class Bill:
     def __init__(self, engine: Engine, caller: Caller, dialect: str, model: str) -> None:
         self.id, self.at, self.model = new_id(), engine.clock.time(), model
-        self.payer = Payer(self.id, caller.key, caller.name, caller.policy, caller.issued, caller.is_subscription)
+        self.payer = Payer(self.id, caller.key, caller.name, caller.policy, caller.issued, caller.rotates)
         self.prompt = 0  # tokens, as estimated for the next round
         self.metered = NOTHING
         self.rescue = NOTHING  # the part of that which went to a stronger model
@@ -143,7 +143,7 @@ class Bill:
             at=self.at,
             label=self.label,
             enforced=payer.policy.enforce,
-            notional=self._caller.account is not None,
+            notional=self._caller.is_subscription,
             paid_money=self._paid_money if spend.money else 0,
             estimated=self._estimated,
             unpriced_tokens=self._unpriced_tokens if spend.tokens else 0,

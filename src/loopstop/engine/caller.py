@@ -11,8 +11,9 @@ class Caller(Struct, frozen=True):
     policy: Policy
     issued: bool = False
     upstream: str | None = None
-    account: str | None = None  # for a subscription: what stays the same when its token rotates
+    account: str | None = None  # for a token that rotates: what stays the same
+    is_subscription: bool = False
 
     @property
-    def is_subscription(self) -> bool:
+    def rotates(self) -> bool:
         return self.account is not None

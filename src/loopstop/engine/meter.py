@@ -66,8 +66,10 @@ class Meter:
         """For a request whose model only its answer names."""
         self.bill.model, self.rate = model, self._rate_after_use(model, UNSPECIFIED)
 
-    def add_round(self, usage: Usage | None) -> None:
-        """One request to the request's own model, whether or not the client gets its answer."""
+    def add_round(self, usage: Usage | None, served: str = "") -> None:
+        """One request to the request's own model, whether or not the client gets its answer, which names `served`."""
+        if self.rate is None and self.bill.model.startswith("arn:") and (rate := self.rate_of(served)):
+            self.rate = replace(rate, estimated=True)  # an inference profile of one's own does not show its model
         self.add(usage, self.rate, rounds=1)
         if usage and usage.money is not None:
             self._unlisted.gateways.add(self._target.base_url)

@@ -148,7 +148,7 @@ async def _link_compaction(
         matcher = matcher_for(context, request, now)
     except (UnreadableError, TooDeepError):
         return ()
-    if context.caller.is_subscription:
+    if context.caller.rotates:
         matcher, match = await Rotation(account_of(context, request), matcher).find(links.Stored(tx))
     else:
         match = await matcher.find(links.Stored(tx))

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from loopstop.config import Config, Upstream
-from loopstop.dialects.base import Dialect, Reader
+from loopstop.dialects.base import Reader
 from loopstop.engine.billing.prices import Target
 from loopstop.engine.caller import Caller
 from loopstop.engine.cancellation import CancelScope
@@ -47,8 +47,8 @@ class Source(Protocol):
     def beside(self, kind: str, model: str | None) -> "Source | None":
         """For an aside of this kind. None with a subscription's sign-in, which only its client may use."""
 
-    def elsewhere(self, kind: str, upstream: Upstream, dialect: Dialect) -> "Source":
-        """For an aside with the key that we hold, and nothing of the client's. Raises `DeniedError`."""
+    def elsewhere(self, kind: str, upstream: Upstream, path: str) -> "Source":
+        """For an aside with the key that we hold, and no header of the client's. Raises `DeniedError`."""
 
 
 class Sink(Protocol):

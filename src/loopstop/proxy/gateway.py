@@ -11,6 +11,7 @@ import structlog
 
 from loopstop import frameworks
 from loopstop.config import ConfigSource
+from loopstop.config.providers import BEDROCK
 from loopstop.config.upstreams import AGENT_UPSTREAM
 from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
@@ -30,6 +31,7 @@ from loopstop.proxy.http.response import JSON, ClientResponse, stream_headers
 from loopstop.proxy.http.source import HttpSource
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.routing import keys
+from loopstop.proxy.routing.clouds import cloud_of
 from loopstop.proxy.routing.mcp_clients import refuse_mcp_request
 from loopstop.proxy.routing.router import Router
 from loopstop.store import Store
@@ -62,7 +64,7 @@ class Gateway:
             path, name = named[2], unquote(named[1])
         meant = unquote(path)  # as the provider will read it
         posted = dialect_at(meant) if method == "POST" else None
-        dialect = posted or DIALECTS["messages" if "anthropic-version" in headers else "chat"]  # for errors
+        dialect = posted or _dialect_for_errors(meant, headers)
         response = ClientResponse(send, partial(_keep_alive, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
@@ -128,6 +130,12 @@ class Gateway:
             names = [name.decode("latin-1") for name, _ in raw_headers]
             if repeated := next((name for name in keys.CREDENTIAL_HEADERS if names.count(name) > 1), None):
                 raise DeniedError(400, "repeated_credentials", f"The request has more than one {repeated} header.")
+
+
+def _dialect_for_errors(path: str, headers: Mapping[str, str]) -> Dialect:
+    if cloud_of(path) is BEDROCK:
+        return DIALECTS["bedrock"]
+    return DIALECTS["messages" if "anthropic-version" in headers else "chat"]
 
 
 def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) -> bytes:

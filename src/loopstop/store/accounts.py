@@ -63,7 +63,7 @@ class Payer(Struct, frozen=True):
     key_name: str
     policy: Policy
     is_issued: bool = False  # its day and month then belong to its name, with those of revoked keys
-    is_subscription: bool = False  # its day and month are shared by the tokens that it has rotated through
+    rotates: bool = False  # its day and month are shared by the tokens that it has rotated through
     session: StoredSession | None = None
     run: StoredRun | None = None
     gap: float = 0.0  # seconds before the request that count as its own
@@ -147,7 +147,7 @@ async def reserve(tx: Transaction, payer: Payer, spend: Spend, state: Reservatio
 async def _keys_of(tx: Transaction, payer: Payer) -> _Keys:
     if payer.is_issued:
         return _Keys("key IN (SELECT sha256 FROM issued_keys WHERE name = ?)", payer.key_name)
-    first = await rotations.first_key(tx, payer.key) if payer.is_subscription else None
+    first = await rotations.first_key(tx, payer.key) if payer.rotates else None
     return _Keys(rotations.HAS_FIRST_KEY, first) if first else _Keys("key = ?", payer.key)
 
 

@@ -190,7 +190,7 @@ def test_an_issued_key_works_only_where_usage_is_metered(holding, method, path):
 
 
 SIGNED_IN = bearer("e30.e30.c2ln") | {"chatgpt-account-id": "account"}
-SUBSCRIBER = Caller("hash", "", BALANCED, account="account")
+SUBSCRIBER = Caller("hash", "", BALANCED, account="account", is_subscription=True)
 
 
 @pytest.mark.parametrize(

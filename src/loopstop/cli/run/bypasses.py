@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from loopstop.cli.run.agents import AGENTS, GEMINI_URL, gemini_auth_type, setting_in
+from loopstop.cli.run.clouds import ADVICE, CLOUD_URLS
 from loopstop.cli.run.environment import Redirection, claude_project_files
 from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, is_on, settings_file
 from loopstop.config import Config
@@ -109,9 +110,9 @@ def _claude_code_causes(
     if is_command and is_told and any(argument.partition("=")[0] == "--settings" for argument in arguments):
         yield "your --settings replaces the one with Loopstop's URL; move those settings to .claude/settings.local.json"
     for name, (value, source) in settings.items():
-        if name in CLOUDS and is_on(value):
-            yield f"{name} in {source} sends its requests straight to {CLOUDS[name]}"
-        elif name == "ANTHROPIC_BASE_URL" and value and not is_told:
+        if name in CLOUDS and is_on(value) and CLOUD_URLS.get(name) not in redirection.paths:
+            yield f"{name} in {source} sends its requests straight to {CLOUDS[name]}{ADVICE.get(name, '')}"
+        elif name == "ANTHROPIC_BASE_URL" and value and not (is_told or redirection.paths.keys() & CLOUD_URLS.values()):
             yield f"{name} in {source} overrides Loopstop's URL; remove it there, and export it in your shell"
 
 

@@ -12,11 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.cli.run.agents import AGENTS, GEMINI_URL, gemini_auth_type, may_start, setting_in
+from loopstop.cli.run.clouds import CLOUD_URLS, clouds_in
 from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, agents_using, base_url, is_local, settings_file
-from loopstop.config import Config, ConfigError, Options, Upstream, load, values
+from loopstop.config import Config, ConfigError, Options, Upstream, aws, load, values
 from loopstop.config.providers import GOOGLE, issuer_of
 from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
 from loopstop.defaults import default_config
+from loopstop.dialects.codec import mapping
 
 # Where clients read a base URL. The official SDK's comes first; LlamaIndex, LangChain and LiteLLM read the second.
 OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -74,7 +76,35 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], c
             redirection.programs[program] = ""
         elif program == command or not has_gateway[OPENAI_URLS[0]]:
             redirection.programs[program] = "/v1"
+    if command == "claude" or command not in AGENTS:
+        _redirect_clouds(
+            redirection, config, environment, service, has_upstream=bool(options.upstream) and command == "claude"
+        )
     return redirection
+
+
+def _redirect_clouds(
+    redirection: Redirection, config: Config, environment: Mapping[str, str], service: Config | None, has_upstream: bool
+) -> None:
+    """For Claude Code. As with its usual base URL, one in a project's settings is never adopted."""
+    own = _claude_variables(settings_file(CLAUDE_CODE, environment))
+    of_project = _claude_variables(*claude_project_files(environment))
+    variables = {**environment, **own, **of_project}
+    for cloud, name, usual in clouds_in(variables):
+        given = _before_setup(variables.get(name, ""), service)
+        configured = (each.url for each in (config.anthropic_upstream, config.upstream) if cloud.is_at(each.host))
+        if name in of_project:
+            continue
+        if has_upstream:
+            redirection.paths[name] = cloud.path
+        elif _is_base_url(url := given or next(configured, usual)):
+            redirection.paths[name] = redirection.path_to(url)
+        if name in own and name in redirection.paths:
+            redirection.programs.setdefault("claude", "")
+
+
+def _claude_variables(*files: Path) -> dict[str, str]:
+    return {name: str(value) for file in files for name, value in mapping(setting_in(file, "env")).items()}
 
 
 def environment_for(
@@ -87,7 +117,8 @@ def environment_for(
             changed["no_proxy"] = changed["NO_PROXY"] = ",".join(filter(None, [exempt, "127.0.0.1"]))
     if config.unknown_keys == "refuse":  # with a provider's key, the command could go round its budget
         for upstream in config.upstreams.values():
-            changed.pop(upstream.key_env or "", None)
+            for name in aws.VARIABLES if upstream.aws_credentials == aws.ENVIRONMENT else [upstream.key_env or ""]:
+                changed.pop(name, None)
     return changed
 
 
@@ -96,8 +127,9 @@ def with_flags(
 ) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment. A script that starts such a program finds a wrapper in `folder`."""
     (first, *rest), changed = arguments, dict(environment)
+    cloud_urls = {name: origin + path for name, path in redirection.paths.items() if name in CLOUD_URLS.values()}
     for program, path in redirection.programs.items():
-        flags, search_path = _flags(program, origin + path, environment), environment.get("PATH", "")
+        flags, search_path = _flags(program, origin + path, cloud_urls, environment), environment.get("PATH", "")
         if found := shutil.which(program, path=search_path):
             wrapped = shlex.join([str(Path(found).absolute()), *flags])
             lines = "#!/bin/sh", f"own={shlex.quote(str(folder))}", _LEAVE_PATH, f'exec {wrapped} "$@"'
@@ -151,10 +183,10 @@ def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
     return [file for file in files if file.resolve() != own]
 
 
-def _flags(program: str, url: str, environment: Mapping[str, str]) -> list[str]:
+def _flags(program: str, url: str, cloud_urls: dict[str, str], environment: Mapping[str, str]) -> list[str]:
     """Claude Code's settings win over its environment, and Codex reads no variable."""
     if program == "claude":
-        return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url}})]
+        return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url} | cloud_urls})]
     provider = base_url(CODEX, environment) and setting_in(settings_file(CODEX, environment), "model_provider")
     setting = "openai_base_url" if provider in (None, "openai") else f"model_providers.{provider}.base_url"
     return ["-c", f"{setting}={json.dumps(url)}"]

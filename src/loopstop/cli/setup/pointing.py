@@ -77,7 +77,8 @@ def check(agent: Agent, config: Config, environment: Mapping[str, str]) -> None:
 def _check_claude_code(agent: Agent) -> None:
     for name, cloud in CLOUDS.items():
         if agents.is_on(agent.variables.get(name, "")):
-            raise ValueError(f"{name} sends its requests straight to {cloud}")
+            advice = "; try `loopstop run -- claude`" if name.endswith(("BEDROCK", "VERTEX")) else ""
+            raise ValueError(f"{name} sends its requests straight to {cloud}{advice}")
     if agent.variables.get("CLAUDE_CODE_CLIENT_CERT"):
         raise ValueError("Loopstop cannot present its client certificate")
 

@@ -6,7 +6,7 @@ from loopstop.dialects.adapting.names import CLAUDE, GPT_ALWAYS_REASONING, Model
 _MAKERS = {
     "openai": Models(r"^(gpt-(?!oss)|o\d)"),
     "anthropic": Models(f"^{CLAUDE}"),
-    "google": Models("^gemini"),
+    "google": Models(rf"^(gemini|{CLAUDE})"),
     "deepseek": Models("^deepseek"),
     "x-ai": Models("^grok"),
 }

@@ -158,7 +158,14 @@ def adapt(draft: Draft, dialect: str, model: str) -> Draft:
     for row in (*_CLAUDE_ROWS, *_OPENAI_ROWS, *_OTHER_ROWS):
         if row.dialect in (None, dialect) and is_among(model, *row.models):
             row.change(draft)
+    if type(betas := draft.get("anthropic_beta")) is list:  # the clouds take them in the body
+        lacking = tuple(name.decode() for name in _lacking_betas(model))
+        draft.set("anthropic_beta", [beta for beta in betas if not str(beta).startswith(lacking)] or None)
     return draft
+
+
+def _lacking_betas(model: str) -> tuple[bytes, ...]:
+    return tuple(name for models, names in _BETAS if is_among(model, *models) for name in names)
 
 
 def output_limit_of(model: str) -> int | None:
@@ -167,8 +174,7 @@ def output_limit_of(model: str) -> int | None:
 
 def adapted_headers(headers: Iterable[tuple[bytes, bytes]], model: str) -> list[tuple[bytes, bytes]]:
     """Their names are in lower case."""
-    lacking = tuple(name for models, names in _BETAS if is_among(model, *models) for name in names)
-    adapted = []
+    lacking, adapted = _lacking_betas(model), []
     for name, value in headers:
         if name == _BETA_HEADER:
             if betas := [beta for beta in value.split(b",") if not beta.strip().startswith(lacking)]:

@@ -4,10 +4,11 @@ import re
 from enum import Enum, auto
 
 from loopstop.dialects import dialect_at
+from loopstop.dialects.bedrock import BEDROCK
 
 
 class PathKind(Enum):
-    CONVERSATION = auto()  # of a dialect, or Gemini's own
+    CONVERSATION = auto()  # of a dialect, Gemini's own, or Bedrock's Converse
     TEXT = auto()  # writes text, and is no conversation
     EMBEDDING = auto()  # or anything else that only reads its input
     IMAGE = auto()
@@ -19,15 +20,18 @@ class PathKind(Enum):
     FREE = auto()  # any other read, deletion or cancellation
 
 
+_CONVERSE = re.compile(r"/model/(?P<model>.{1,300})/converse(-stream)?/?$")
 _POSTED = {
     path_kind: re.compile(rf"({pattern})/?$")
     for path_kind, pattern in {
-        PathKind.CONVERSATION: r":(generateContent|streamGenerateContent)",
+        PathKind.CONVERSATION: rf":(generateContent|streamGenerateContent)|{_CONVERSE.pattern}",
         PathKind.TEXT: r"/(completions|responses/compact|decisions)",
         PathKind.EMBEDDING: r"/(embeddings|rerank)|:(embedContent|batchEmbedContents)",
         PathKind.IMAGE: r"/images/(generations|edits|variations)",
         PathKind.TRANSCRIPTION: r"/audio/(transcriptions|translations)",
-        PathKind.TOKEN_COUNT: r"/(messages/count_tokens|responses/input_tokens)|:countTokens",
+        PathKind.TOKEN_COUNT: (
+            r"/(messages/count_tokens|responses/input_tokens|count-tokens(:rawPredict)?)|:countTokens"
+        ),
         PathKind.FREE: r"[/:](cancel|pause|stop|hangup|reject|archive)",
     }.items()
 }
@@ -53,7 +57,7 @@ def path_kind_of(method: str, path: str) -> PathKind:
 
 def may_refer_to_stored(path: str) -> bool:
     """Whether a body that is posted here can name something that the provider stores."""
-    return _STATEFUL.search(path) is not None
+    return bool(_STATEFUL.search(path) or ((dialect := dialect_at(path)) and dialect.hosts))
 
 
 def fetched_response(method: str, path: str) -> str | None:
@@ -71,8 +75,8 @@ def is_compaction(path: str) -> bool:
 
 
 def model_in(path: str) -> str:
-    """Google names the model in the path."""
-    found = _MODEL.search(path)
+    """Google and AWS name the model in the path."""
+    found = _MODEL.search(path) or _CONVERSE.search(path) or BEDROCK.paths.search(path)
     return found[1] if found else ""
 
 

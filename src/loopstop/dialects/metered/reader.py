@@ -7,11 +7,12 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects import dialect_at
+from loopstop.dialects.bedrock.framing import EVENT_STREAM
 from loopstop.dialects.chat import CHAT
 from loopstop.dialects.codec import Json, count, mapping, mappings, read, string
 from loopstop.dialects.metered.paths import is_stored_response, may_stream_unannounced
 from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
-from loopstop.dialects.reader import Event, Reader, Rendered
+from loopstop.dialects.reader import Event, Framing, Reader, Rendered
 from loopstop.dialects.responses import RESPONSES
 from loopstop.dialects.sse import SSE
 from loopstop.dialects.usage import anthropic_usage, openai_usage
@@ -33,6 +34,13 @@ _GEMINI_DETAILS = {
     "input_tokens_details": ("promptTokensDetails", "input_tokens_by_modality"),
     "output_tokens_details": ("candidatesTokensDetails", "output_tokens_by_modality"),
     "cached_tokens_details": ("cacheTokensDetails", "cached_tokens_by_modality"),
+}
+# Converse counts as Anthropic does, under other names.
+_CONVERSE_COUNTS = {
+    "input_tokens": "inputTokens",
+    "output_tokens": "outputTokens",
+    "cache_read_input_tokens": "cacheReadInputTokens",
+    "cache_creation_input_tokens": "cacheWriteInputTokens",
 }
 
 
@@ -57,13 +65,16 @@ def reader_for(path: str, streamed: bool) -> Reader:
     dialect = dialect_at(path) or (RESPONSES if is_stored_response(path) else None)
     if dialect and dialect is not CHAT:  # a Chat answer has its usage at the top, where it is found with less work
         return dialect.reader(streamed)
-    return (_PassingReader if may_stream_unannounced(path) else _UsageReader)(streamed)
+    framing = EVENT_STREAM if path.endswith("-stream") else SSE  # Bedrock's streams have such paths
+    return (_PassingReader if may_stream_unannounced(path) else _UsageReader)(framing, streamed)
 
 
 def _usage_of(reported: Json, service_tier: Any) -> Usage | None:
     if reported.get("type") == "duration":
         seconds = count(reported.get("seconds"))
         return None if seconds is None else Usage(max(seconds, 1) * AUDIO_TOKENS_PER_SECOND, estimated=True)
+    if "inputTokens" in reported:
+        return _converse_usage(reported)
     # Gateways add Anthropic's names to OpenAI's shape, in which cached tokens are part of the input.
     has_openai_shape = reported.keys() & {"prompt_tokens", "total_tokens"}
     if not has_openai_shape and reported.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
@@ -71,6 +82,12 @@ def _usage_of(reported: Json, service_tier: Any) -> Usage | None:
     gemini = {name: sum(count(reported.get(part)) or 0 for part in parts) for name, parts in _GEMINI_COUNTS.items()}
     details = {name: _by_modality(reported, parts) for name, parts in _GEMINI_DETAILS.items()}
     return openai_usage(gemini | details | reported, service_tier)
+
+
+def _converse_usage(reported: Json) -> Usage | None:
+    counts = {name: reported.get(own) for name, own in _CONVERSE_COUNTS.items()}
+    writes = {string(each.get("ttl")): each.get("inputTokens") for each in mappings(reported.get("cacheDetails"))}
+    return anthropic_usage(counts | {"cache_creation": {"ephemeral_1h_input_tokens": writes.get("1h")}})
 
 
 def _by_modality(reported: Json, lists: Sequence[str]) -> Json:
@@ -84,8 +101,8 @@ def _by_modality(reported: Json, lists: Sequence[str]) -> Json:
 class _UsageReader(Reader):
     """Looks for the model and the usage, and skips the rest without decoding it."""
 
-    def __init__(self, streamed: bool) -> None:
-        super().__init__(SSE, streamed)
+    def __init__(self, framing: Framing, streamed: bool) -> None:
+        super().__init__(framing, streamed)
         self._reported: Json = {}
 
     def answers(self) -> Sequence[Answer]:

@@ -33,6 +33,10 @@ HOW_TO_UPDATE = "update the price list with `pip install --upgrade genai-prices`
 
 # They list models whose names they do not claim, such as "text-embedding-3-small".
 _MAKERS = ("anthropic", "mistral", "openai", "voyageai")
+# A name in a cloud's own spelling has that cloud's price behind a gateway too.
+_CLOUD_NAMES = {"aws": re.compile(r"(^|\.)(anthropic|amazon)\.\w"), "google": re.compile(r"^claude.*@")}
+# The list lacks some regions of some models. All cost the same, and `global` less.
+_BEDROCK_REGIONAL = re.compile(r"(?!global)[a-z-]+\.(anthropic\..+)")
 _PUBLISHED_AS = {
     "input": ("input_mtok",),
     # Usage does not tell an image's tokens from those of text, and an image model writes little else.
@@ -293,11 +297,14 @@ def _lists_for(name: str, provider_id: str, base_url: str) -> "Iterator[tuple[Pr
     providers = published_providers()
     makers = [provider for provider in providers if provider.id in _MAKERS]
     upstream = provider_at(provider_id, base_url)
-    name, named = "/".join(name.split("/")[-MAX_PARTS:]), None
+    name = "/".join(name.split("/")[-MAX_PARTS:])
+    named = next((_provider_named(cloud) for cloud, spelling in _CLOUD_NAMES.items() if spelling.search(name)), None)
     while name:
         claiming = (provider for provider in providers if provider.model_match and provider.model_match.is_match(name))
         for provider in filter(None, (upstream, named, *claiming, *makers)):
             yield provider, name
+        if (regional := _BEDROCK_REGIONAL.fullmatch(name)) and (aws := _provider_named("aws")):
+            yield aws, regional[1]
         prefix, _, name = name.partition("/")
         named = _provider_named(prefix)
 

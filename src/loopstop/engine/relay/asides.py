@@ -7,6 +7,7 @@ their failure is never its failure.
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from urllib.parse import quote
 
 import structlog
 from msgspec import Struct
@@ -58,8 +59,14 @@ async def opinion(context: Context, request: Request, meter: Meter, command: Get
         if policy.upstream is None:
             source, is_same = own.beside("opinion", None if model == request.model else model), True
         else:
-            source = own.elsewhere("opinion", context.config.upstreams[policy.upstream], dialect)
-            is_same = source.target.base_url == own.target.base_url and dialect is request.dialect
+            upstream = context.config.upstreams[policy.upstream]
+            is_same = upstream.url == own.target.base_url and dialect is request.dialect
+            path = dialect.path
+            if dialect.hosts and (is_same or upstream.provider == own.target.provider != ""):
+                path, is_same = dialect.path_for(quote(context.path), model, is_aside=True), True
+            elif dialect.hosts:
+                dialect = dialect.hosts
+            source = own.elsewhere("opinion", upstream, path)
         # The request's privacy and routing fields mean something only to the provider that they were written for.
         question = dialect.question(command.question, model, request if is_same else None)
         aside = _Aside(

@@ -95,7 +95,7 @@ async def begin(context: Context, request: Request) -> Turn:
             answers_in_json=lambda: request.response_schema() is not None,
             chained=bool(request.previous),
             may_be_copied=not request.stored,
-            account=account_of(context, request) if caller.account is not None else None,
+            account=account_of(context, request) if caller.rotates else None,
             is_automatic=partial(frameworks.is_automatic, request),
             prices=partial(token_prices, meter.rate),
             cache_saving=cache_saving(meter.rate),
@@ -151,7 +151,7 @@ class Relay:
         self._round: Round | None = None  # the latest
         self._problem: Problem | None = None  # why that has no answer, if the upstream has not said
         self._is_last_word = self._by_rescue = False
-        self._failed: dict[bytes, Round] = {}  # each body that got an error
+        self._failed: dict[tuple[str | None, bytes], Round] = {}  # each model and body that got an error
         self._rejected: tuple[Round, Amendments] | None = None  # the latest that did not merely meet a server's error
 
     @property
@@ -187,7 +187,7 @@ class Relay:
             body = self._body(
                 self.switching.amended(amendments, self._switch) if ask.model or self._switching else amendments
             )
-            if failed := self._failed and self._failed.get(body):  # the fallback changes nothing, so its error stands
+            if failed := self._failed and self._failed.get((ask.model, body)):  # nothing changes, so its error stands
                 sent = self._round = failed
                 self._context.sink.reply = failed.reply
             else:
@@ -200,7 +200,7 @@ class Relay:
                     if ask.model:
                         self._meter.bill.rescue += self._meter.add(sent.usage(), self.switching.rate, rounds=1)
                     else:
-                        self._meter.add_round(sent.usage())
+                        self._meter.add_round(sent.usage(), sent.reader.model if sent.reader else "")
         except (UpstreamError, InterruptError) as error:
             if isinstance(error, InterruptError) and error.cause is Cause.DEADLINE:
                 return Interrupted()
@@ -302,9 +302,10 @@ class Relay:
 
     def _failure(self, ask: Ask, amendments: Amendments, body: bytes, sent: Round) -> Failed:
         """Tells the guard what of ours may be the cause."""
-        if body not in self._failed and (ask.model or (sent.status in REJECTED and body is not self._request.body)):
+        is_new = (ask.model, body) not in self._failed
+        if is_new and (ask.model or (sent.status in REJECTED and body is not self._request.body)):
             log_rejection(self._context, self._request, ask.model, body, sent)
-        self._failed[body], error = sent, sent.error or b""
+        self._failed[ask.model, body], error = sent, sent.error or b""
         further = self._switching and self._switching.after_rejection(amendments, self._switch, sent.status, error)
         self._switch = further or self.changes.switch
         if sent.status in REJECTED and Fallback.EVERYTHING not in ask.given_up:

@@ -40,7 +40,7 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     answers_in_json: Callable[[], bool] = bool  # it has a response schema, or asks for a JSON object
     chained: bool = False  # the provider holds its history
     may_be_copied: bool = True  # the judge may be sent a copy of it
-    account: str | None = None  # for a subscription: what stays the same when its token rotates
+    account: str | None = None  # for a token that rotates: what stays the same
     is_automatic: Callable[[bool], bool] = lambda _: False  # see `frameworks.is_automatic`
     prices: Prices = lambda _: (0.0, 0.0)
     cache_saving: float = 0.0  # see `CostEstimate`

@@ -1,6 +1,6 @@
-"""Follows a subscription's conversation when its token rotates.
+"""Follows a conversation when its token rotates, as those of subscriptions and clouds do.
 
-A key is known by its hash, so a new token is a new key. Each answer to a subscription therefore leaves proofs in the
+A key is known by its hash, so a new token is a new key. Each answer to such a token therefore leaves proofs in the
 store: digests of that answer, the account and the session's name, without the token. A request that shows one goes on
 in that session, and in no other of the old key. A session's name alone proves nothing. From then on the two tokens
 share a day, a month and the plan's windows.
@@ -19,7 +19,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 class Rotation:
-    """For one request of a subscription."""
+    """For one request with such a token."""
 
     def __init__(self, account: str, own: Matcher) -> None:
         """`account` is what stays the same when the token rotates."""

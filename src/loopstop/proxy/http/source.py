@@ -7,14 +7,13 @@ from msgspec.structs import replace
 
 from loopstop.config import Upstream
 from loopstop.dialects.adapting.table import adapted_headers
-from loopstop.dialects.base import Dialect
 from loopstop.dialects.usage import ASK_FOR_COST
 from loopstop.engine.billing.prices import Target
 from loopstop.proxy.http.response import JSON
 from loopstop.proxy.http.upstream import Headers, HttpReply, UpstreamClient
-from loopstop.proxy.routing.credentials import provider_key
+from loopstop.proxy.routing.clouds import at_host_for
 from loopstop.proxy.routing.keys import keys_in
-from loopstop.proxy.routing.routes import Destination, destination_at, for_model
+from loopstop.proxy.routing.routes import Destination, for_model, with_own_key
 from loopstop.proxy.routing.subscriptions import may_be_subscription
 
 ASIDE_HEADER = b"x-loopstop-aside"
@@ -65,10 +64,9 @@ class HttpSource(Struct, frozen=True):
         headers = [*_without(source.raw_headers, *_NOT_ASIDE), *_aside_headers(kind)]
         return replace(source, destination=for_model(source.destination, None, is_aside=True), raw_headers=headers)
 
-    def elsewhere(self, kind: str, upstream: Upstream, dialect: Dialect) -> "HttpSource":
-        anthropic = dialect.path.endswith("/messages")
-        key = provider_key(upstream, dialect.path, anthropic, ("x-api-key",))
-        to = destination_at(upstream, dialect.path, "", key, anthropic=anthropic)
+    def elsewhere(self, kind: str, upstream: Upstream, path: str) -> "HttpSource":
+        anthropic = path.endswith("/messages")
+        to = with_own_key(at_host_for(upstream, path), path, "", ("x-api-key",), anthropic=anthropic)
         return HttpSource(
             self.client, to, to.target, "POST", [*_aside_headers(kind), *[_ANTHROPIC_VERSION] * anthropic], {}
         )

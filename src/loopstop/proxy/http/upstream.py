@@ -10,6 +10,7 @@ from yarl import URL
 
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.engine.errors import UpstreamError
+from loopstop.proxy.http.signing import signed
 from loopstop.proxy.routing.keys import CREDENTIAL_HEADERS
 from loopstop.proxy.routing.routes import Destination
 
@@ -61,7 +62,8 @@ class HttpReply:
     def is_stream(self, asked: bool) -> bool:
         """Some providers send a stream without naming its type, and some send JSON where one was asked for."""
         content_type = dict(self.headers).get(b"content-type", b"").lower()
-        return b"event-stream" in content_type or (asked and b"json" not in content_type)
+        is_named = b"event-stream" in content_type or b"eventstream" in content_type  # the second is AWS's
+        return is_named or (asked and b"json" not in content_type)
 
     def is_drained(self) -> bool:
         return self._content.at_eof()
@@ -127,6 +129,8 @@ class UpstreamClient:
             dropped |= _CREDENTIALS
         sent = [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
         sent += [*(destination.credentials or {}).items(), ("via", self._via)]
+        if destination.signer:
+            sent = await signed(destination.signer, method, destination.url, sent, body)
         if readable:
             sent.append(("accept-encoding", "identity"))
         try:

@@ -6,13 +6,24 @@ from functools import lru_cache
 from pathlib import Path
 
 from loopstop.config import Config, ConfigError, Upstream
-from loopstop.config.providers import ANTHROPIC, AZURE, OPENAI, issuer_of, likely_issuer_of, provider_at
+from loopstop.config.providers import (
+    ANTHROPIC,
+    AZURE,
+    BEDROCK,
+    OPENAI,
+    VERTEX,
+    issuer_of,
+    likely_issuer_of,
+    provider_at,
+)
 from loopstop.dashboard.token import read_admin_token
 from loopstop.engine.billing.prices import deployment_in
 from loopstop.engine.caller import Caller
 from loopstop.engine.errors import DeniedError
 from loopstop.proxy.routing.keys import ISSUED_PREFIX
 from loopstop.proxy.routing.subscriptions import CHATGPT
+
+_CLOUDS = {BEDROCK.id, VERTEX.id}
 
 
 def refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
@@ -67,6 +78,9 @@ def client_keys(
     chosen = not upstream.assumed or caller.upstream is not None
     # If OpenAI-style and Anthropic-style requests go to different hosts, neither gets the other's keys.
     origins = {OPENAI.id: config.upstream.origin, ANTHROPIC.id: config.anthropic_upstream.origin}
+    # The same holds for a cloud's token, where one of the two is that cloud.
+    defaults = (config.upstream, config.anthropic_upstream)
+    origins |= {each.provider: each.origin for each in defaults if each.provider in _CLOUDS - {upstream.provider}}
     elsewhere = [name for name, origin in origins.items() if caller.upstream is None and origin != upstream.origin]
     kept = {
         header: headers[header]
@@ -89,5 +103,5 @@ def _may_have(upstream: Upstream, key: str, chosen: bool) -> bool:
     if upstream is CHATGPT:
         return issuer_of(key) is None
     if chosen:
-        return provider is None or issuer_of(key) in (None, provider)
+        return provider is None or (issuer_of(key) or provider).id == provider.id
     return likely_issuer_of(key) is provider

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loopstop.config import Config
 from loopstop.engine.caller import Caller
 from loopstop.engine.errors import DeniedError
-from loopstop.proxy.routing import subscriptions
+from loopstop.proxy.routing import clouds, subscriptions
 from loopstop.store import Store, StoreError, issued_keys
 from loopstop.store.engines.engine import LOCK_TIMEOUT
 from loopstop.store.issued_keys import IssuedKey
@@ -40,6 +40,7 @@ def keys_in(headers: Mapping[str, str]) -> dict[str, str]:
 
 async def identify(headers: Mapping[str, str], config: Config, store: Store, query: str = "") -> Caller:
     """Raises `DeniedError`."""
+    clouds.refuse_signed(headers)
     keys = [*keys_in(headers).values()]
     if "key=" in query:  # Gemini's own paths take it there too
         keys += parse_qs(query).get("key", ())
@@ -48,7 +49,10 @@ async def identify(headers: Mapping[str, str], config: Config, store: Store, que
             return await _issued_caller(sha256_of(key), config, store)
     caller = _own_caller([sha256_of(key) for key in keys or [""]], config)
     if subscriptions.is_subscription(headers, keys):
-        return replace(caller, policy=caller.policy.for_subscription(), account=subscriptions.account_of(headers))
+        policy, account = caller.policy.for_subscription(), subscriptions.account_of(headers)
+        return replace(caller, policy=policy, account=account, is_subscription=True)
+    if keys and keys[0].startswith(clouds.SHORT_LIVED):
+        return replace(caller, account="")
     return caller
 
 

@@ -1,19 +1,20 @@
 """Where a request goes: its upstream and its URL."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.config import Config, Upstream
-from loopstop.config.providers import GOOGLE, OPENAI
+from loopstop.config.providers import BEDROCK, GOOGLE, OPENAI
 from loopstop.dialects import dialect_at
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.billing.prices import Target, deployment_in
 from loopstop.engine.caller import Caller
 from loopstop.engine.errors import DeniedError
+from loopstop.proxy.routing import clouds
 from loopstop.proxy.routing.credentials import client_keys, provider_key, refuse_own_secrets
 from loopstop.proxy.routing.keys import keys_in
 from loopstop.proxy.routing.subscriptions import CHATGPT, CHATGPT_ACCOUNT
@@ -32,6 +33,7 @@ class Destination(Struct, frozen=True):
     url: str
     credentials: Mapping[str, str] | None  # if given, they replace all of the client's `CREDENTIAL_HEADERS`
     target: Target
+    signer: Upstream | None = None  # whose AWS credentials sign the request
 
 
 def destination(
@@ -44,16 +46,30 @@ def destination(
     keys = keys_in(headers)
     refuse_own_secrets(config, [*keys.values()], query)
     anthropic = "anthropic-version" in headers or _ANTHROPIC_PATH.match(path) is not None
-    upstream = _upstream_of(config, caller, anthropic)
+    if cloud := clouds.cloud_of(unquote(path)):
+        upstream = clouds.upstream_for(cloud, config, caller, _upstream_of(config, caller, True), path)
+        anthropic = False  # the clouds have their own paths, and take a key as a bearer token
+    else:
+        upstream = _upstream_of(config, caller, anthropic)
     is_default = upstream.assumed and upstream.name == OPENAI.id and caller.upstream is None
     if is_default and caller.is_subscription and CHATGPT_ACCOUNT in headers:
         upstream = CHATGPT
     if caller.issued:
         _require_metered(method, path)
-        credentials: Mapping[str, str] | None = provider_key(upstream, path, anthropic, keys)
-    else:
-        credentials = client_keys(config, caller, upstream, keys, headers)
+        return with_own_key(upstream, path, query, keys, anthropic=anthropic)
+    credentials = client_keys(config, caller, upstream, keys, headers)
     return destination_at(upstream, path, query, credentials, anthropic=anthropic)
+
+
+def with_own_key(upstream: Upstream, path: str, query: str, sent: Container[str], *, anthropic: bool) -> Destination:
+    """With the key or the AWS credentials that the proxy holds. `sent` has the client's headers."""
+    to = destination_at(upstream, path, query, provider_key(upstream, path, anthropic, sent), anthropic=anthropic)
+    if not upstream.aws_credentials:
+        return to
+    if not clouds.MODEL_PATH.fullmatch(path):
+        message = f"Loopstop signs only requests to Bedrock's /model/… paths for [upstreams.{upstream.name}]."
+        raise DeniedError(403, "unsigned_path", message)
+    return replace(to, signer=upstream)
 
 
 def destination_at(
@@ -92,7 +108,8 @@ def _upstream_of(config: Config, caller: Caller, anthropic: bool) -> Upstream:
 
 def _require_metered(method: str, path: str) -> None:
     """Files, batches and fine-tuning would spend the provider's key past every budget, and show other keys' data."""
-    if not _PLAIN_PATH.fullmatch(path) or path_kind_of(method, path) in (PathKind.UNKNOWN, PathKind.FREE):
+    is_plain = _PLAIN_PATH.fullmatch(path.replace("%40", "@")) or clouds.MODEL_PATH.fullmatch(path)
+    if not is_plain or path_kind_of(method, unquote(path)) in (PathKind.UNKNOWN, PathKind.FREE):
         message = "A key that Loopstop issued cannot use this path, since no budget could count what it costs."
         raise DeniedError(403, "unmetered_path", message)
 
@@ -102,6 +119,8 @@ def _joined_path(base: str, path: str, anthropic: bool) -> str:
         return f"{base}/".partition(_AZURE_ROOT)[0].rstrip("/").removesuffix("/v1") + path
     if base == GOOGLE.path and _GEMINI_PATH.match(path):  # its own API is beside the OpenAI-style one
         return path
+    if clouds.cloud_of(path) is BEDROCK:  # its own paths have no version, unlike those of its OpenAI-style API
+        base = base.removesuffix("/v1").removesuffix("/openai")
     if anthropic and not _ENDS_IN_VERSION.search(base):
         base += "/v1"  # Anthropic's base URLs end before the version, and OpenAI's after it
     if path.startswith(f"{base}/"):
