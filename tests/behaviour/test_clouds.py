@@ -20,7 +20,7 @@ OTHER_MODELS = {
     "bedrock": f"{ARN}:inference-profile/us.anthropic.claude-opus-5-5",
     "vertex": "claude-opus-5-5@20261101",
 }
-MILLION_IN = {"input_tokens": 100_000, "output_tokens": 180_000}  # output costs five times as much as input
+USAGE = {"input_tokens": 100_000, "output_tokens": 180_000}  # which cost as much as a million tokens of input
 
 
 @pytest.fixture(params=MODELS)
@@ -151,10 +151,17 @@ async def test_keep_alives_do_not_disturb_a_binary_stream(provider, proxy, make_
     ],
 )
 async def test_a_clouds_name_for_a_model_has_its_price(provider, proxy, make_agent, cloud, model, dollars):
-    provider.script = [Reply("Hello.", fields={"model": "claude-haiku-4-5-20251001"}, **MILLION_IN)]
+    provider.script = [Reply("Hello.", fields={"model": "claude-haiku-4-5-20251001"}, **USAGE)]
     await make_agent(proxy, cloud, model=model, max_tokens=200_000, stream=True).run()
     [record] = await proxy.recorded(1)
     assert (record.model, record.spend.money) == (model, round(dollars * DOLLAR))
+
+
+async def test_the_default_dollar_limit_holds_for_a_profile_that_does_not_show_its_model(provider, proxy, make_agent):
+    provider.script = diligent(30, fields={"model": "claude-opus-4-1"}, **USAGE)
+    model = f"{ARN}:application-inference-profile/abc123"
+    last = await make_agent(proxy, "bedrock", model=model, max_tokens=200_000, stream=True).run()
+    assert "[loopstop]" in last.text and proxy.records[-1].reason == "dollars"
 
 
 async def test_a_run_goes_on_under_a_new_access_token(provider, proxy, make_agent):

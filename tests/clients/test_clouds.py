@@ -61,6 +61,7 @@ async def test_a_healthy_run_passes_with_keep_alives(cloud, run, proxy, provider
     assert_finished(await run(cloud, proxy.url, lambda asked: replace(healthy(asked), gap=0.02)))
     assert [asked.json["stream"] for asked in provider.asked if asked.tools] == [True] * 4
     assert all(record.action == "pass" and record.spend.money for record in proxy.records)
+    assert len({record.run for record in proxy.records if not record.side}) == 1
 
 
 @both

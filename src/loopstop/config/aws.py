@@ -5,7 +5,7 @@ from typing import Any
 from loopstop.config.values import suggestion, text
 
 ENVIRONMENT, PROFILE = "environment", "profile:"
-VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")  # that the first of these reads
+VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")  # of the source "environment"
 
 # Each source's providers, as botocore names them.
 _WEB_IDENTITY = "assume-role-with-web-identity"

@@ -51,7 +51,9 @@ class AmendableRequest(Request):
         return Adaptation(service_in(draft.get), 0 if is_renumbered else draft.first_changed, draft.demands, draft.stop)
 
     def _adapted(self, changes: Json, model: str) -> Draft:
-        return adapt(Draft(codec.fields_of(self._readable), changes), (self.dialect.hosts or self.dialect).name, model)
+        return adapt(
+            Draft(codec.fields_of(self._readable), changes), (self.dialect.variant_of or self.dialect).name, model
+        )
 
     @abstractmethod
     def _changes(self, amendments: Amendments, provider: str) -> Json:

@@ -342,7 +342,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     paths: re.Pattern[str]  # finds the decoded paths to which it is posted; may have the groups `model` and `action`
     plain_action: str = ""  # where `paths` has those: the action that asks for an answer that is not streamed
     path: str  # where a request of the proxy's own goes at another upstream
-    hosts: "Dialect | None" = None  # for a cloud's form of another dialect: that one, as it is spoken at `path`
+    variant_of: "Dialect | None" = None  # for a cloud's form of a dialect: the usual form, which `path` takes
     framing: Framing
     request_type: type[Request]
     question_type: Callable[["Dialect", str, str, Request | None], OwnRequest]

@@ -91,6 +91,8 @@ def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:
         return True
     if "x-claude-code-session-id" not in headers:
         return False
+    if request.max_output == 1:  # it checks that a model is there, as it does at each start on Bedrock
+        return True
     text = _last_text(request)
     return any(text.startswith(prompt) or f"\n{prompt}" in text for prompt in SIDE_PROMPTS)
 

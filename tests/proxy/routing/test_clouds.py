@@ -1,6 +1,8 @@
 """Where requests for Bedrock and Vertex AI go, and with whose credentials. Only the stand-in is ever sent anything."""
 
+import json
 import sys
+from datetime import UTC, datetime, timedelta
 
 import anthropic
 import pytest
@@ -122,6 +124,27 @@ async def test_every_request_of_an_issued_key_is_signed_as_it_is_sent(
 
     assert "I found nothing." in last.text and provider.asked[-1].notices and provider.opinions
     assert key not in str(provider.asked + provider.opinions)
+
+
+async def test_credentials_that_expire_are_renewed(provider, signing, make_agent, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(f"[profile printed]\ncredential_process = cat {tmp_path / 'printed'}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+
+    def print_key(key):
+        soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        fields = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": "t", "Expiration": soon}
+        (tmp_path / "printed").write_text(json.dumps(fields))
+
+    print_key("AKIAFIRST")
+    proxy = await signing("profile:printed")
+    agent = make_agent(proxy, "bedrock", key=await issue(proxy))
+    print_key("AKIASECOND")
+    await agent.run()
+    require_signature(provider.asked[0], "AKIASECOND", "s", "eu-west-1")
+
+    (tmp_path / "printed").unlink()
+    with pytest.raises(anthropic.InternalServerError, match="were not renewed"):
+        await agent.run()
 
 
 async def test_the_key_of_a_client_is_never_exchanged_for_a_signature(provider, signing, make_agent):

@@ -77,25 +77,28 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], c
         elif program == command or not has_gateway[OPENAI_URLS[0]]:
             redirection.programs[program] = "/v1"
     if command == "claude" or command not in AGENTS:
-        _redirect_clouds(
-            redirection, config, environment, service, has_upstream=bool(options.upstream) and command == "claude"
-        )
+        is_overridden = bool(options.upstream) and command == "claude"
+        _redirect_clouds(redirection, config, environment, service, is_overridden)
     return redirection
 
 
 def _redirect_clouds(
-    redirection: Redirection, config: Config, environment: Mapping[str, str], service: Config | None, has_upstream: bool
+    redirection: Redirection,
+    config: Config,
+    environment: Mapping[str, str],
+    service: Config | None,
+    is_overridden: bool,
 ) -> None:
     """For Claude Code. As with its usual base URL, one in a project's settings is never adopted."""
-    own = _claude_variables(settings_file(CLAUDE_CODE, environment))
+    own = _claude_variables(_older_claude_file(environment), settings_file(CLAUDE_CODE, environment))
     of_project = _claude_variables(*claude_project_files(environment))
     variables = {**environment, **own, **of_project}
     for cloud, name, usual in clouds_in(variables):
-        given = _before_setup(variables.get(name, ""), service)
-        configured = (each.url for each in (config.anthropic_upstream, config.upstream) if cloud.is_at(each.host))
         if name in of_project:
             continue
-        if has_upstream:
+        given = _before_setup(variables.get(name, ""), service)
+        configured = (each.url for each in (config.anthropic_upstream, config.upstream) if cloud.is_at(each.host))
+        if is_overridden:
             redirection.paths[name] = cloud.path
         elif _is_base_url(url := given or next(configured, usual)):
             redirection.paths[name] = redirection.path_to(url)
@@ -171,10 +174,13 @@ def _urls_in_files(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     yield "codex", base_url(CODEX, environment) or ""
     # A project's URL is never adopted: Claude Code sends no key there until its user has trusted the folder.
     in_project = any(setting_in(file, "env", "ANTHROPIC_BASE_URL") for file in claude_project_files(environment))
-    older = Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
-    url = base_url(CLAUDE_CODE, environment) or setting_in(older, "env", "ANTHROPIC_BASE_URL")
+    url = base_url(CLAUDE_CODE, environment) or setting_in(_older_claude_file(environment), "env", "ANTHROPIC_BASE_URL")
     if url and not in_project:
         yield "claude", str(url)
+
+
+def _older_claude_file(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
 
 
 def claude_project_files(environment: Mapping[str, str]) -> list[Path]:

@@ -30,7 +30,8 @@ _POSTED = {
         PathKind.IMAGE: r"/images/(generations|edits|variations)",
         PathKind.TRANSCRIPTION: r"/audio/(transcriptions|translations)",
         PathKind.TOKEN_COUNT: (
-            r"/(messages/count_tokens|responses/input_tokens|count-tokens(:rawPredict)?)|:countTokens"
+            r"/(messages/count_tokens|responses/input_tokens)|:countTokens"
+            r"|/model/.{1,300}/count-tokens|/anthropic/models/count-tokens:rawPredict"
         ),
         PathKind.FREE: r"[/:](cancel|pause|stop|hangup|reject|archive)",
     }.items()
@@ -57,7 +58,7 @@ def path_kind_of(method: str, path: str) -> PathKind:
 
 def may_refer_to_stored(path: str) -> bool:
     """Whether a body that is posted here can name something that the provider stores."""
-    return bool(_STATEFUL.search(path) or ((dialect := dialect_at(path)) and dialect.hosts))
+    return bool(_STATEFUL.search(path) or ((dialect := dialect_at(path)) and dialect.variant_of))
 
 
 def fetched_response(method: str, path: str) -> str | None:

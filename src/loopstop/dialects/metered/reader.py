@@ -65,7 +65,7 @@ def reader_for(path: str, streamed: bool) -> Reader:
     dialect = dialect_at(path) or (RESPONSES if is_stored_response(path) else None)
     if dialect and dialect is not CHAT:  # a Chat answer has its usage at the top, where it is found with less work
         return dialect.reader(streamed)
-    framing = EVENT_STREAM if path.endswith("-stream") else SSE  # Bedrock's streams have such paths
+    framing = EVENT_STREAM if path.endswith(("/converse-stream", "/invoke-with-response-stream")) else SSE
     return (_PassingReader if may_stream_unannounced(path) else _UsageReader)(framing, streamed)
 
 

@@ -73,8 +73,8 @@ def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int
         return 0
     if path_kind is PathKind.IMAGE:
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])
-    limits = [fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens]
-    limits += [mapping(fields.inferenceConfig).get("maxTokens")]
+    of_converse = mapping(fields.inferenceConfig).get("maxTokens")
+    limits = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens, of_converse)
     return _largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")) or None
 
 

@@ -14,7 +14,7 @@ VERTEX = replace(
         r"/publishers/anthropic/models/(?!count-tokens:)(?P<model>[^/:]+):(?P<action>rawPredict|streamRawPredict)/?\Z"
     ),
     plain_action="rawPredict",
-    hosts=MESSAGES,
+    variant_of=MESSAGES,
     request_type=HostedRequest,
     question_type=HostedQuestion,
 )

@@ -62,10 +62,10 @@ async def opinion(context: Context, request: Request, meter: Meter, command: Get
             upstream = context.config.upstreams[policy.upstream]
             is_same = upstream.url == own.target.base_url and dialect is request.dialect
             path = dialect.path
-            if dialect.hosts and (is_same or upstream.provider == own.target.provider != ""):
+            if dialect.variant_of and (is_same or upstream.provider == own.target.provider != ""):
                 path, is_same = dialect.path_for(quote(context.path), model, is_aside=True), True
-            elif dialect.hosts:
-                dialect = dialect.hosts
+            elif dialect.variant_of:
+                dialect = dialect.variant_of
             source = own.elsewhere("opinion", upstream, path)
         # The request's privacy and routing fields mean something only to the provider that they were written for.
         question = dialect.question(command.question, model, request if is_same else None)

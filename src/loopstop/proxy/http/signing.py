@@ -4,20 +4,18 @@ import asyncio
 from typing import Any
 
 from loopstop.config import Upstream
-from loopstop.engine.errors import DeniedError, UpstreamError
+from loopstop.engine.errors import UpstreamError
 
 SERVICE = "bedrock"
 
 
 async def signed(
-    upstream: Upstream, method: str, url: str, headers: list[tuple[str, str]], body: object
+    upstream: Upstream, method: str, url: str, headers: list[tuple[str, str]], body: bytes
 ) -> list[tuple[str, str]]:
     """The headers to send. Only those that AWS acts on are signed, since a forward proxy may change the others."""
     from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
 
-    if not isinstance(body, bytes):
-        raise DeniedError(411, "length_required", "Loopstop signs only a JSON body of a known length.")
     covered = {name: value for name, value in headers if name.startswith(("content-type", "x-amzn-"))}
     request = AWSRequest(method, url, covered, body)
     SigV4Auth(await _credentials_of(upstream), SERVICE, upstream.aws_region).add_auth(request)

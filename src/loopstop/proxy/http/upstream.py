@@ -130,6 +130,7 @@ class UpstreamClient:
         sent = [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
         sent += [*(destination.credentials or {}).items(), ("via", self._via)]
         if destination.signer:
+            assert isinstance(body, bytes), "an issued key's request is always read whole"
             sent = await signed(destination.signer, method, destination.url, sent, body)
         if readable:
             sent.append(("accept-encoding", "identity"))

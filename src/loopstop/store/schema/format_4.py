@@ -40,7 +40,7 @@ STATEMENTS = (
     "CREATE INDEX sessions_by_name ON sessions (name)",
     # The dashboard refuses the cookies of these browsers.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
-    # The tokens of one subscription, the first among them; see rotations.py.
+    # The tokens of one subscription or cloud account, the first among them; see rotations.py.
     "CREATE TABLE rotations (key TEXT PRIMARY KEY, first_key TEXT NOT NULL)",
     "CREATE INDEX rotations_by_first_key ON rotations (first_key)",
     f"""CREATE TABLE plan_windows (
