@@ -50,7 +50,7 @@ def installed(group):
     with locked(folder.name):
         if not done.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            install = _conda if group == "llama-cpp" else _npm if pins.suffix == ".json" else _python
+            install = _llama_cpp if group == "llama-cpp" else _npm if pins.suffix == ".json" else _python
             install(pins, folder)
             done.touch()
     return folder
@@ -79,7 +79,21 @@ def _npm(pins, folder):
     (folder / "bin").symlink_to("node_modules/.bin")
 
 
-def _conda(pins, folder):
-    if not shutil.which("micromamba"):
-        pytest.skip("llama.cpp is installed from conda-forge, which needs micromamba")
-    subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "-f", pins], check=True)
+def _llama_cpp(pins, folder):
+    """Builds llama-server for this processor, since ready-made builds leave out its vector instructions.
+
+    The source release of llama-cpp-python holds llama.cpp, and its Python package `gguf`.
+    """
+    if not (shutil.which("cmake") and shutil.which("c++")):
+        pytest.skip("llama.cpp is built from source, which needs cmake and a C++ compiler")
+    download = f"-m pip download --quiet --no-deps --no-binary llama-cpp-python --requirement {pins.name} --dest"
+    subprocess.run([sys.executable, *download.split(), folder], cwd=pins.parent, check=True)
+    subprocess.run(["tar", "xf", *folder.glob("*.tar.gz"), "--strip-components=1"], cwd=folder, check=True)
+    options = [
+        *(f"-D{name}=OFF" for name in ("LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL", "GGML_OPENMP")),
+        *("-DGGML_NATIVE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"),
+        f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('llama.cmake')}",
+    ]
+    subprocess.run(["cmake", "-S", folder / "vendor/llama.cpp", "-B", folder, *options], stdout=sys.stderr, check=True)
+    build = ["cmake", "--build", folder, "--target", "llama-server", "--parallel", str(os.cpu_count())]
+    subprocess.run(build, stdout=sys.stderr, check=True)

@@ -1,8 +1,10 @@
-"""Serves a SmolLM2 model with llama.cpp on a free loopback port."""
+"""Serves a SmolLM model with llama.cpp on a free loopback port."""
 
 import contextlib
+import os
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,19 +13,17 @@ from huggingface_hub import snapshot_download
 
 from tests.clients.installs import installed, locked
 
-SLOT_TOKENS = 1280
-
 
 @contextlib.contextmanager
-def llama_server(model, *, quantized=False, threads=1, slots=1):
-    """Yields its origin. `model` is a name on Hugging Face. It answers `slots` requests at once."""
+def llama_server(model, *, precision="F16", threads=1):
+    """Yields its origin. `model` is a name on Hugging Face."""
     install = installed("llama-cpp")
     with locked("weights"):
-        command = [install / "bin/llama-server", "--model", _weights(install, model, quantized)]
+        command = [install / "bin/llama-server", "--model", _weights(install, model, precision)]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --temp 0 --log-verbosity 1"
-    sizes = f"--parallel {slots} --ctx-size {max(4096, slots * SLOT_TOKENS)} --cache-ram 0"
+    options = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --poll 0 --temp 0 --log-verbosity 1"
+    sizes = "--parallel 1 --ctx-size 4096 --cache-ram 2048"
     with subprocess.Popen([*command, *options.split(), *sizes.split()]) as server:
         try:
             origin = f"http://127.0.0.1:{port}"
@@ -35,18 +35,13 @@ def llama_server(model, *, quantized=False, threads=1, slots=1):
             server.kill()
 
 
-def _weights(install, model, quantized):
-    weights = install / f"{Path(model).name}-{'q8' if quantized else 'f16'}.gguf"
+def _weights(install, model, precision):
+    weights = install / f"{Path(model).name}-{precision}.gguf"
     if not weights.exists():
         draft = weights.with_suffix(".part")
-        if quantized:
-            command = [install / "bin/llama-quantize", _weights(install, model, False), draft, "Q8_0"]
-        else:
-            checkpoint = snapshot_download(
-                model, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]
-            )
-            command = [install / "bin/python", Path(__file__).with_name("to_gguf.py"), checkpoint, draft]
-        subprocess.run(command, check=True, capture_output=True)
+        checkpoint = snapshot_download(model, allow_patterns=["config.json", "tokenizer*.json", "model*.safetensors"])
+        command = [sys.executable, Path(__file__).with_name("to_gguf.py"), checkpoint, draft, precision]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(install / "vendor/llama.cpp/gguf-py")})
         draft.rename(weights)
     return weights
 

@@ -1,14 +1,17 @@
-"""Converts a SmolLM2 checkpoint for llama.cpp, whose own converter needs PyTorch.
+"""Converts a SmolLM2 or SmolLM3 checkpoint for llama.cpp, whose own converter needs PyTorch.
 
-Usage: to_gguf.py CHECKPOINT_FOLDER OUTPUT_FILE
+Usage: to_gguf.py CHECKPOINT_FOLDER OUTPUT_FILE F16|Q8_0|Q4_0
 """
 
 import json
 import sys
+from itertools import chain
 from pathlib import Path
 
 import gguf
 import numpy as np
+
+PRE_TOKENIZERS = {"llama": "smollm", "smollm3": "smaug-bpe"}  # llama.cpp's names, by the model's type
 
 
 def tensors(path):
@@ -27,9 +30,16 @@ def interleaved(weights, heads):
     return weights.reshape(heads, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
 
 
-def convert(folder, output):
+def stored_as(name, weights, precision):
+    if weights.ndim == 1:
+        return gguf.GGMLQuantizationType.F32
+    # The embeddings are also the output layer, which loses most at four bits.
+    return gguf.GGMLQuantizationType["Q8_0" if precision == "Q4_0" and "embed_tokens" in name else precision]
+
+
+def convert(folder, output, precision):
     config = json.loads((folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(output, "llama")
+    writer = gguf.GGUFWriter(output, config["model_type"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -40,21 +50,22 @@ def convert(folder, output):
     writer.add_rope_freq_base(config["rope_theta"])
 
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    ids = tokenizer["model"]["vocab"] | special
+    tokens = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(PRE_TOKENIZERS[config["model_type"]])
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, weights in tensors(folder / "model.safetensors"):
+    for name, weights in chain.from_iterable(map(tensors, sorted(folder.glob("*.safetensors")))):
         if heads := rotated.get(name.split(".")[-2]):
             weights = interleaved(weights, heads)
-        kind = np.float16 if weights.ndim > 1 else np.float32
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weights.astype(kind))
+        kind = stored_as(name, weights, precision)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -63,4 +74,4 @@ def convert(folder, output):
 
 
 if __name__ == "__main__":
-    convert(Path(sys.argv[1]), Path(sys.argv[2]))
+    convert(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
