@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from loopstop.guard.verdicts import State, Verdict
+from loopstop.guard.verdicts import Reason, State, Verdict
 
 FINISH_TOOL = "finish"
 FINISH_ARGUMENT = "answer"
@@ -36,7 +36,8 @@ _IF_NOT = {
     State.WARNED: "If not, do something different now or finish, or the run will be ended.",
 }
 _STILL_LITTLE = "The last step brought little that is new."
-_NOTHING_NEW = "Repeating this brought nothing new."
+# Chosen with `bench.rescue.wording`. After "Try another way", a small model often gave up.
+_CHANGE = "Change the arguments or use another tool."
 _RETHINK = (
     "Do not repeat those steps. Work out why they led nowhere, and take another way. "
     "If there is none, finish and say what is in the way."
@@ -74,19 +75,23 @@ def _advice_on(verdict: Verdict, with_offer: bool) -> str:
 
 def refusal(tools: Sequence[str], verdicts: Sequence[Verdict], *, with_offer: bool) -> Notice:
     discarded = f"Your last answer was discarded, and its call to {', '.join(dict.fromkeys(tools))} was not made."
-    advice = [_OFFER, _IF_NOT[State.WARNED]] if with_offer else [_ADVICE[State.WARNED]]
-    return Notice(_joined(discarded, *(verdict.finding for verdict in verdicts), *advice), refusal=True)
+    findings = [verdict.finding for verdict in verdicts]
+    if with_offer:
+        return Notice(_joined(discarded, *findings, _OFFER, _IF_NOT[State.WARNED]), refusal=True)
+    if any(verdict.reason is Reason.BREAKER for verdict in verdicts):  # other arguments do not help if a tool is down
+        return Notice(_joined(discarded, *findings, _ADVICE[State.WARNED]), refusal=True)
+    return Notice(_joined(discarded, _CHANGE), refusal=True)
 
 
 def fold(steps: int, counts: Sequence[tuple[str, int]], *, with_offer: bool, is_refusal: bool) -> Notice:
-    """See `Fold`. It is short, since a long notice makes a model give up."""
+    """See `Fold`. It does not say that the steps were in vain, since that made a small model give up."""
     (tools, times), *others = counts
     count = f"This call to {tools} was made {times} times in all." if tools else f"This was done {times} times in all."
     if others:
         each = ", ".join(f"{tools or 'an action'} {times} times" for tools, times in counts)
         count = f"These steps were repeated. In all, they were made this often: {each}."
-    advice = [_OFFER, _IF_NOT[State.ADVISED]] if with_offer else [_ADVICE[State.ADVISED]]
-    return Notice(_joined(count, _NOTHING_NEW, *advice), refusal=is_refusal, folded_steps=steps)
+    advice = [_OFFER, f"If not, {_CHANGE.lower()}"] if with_offer else [_CHANGE]
+    return Notice(_joined(count, *advice), refusal=is_refusal, folded_steps=steps)
 
 
 def makes_offer(notice: str) -> bool:
