@@ -5,7 +5,6 @@ It is built from the assessments alone, so the stored ones give the same verdict
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from itertools import takewhile
 from operator import methodcaller
 from typing import Any, TypeVar
 
@@ -145,11 +144,6 @@ class Evidence:
             return any(not step.calls and step.kind > StepKind.NEW_FAILURE for step in self.latest)
         seen, plans = self._seen, map(plan_of, answer.calls)
         return all(plan.intent in seen.calls or seen.is_variant(plan) or not seen.new_words(plan) for plan in plans)
-
-    def tools_in_vain(self) -> list[str]:
-        """Those of the latest steps that brought no progress, in a row."""
-        stale = takewhile(lambda step: not step.can_end_loop, reversed(self.latest))
-        return sorted({call.tool for step in stale for call in step.calls})
 
     def verdicts(self, policy: Policy) -> list[Verdict]:
         found: list[Verdict] = []

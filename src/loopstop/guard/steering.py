@@ -283,7 +283,7 @@ class Steering:
         if self.rescue and self.rescue.has_begun and not self._has_told_rescue:
             self._has_told_rescue = True
             causes = [verdict for verdict in self.weighing.verdicts if verdict.state and not verdict.scope]
-            self.told.add_or_fold(notices.rescue(causes, self.evidence.tools_in_vain()))
+            self.told.add_or_fold(notices.rescue(causes))
             return
         if self.refusals:  # a refusal has its own notice
             return

@@ -38,10 +38,6 @@ _IF_NOT = {
 _STILL_LITTLE = "The last step brought little that is new."
 # Chosen with `bench.rescue.wording`. After "Try another way", a small model often gave up.
 _CHANGE = "Change the arguments or use another tool."
-_RETHINK = (
-    "Do not repeat those steps. Work out why they led nowhere, and take another way. "
-    "If there is none, finish and say what is in the way."
-)
 _CLOSING = (
     "This run is being ended, and no more actions will be carried out. Give your final answer now: "
     "what you found, what you tried, and what remains undone. Claim nothing that you have not confirmed."
@@ -98,10 +94,10 @@ def makes_offer(notice: str) -> bool:
     return _OFFER in notice
 
 
-def rescue(verdicts: Sequence[Verdict], tools: Sequence[str]) -> Notice:
-    """For the stronger model, which takes over without having seen the run get stuck. `tools` were called in vain."""
-    in_vain = [f"What has not worked: the latest calls to {', '.join(tools)}."] if tools else []
-    return Notice(_joined("This run is stuck.", *(verdict.finding for verdict in verdicts), *in_vain, _RETHINK))
+def rescue(verdicts: Sequence[Verdict]) -> Notice:
+    """For the stronger model, where nothing can be folded."""
+    findings = [verdict.finding for verdict in verdicts]
+    return Notice(_joined("This run is stuck, and you are taking over.", *findings, _CHANGE))
 
 
 def closing(finding: str) -> Notice:
