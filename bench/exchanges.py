@@ -2,9 +2,10 @@
 
     python bench/exchanges.py EXCHANGES.jsonl.gz
 
-Each line has `id`, `protocol` (chat, responses or messages), `request` (an object, or null), `status`,
-`content_type` and `body`. Exits 1 if any exchange differs, apart from the usage that the proxy asks for,
-or if the overview's tokens and dollars, to the cent, are not those that the exchanges report themselves.
+Each line has `id`, `protocol` (chat, responses, messages or gemini), `request` (an object, or null), `status`,
+`content_type` and `body`, and for Gemini its `path`. Exits 1 if any exchange differs, apart from the usage that the
+proxy asks for and a notice of repetition, or if the overview's tokens and dollars, to the cent, are not those that
+the exchanges report themselves.
 """
 
 import argparse
@@ -33,6 +34,7 @@ from loopstop.telemetry.log import configure_logging
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 KEY = "sk-recorded"
+NOTICE = "its history repeats a call, so the request got a notice"
 PRICE = 100  # dollars for a million tokens of any kind, where the provider reports no cost; high, so that errors show
 
 
@@ -87,7 +89,10 @@ def own_usage(exchange):
         for holder in (each, each.get("message"), each.get("response"), each.get("x_groq")):
             if isinstance(holder, dict) and isinstance(holder.get("usage"), dict):
                 usage |= {name: value for name, value in holder["usage"].items() if value is not None}
-    if exchange["protocol"] == "messages":
+        usage |= each.get("usageMetadata", {})
+    if exchange["protocol"] == "gemini":
+        tokens = usage.get("totalTokenCount", 0)
+    elif exchange["protocol"] == "messages":
         names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
         tokens = sum(part.get(name) or 0 for part in usage.get("iterations") or [usage] for name in names)
     else:
@@ -95,7 +100,9 @@ def own_usage(exchange):
             "completion_tokens", usage.get("output_tokens", 0)
         )
         tokens = max(parts, usage.get("total_tokens", 0))
-    cost = usage.get("cost", Decimal(tokens * PRICE if request_of(exchange).get("model") else 0) / 10**6)
+    has_model = "path" in exchange or request_of(exchange).get("model")
+    cost = usage.get("cost", Decimal(tokens * PRICE if has_model else 0) / 10**6)
+    cost = usage.get("pydantic_ai_gateway", {}).get("cost_estimate", cost)
     cost = Decimal(usage["cost_in_usd_ticks"]) / 10**10 if "cost_in_usd_ticks" in usage else cost
     cost = cost["total_cost"] if isinstance(cost, dict) else cost
     if usage.get("is_byok"):
@@ -112,6 +119,8 @@ class Playback:
         self._chance = chance
 
     async def answer(self, request):
+        if "x-loopstop-aside" in request.headers:  # nobody recorded an opinion
+            return web.Response(status=503)
         self.got.append(await request.read())
         kind = self.exchange["content_type"]
         response = web.StreamResponse(status=self.exchange["status"], headers={"content-type": kind})
@@ -127,14 +136,17 @@ async def faults_of(exchange, http, origin, playback, key):
     sent = json.dumps(request).encode()
     playback.exchange, playback.got = exchange, []
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
-    async with http.post(origin + PATHS[exchange["protocol"]], data=sent, headers=headers) as response:
+    path = exchange.get("path") or PATHS[exchange["protocol"]]
+    async with http.post(origin + path, data=sent, headers=headers) as response:
         status, received = response.status, await response.read()
 
     options = request.get("stream_options") or {}
     may_ask = exchange["protocol"] == "chat" and request.get("stream") and not options.get("include_usage")
     asking = request | {"stream_options": options | {"include_usage": True}}
     faults = []
-    if not playback.got or any(got != sent and not (may_ask and json.loads(got) == asking) for got in playback.got):
+    if response.headers.get("x-loopstop-action") == "notice":
+        faults.append(NOTICE)
+    elif not playback.got or any(got != sent and not (may_ask and json.loads(got) == asking) for got in playback.got):
         faults.append("the request changed")
     if (status, received) != (exchange["status"], without_usage_chunks(body) if may_ask else body):
         faults.append("the answer changed")
@@ -161,7 +173,7 @@ async def proxy_before(playback, **settings):
 
 
 async def check_relaying(exchanges, chance, splits):
-    playback, passed, total = Playback(chance), Counter(), Counter()
+    playback, passed, total, is_right = Playback(chance), Counter(), Counter(), True
     async with proxy_before(playback) as proxy, aiohttp.ClientSession() as http:
         for exchange in exchanges:
             faults = await faults_of(exchange, http, proxy.url, playback, f"sk-{exchange['id']}")
@@ -171,11 +183,12 @@ async def check_relaying(exchanges, chance, splits):
                 faults.append("the reading depends on the splits")
             if faults:
                 print(f"{exchange['id']}: {'; '.join(faults)}")
+            is_right &= faults in ([], [NOTICE])
             total[exchange["protocol"]] += 1
             passed[exchange["protocol"]] += not faults
     for protocol in total:
         print(f"{protocol}: {passed[protocol]} of {total[protocol]} passed")
-    return passed == total
+    return is_right
 
 
 async def spend_in_overview(exchanges, chance):

@@ -83,7 +83,7 @@ def mutated(data, chance):
 
 
 def check_answer(dialect, body, chance):
-    request = DIALECTS[dialect].read("", b'{"messages": [], "stream": true}')
+    request = DIALECTS[dialect].read("", b'{"messages": [], "contents": [], "stream": true}', "alt=sse")
     streamed, place = not body.startswith(b"{"), chance.randrange(len(body) + 1)
     whole, halves, cut = (request.reader(Amendments(), streamed) for _ in range(3))
     for reader, chunks in ((whole, [body]), (halves, [body[:place], body[place:]])):
@@ -132,10 +132,14 @@ def check_config(folder, source, _):
 
 def own_exchanges():
     for dialect, kind in DIALECTS.items():
+        if kind.variant_of:  # it needs its cloud's path
+            continue
         for stream in (False, True):
             turns = [{"role": role, "content": [{"type": "text", "text": "Hi."}]} for role in ("user", "assistant") * 2]
             request = {"model": "m", "stream": stream, "input" if dialect == "responses" else "messages": turns}
-            body = kind.read("", json.dumps(request).encode()).synthesize(ENDING, Usage()).body
+            if dialect == "gemini":
+                request = {"contents": [{"role": role, "parts": [{"text": "Hi."}]} for role in ("user", "model") * 2]}
+            body = kind.read("", json.dumps(request).encode(), "alt=sse" * stream).synthesize(ENDING, Usage()).body
             yield {"protocol": dialect, "request": request, "body": body.decode()}
 
 

@@ -8,7 +8,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-_PREFIXES = ("XDG_CONFIG", "XDG_DATA", "CLAUDE", "CODEX", "ANTHROPIC", "OPENAI", "ENABLE_TOOL_SEARCH")
+_PREFIXES = (
+    "XDG_CONFIG",
+    "XDG_DATA",
+    "CLAUDE",
+    "CODEX",
+    "ANTHROPIC",
+    "OPENAI",
+    "GEMINI",
+    "GOOGLE",
+    "ENABLE_TOOL_SEARCH",
+)
 
 
 @dataclass

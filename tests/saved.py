@@ -1,4 +1,4 @@
-"""Made-up transcripts, in each of the three formats. A step is (tool, arguments, result)."""
+"""Made-up transcripts, in each format. A step is (tool, arguments, result)."""
 
 import json
 
@@ -41,7 +41,16 @@ def messages(steps, **fields):
     return {"messages": [*history, {"role": "assistant", "content": "Done."}], **fields}
 
 
-FORMATS = {"chat": chat, "responses": responses, "messages": messages}
+def gemini(steps, **fields):
+    contents = [{"role": "user", "parts": [{"text": TASK}]}]
+    for tool, arguments, result in steps:
+        call, outcome = {"name": tool, "args": arguments}, {"name": tool, "response": {"output": result}}
+        contents.append({"role": "model", "parts": [{"functionCall": call}]})
+        contents.append({"parts": [{"function_response": outcome}], "role": "user"})
+    return {"contents": [*contents, {"role": "model", "parts": [{"text": "Done."}]}], **fields}
+
+
+FORMATS = {"chat": chat, "responses": responses, "messages": messages, "gemini": gemini}
 
 
 def json_lines(*values):

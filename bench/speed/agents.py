@@ -37,7 +37,7 @@ class Agents:
 
     async def ask(self, body):
         """True unless the run was ended."""
-        url, sent = f"http://127.0.0.1:{self._target.port}{wire.PATHS[self._dialect]}", time.perf_counter()
+        url, sent = f"http://127.0.0.1:{self._target.port}{wire.path(self._dialect, self._stream)}", time.perf_counter()
         async with self._http.post(url, data=body) as response:
             await response.content.readany()
             self.first_bytes.append((last := time.perf_counter()) - sent)

@@ -50,7 +50,7 @@ async def _serve(runs, dialect, gap, ready):
     async def reply(request):
         body = await request.content.read()
         whole, events = opinion if "x-loopstop-aside" in request.headers else answers[int(_NUMBER.search(body)[1])]
-        if b'"stream":true' not in body:
+        if b'"stream":true' not in body and ":stream" not in request.path:
             return web.Response(body=whole, content_type="application/json")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         with suppress(ConnectionError):

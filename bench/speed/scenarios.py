@@ -39,7 +39,7 @@ async def cpu(corpus):
 async def dialects(corpus):
     for source in SOURCES:
         runs = workloads.recorded(corpus, source)
-        for dialect in ("chat", "responses", "messages"):
+        for dialect in ("chat", "responses", "messages", "gemini"):
             with providing(runs, dialect), proxies.loopstop() as target:
                 yield {"runs": source, "dialect": dialect} | await _cost(target, runs, dialect)
 

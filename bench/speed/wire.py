@@ -1,4 +1,7 @@
-"""Recorded Chat messages as requests and answers of each dialect. A stream has an event for every four characters."""
+"""Recorded Chat messages as requests and answers of each dialect.
+
+A stream has an event for every four characters, or for every hundred in Gemini's, which sends a call whole.
+"""
 
 import uuid
 
@@ -16,8 +19,13 @@ def _calls(message):
     ]
 
 
-def _tokens(text):
-    return [text[start : start + 4] for start in range(0, len(text), 4)]
+def _tokens(text, size=4):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def path(dialect, stream):
+    action = "streamGenerateContent?alt=sse" if stream else "generateContent"
+    return f"/v1beta/models/{MODEL}:{action}" if dialect == "gemini" else PATHS[dialect]
 
 
 def entries(dialect, message):
@@ -25,6 +33,8 @@ def entries(dialect, message):
     role, text = message["role"], message.get("content") or ""
     if dialect == "chat":
         return [message]
+    if dialect == "gemini":
+        return [_content(message)]
     if dialect == "responses":
         if role == "tool":
             return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
@@ -47,24 +57,44 @@ def entries(dialect, message):
     return [{"role": role if role in ("assistant", "system") else "user", "content": blocks}]
 
 
+def _content(message):
+    role, text = message["role"], message.get("content") or ""
+    if role == "tool":
+        return {"role": "user", "parts": [{"functionResponse": {"name": "tool", "response": {"output": text}}}]}
+    calls = [
+        {"functionCall": {"name": name, "args": decode(args)}, "thoughtSignature": id_.encode()}
+        for id_, name, args in _calls(message)
+    ]
+    return {
+        "role": "model" if role == "assistant" else role,
+        "parts": [{"text": text}] * bool(text or not calls) + calls,
+    }
+
+
 def request(dialect, history, tools, answer, stream):
-    body, tag, declared = {"model": MODEL, "stream": stream}, f"{TAG}{answer}", [tool["function"] for tool in tools]
+    tag = {"answer": f"{TAG}{answer}"}  # not as the end user, since different users' requests are not linked
+    body, declared = {"model": MODEL, "stream": stream, "metadata": tag}, [tool["function"] for tool in tools]
     if dialect == "chat":
         usage = {"stream_options": {"include_usage": True}} if stream else {}
-        return encode(body | {"user": tag, "tools": tools, "messages": history} | usage)
+        return encode(body | {"tools": tools, "messages": history} | usage)
     if dialect == "responses":
-        return encode(
-            body | {"user": tag, "tools": [{"type": "function", **tool} for tool in declared], "input": history}
-        )
+        return encode(body | {"tools": [{"type": "function", **tool} for tool in declared], "input": history})
+    if dialect == "gemini":
+        system = {"parts": [part for entry in history if entry["role"] == "system" for part in entry["parts"]]}
+        body = {"labels": tag, "tools": [{"functionDeclarations": declared}], "systemInstruction": system}
+        return encode(body | {"contents": [entry for entry in history if entry["role"] != "system"]})
     declared = [{"name": tool["name"], "input_schema": tool.get("parameters", {})} for tool in declared]
     system = [block for entry in history if entry["role"] == "system" for block in entry["content"]]
-    body |= {"metadata": {"user_id": tag}, "max_tokens": 8192, "system": system, "tools": declared}
+    body |= {"max_tokens": 8192, "system": system, "tools": declared}
     return encode(body | {"messages": [entry for entry in history if entry["role"] != "system"]})
 
 
 def answer(dialect, message, prompt):
     """The whole answer, and its events."""
-    whole, events = {"chat": _chat, "responses": _responses, "messages": _messages}[dialect](message, prompt)
+    write = {"chat": _chat, "responses": _responses, "messages": _messages, "gemini": _gemini}[dialect]
+    whole, events = write(message, prompt)
+    if dialect == "gemini":
+        return encode(whole), [b"data: %s\r\n\r\n" % encode(event) for event in events]
     if dialect == "chat":
         return encode(whole), [b"data: %s\n\n" % data for data in (*map(encode, events), b"[DONE]")]
     return encode(whole), [b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event)) for event in events]
@@ -129,3 +159,17 @@ def _messages(message, prompt):
     stop, output = {"stop_reason": "tool_use" if _calls(message) else "end_turn"}, {"output_tokens": len(events)}
     events += [{"type": "message_delta", "delta": stop, "usage": output}, {"type": "message_stop"}]
     return about | stop | {"content": blocks, "usage": {"input_tokens": prompt} | output}, events
+
+
+def _gemini(message, prompt):
+    def chunk(parts, output, **end):
+        usage = {"promptTokenCount": prompt, "candidatesTokenCount": output, "totalTokenCount": prompt + output}
+        candidate = {"content": {"role": "model", "parts": parts}, "index": 0} | end
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": MODEL}
+
+    parts = _content(message)["parts"]
+    pieces = [{"text": text} for text in _tokens(message.get("content") or "", 100)]
+    pieces += [part for part in parts if "functionCall" in part]
+    events = [chunk([piece], 25 * number) for number, piece in enumerate(pieces, 1)]
+    output = 25 * len(events)
+    return chunk(parts, output, finishReason="STOP"), [*events, chunk([{"text": ""}], output, finishReason="STOP")]

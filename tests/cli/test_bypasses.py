@@ -34,7 +34,6 @@ def warnings(command, environment, **options):
         ("pi", {}, "~/.pi/agent/models.json"),
         ("copilot", {}, "set COPILOT_PROVIDER_BASE_URL"),
         ("gemini", {"GEMINI_API_KEY": "AIza-secret"}, "selectedType"),
-        ("python", {"GEMINI_API_KEY": "AIza-secret"}, "not watched for loops"),
         ("python", {"GROQ_API_KEY": "secret", "XAI_API_KEY": "secret"}, "$GROQ_API_KEY or $XAI_API_KEY"),
         ("python", {"LLM_BASE_URL": "https://me:secret@gateway.example"}, "$LLM_BASE_URL cannot be redirected"),
     ],
@@ -49,6 +48,7 @@ def test_a_warning_says_what_to_change_and_shows_no_key(command, environment, wo
     ("command", "environment"),
     [
         ("claude", {"GROQ_API_KEY": "gsk_1", "GEMINI_API_KEY": "AIza-1"}),
+        ("python", {"GEMINI_API_KEY": "AIza-1"}),
         ("copilot", {"COPILOT_PROVIDER_BASE_URL": "https://gateway.example/v1"}),
         ("python", {"GROQ_API_KEY": "gsk_1", "OPENAI_BASE_URL": "https://api.groq.com/openai/v1"}),
     ],

@@ -219,3 +219,15 @@ def test_aws_credentials_that_the_proxy_signs_with_are_kept_from_the_command():
     own = {"url": GATEWAY, "aws_credentials": "environment", "aws_region": "eu-west-1"}
     given = redirected({"AWS_SECRET_ACCESS_KEY": "secret"}, overrides={"upstreams": {"own": own}})[2]
     assert "AWS_SECRET_ACCESS_KEY" not in given
+
+
+def test_vertex_is_redirected_once_the_sdk_needs_no_default_project():
+    name, switch = "GOOGLE_VERTEX_BASE_URL", {"GOOGLE_GENAI_USE_VERTEXAI": "true"}
+    place = {"GOOGLE_CLOUD_PROJECT": "team", "GOOGLE_CLOUD_LOCATION": "us-east5"}
+    assert leads_to("python", switch | place)[name] == "https://aiplatform.googleapis.com/v1"
+    assert name not in leads_to("python", switch) | leads_to("python", place)
+
+
+def test_gemini_cli_keeps_the_gateway_in_its_file(home):
+    home.write(".gemini/.env", f"GOOGLE_GEMINI_BASE_URL={OTHER}")
+    assert leads_to("gemini", {"GEMINI_API_KEY": "AIza-1"})["GOOGLE_GEMINI_BASE_URL"] == OTHER

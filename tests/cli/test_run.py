@@ -186,10 +186,10 @@ async def test_gemini_keeps_its_upstream_and_counts_against_the_limits(provider)
         import os, urllib.request as web
         url = os.environ["GOOGLE_GEMINI_BASE_URL"] + "/v1beta/models/gemini-2.5-pro:generateContent"
         headers = {"x-goog-api-key": "AIza-1", "content-type": "application/json"}
-        while web.build_opener(web.ProxyHandler({})).open(web.Request(url, b"{}", headers)).read():
+        body = b'{"contents": [{"parts": [{"text": "Hi."}]}]}'
+        while web.build_opener(web.ProxyHandler({})).open(web.Request(url, body, headers)).read():
             pass"""
     ran = await loopstop("run", "--rounds", "3", *python(code), GOOGLE_GEMINI_BASE_URL=provider.url.removesuffix("/v1"))
 
     assert ran.status == STOPPED
-    assert "not watched for loops" in ran.err.splitlines()[0]
     assert [asked.headers["x-goog-api-key"] for asked in provider.asked] == ["AIza-1"] * 3

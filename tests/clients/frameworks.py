@@ -12,6 +12,7 @@ from tests.clients.sealed import run_sealed
 
 AGENTS = Path(__file__).with_name("agents")
 TASK = "Read the notes and say when the ferry leaves."
+GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
 SECONDS = 60  # a client that retries a stop takes minutes
 
 QUIET = {
@@ -68,8 +69,10 @@ class Framework:
             "HOME": str(folder),
             "OPENAI_API_KEY": "sk-test",
             "ANTHROPIC_API_KEY": "sk-test",
+            "GEMINI_API_KEY": "AIza-test" if self.variable == GEMINI_URL else None,
+            "GEMINI_CLI_TRUST_WORKSPACE": "true",
             "COPILOT_PROVIDER_API_KEY": "sk-test",
-            self.variable: origin if self.variable == "ANTHROPIC_BASE_URL" else f"{origin}/v1",
+            self.variable: origin if self.variable in ("ANTHROPIC_BASE_URL", GEMINI_URL) else f"{origin}/v1",
         }
         env = {name: value for name, value in (env | (variables or {})).items() if value is not None}
         command = [*wrapper, *self.command]
@@ -94,9 +97,15 @@ def _pi_files(origin):
     return {".pi/agent/models.json": json.dumps({"providers": providers})}
 
 
+def _gemini_files(origin):
+    settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}, "privacy": {"usageStatisticsEnabled": False}}
+    return {".gemini/settings.json": json.dumps(settings)}
+
+
 _VERCEL = ("node", str(AGENTS / "with_vercel.cjs"))
 _CODEX = ("codex", "exec", "--skip-git-repo-check", "-s", "workspace-write", "-c", "analytics.enabled=false", TASK)
 _CLAUDE = ("claude", "-p", TASK, "--allowedTools", "Bash")
+_GEMINI = ("gemini", "--yolo", "-p", TASK)
 _QWEN = ("qwen", "--yolo", "--auth-type", "openai", TASK)
 _COPILOT = ("copilot", "-p", TASK, "--allow-all-tools", "--model", "gpt-4.1")  # with another provider it has no default
 _BASH = models.shell("bash", "command", description="Read a note")
@@ -135,6 +144,11 @@ FRAMEWORKS = {
     "cline": Framework("other-coding", ("cline", "--json", TASK), models.CLINE, files=_cline_files),
     "copilot": Framework("other-coding", _COPILOT, _BASH, variable="COPILOT_PROVIDER_BASE_URL"),
     "pi": Framework("other-coding", ("pi", "-p", TASK), models.shell("bash", "command"), files=_pi_files),
+    "google-genai": Framework("adk", _python("google_genai"), variable=GEMINI_URL),
+    "google-genai-streamed": Framework("adk", _python("google_genai", "streamed"), variable=GEMINI_URL),
+    "adk": Framework("adk", _python("adk"), variable=GEMINI_URL),
+    "adk-streamed": Framework("adk", _python("adk", "streamed"), variable=GEMINI_URL),
+    "gemini-cli": Framework("gemini-cli", _GEMINI, models.GEMINI_CLI, variable=GEMINI_URL, files=_gemini_files),
     "qwen-code": Framework("node", _QWEN, models.shell("run_shell_command", "command", is_background=False)),
     "browser-use": Framework(
         "browser-use", _python("browser_use"), models.BROWSER, in_text=True, most_requests=12, rebuilds_history=True

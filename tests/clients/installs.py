@@ -27,6 +27,8 @@ GROUPS = (
     "browser-use",
     "node",
     "other-coding",
+    "adk",
+    "gemini-cli",
     "llama-cpp",
 )
 

@@ -91,6 +91,7 @@ CLINE = Manner(
     lambda note: Reply(calls=[Call("run_commands", {"commands": [f"cat {note}"]})]),
     lambda text: Reply(calls=[Call("submit_and_exit", {"summary": text, "verified": True})]),
 )
+GEMINI_CLI = shell("run_shell_command", "command")
 BROWSER = Manner(
     lambda note: in_page(json.dumps(NOTES.get(note, f"Error: there is no note called {note}"))),
     lambda text: _browser("Report", done={"text": text, "success": True}),
@@ -98,9 +99,13 @@ BROWSER = Manner(
 
 
 def is_side_request(asked):
-    """opencode asks for a title, browser-use for a verdict on the run, and Claude Code whether the server is there."""
+    """opencode asks for a title, browser-use for a verdict on the run, and Claude Code whether the server is there.
+
+    Gemini CLI asks which model suits the task.
+    """
     is_title = "x-opencode-session-id" in asked.headers and "tools" not in asked.json
-    return is_title or b'"reached_captcha"' in asked.body or not asked.dialect
+    is_routing = "GeminiCLI" in asked.headers.get("user-agent", "") and not asked.json.get("tools")
+    return is_title or is_routing or b'"reached_captcha"' in asked.body or not asked.dialect
 
 
 def healthy(manner):

@@ -10,6 +10,7 @@ from loopstop.guard.verdicts import Reason
 from tests.clients import models
 from tests.clients.frameworks import FRAMEWORKS
 from tests.clients.installs import installed
+from tests.provider import Reply
 
 # The first test of a group also installs it. Each agent has a limit of its own.
 pytestmark = pytest.mark.timeout(900)
@@ -114,6 +115,7 @@ async def test_a_model_that_is_made_to_finish_has_the_last_word(framework, play,
     "codex",
     "opencode",
     "claude-code",
+    "gemini-cli",
 )
 @pytest.mark.parametrize("settings", [{"policy": {"on_stop": "error"}}], ids=["error"])
 async def test_a_stop_sent_as_an_error_is_shown_and_not_retried(play, proxy):
@@ -125,7 +127,14 @@ async def test_a_stop_sent_as_an_error_is_shown_and_not_retried(play, proxy):
 
 
 @each(
-    "pydantic-ai-anthropic", "llama-index", "llama-index-react", "vercel-streamed", "codex", "opencode", "claude-code"
+    "pydantic-ai-anthropic",
+    "llama-index",
+    "llama-index-react",
+    "vercel-streamed",
+    "codex",
+    "opencode",
+    "claude-code",
+    "adk-streamed",
 )
 async def test_a_stream_cut_in_the_middle_ends_the_client(play, provider, proxy):
     ran = await play(models.babbles)
@@ -143,6 +152,16 @@ async def test_the_proxys_finish_tool_becomes_the_clients_own_ending(play):
     assert ran.status == 0, ran.output
     assert models.ANSWER in ran.output
     assert "[loopstop]" not in ran.output
+
+
+@each("google-genai", "adk", "gemini-cli")
+async def test_a_batch_whose_results_are_all_alike_finishes(play, provider, proxy):
+    provider.opinion = lambda _: Reply("WORKING")
+    notes = [f"ticket-{number}.txt" for number in range(25)]
+    ran = await play(lambda manner: models.in_turn(*map(manner.read, notes), manner.answer(models.ANSWER)))
+
+    assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
+    assert len(the_run(proxy, provider)) == len(notes) + 1
 
 
 @each("smolagents-tools", "smolagents-code")

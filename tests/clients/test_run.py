@@ -20,6 +20,7 @@ NAMES = (
     "claude-code",
     "opencode-anthropic",
     "copilot",
+    "gemini-cli",
 )
 RUN = (sys.executable, "-m", "loopstop", "run", "--")
 

@@ -58,3 +58,19 @@ async def test_after_setup_a_loop_is_stopped_and_a_session_outlives_the_proxy(na
     assert [file.read_bytes() for file in files] == before
     assert not (home.path / ".codex/hooks.json").exists() and not (home.path / ".config/loopstop").exists()
     await until(lambda: not home.processes())
+
+
+async def test_after_setup_gemini_cli_is_guarded_and_its_hook_revives_the_proxy(provider, home):
+    agent, origin = FRAMEWORKS["gemini-cli"], provider.url.removesuffix("/v1")
+    file = home.write(".gemini/.env", line := f"{agent.variable}={origin}\n")
+    looping, healthy = models.never_gives_up(agent.manner), models.healthy(agent.manner)
+    provider.script = lambda asked: (healthy if (home.path / "second-session").exists() else looping)(asked)
+    variables = {"PYTHON": sys.executable, "XDG_DATA_HOME": str(home.path / "data"), "LOOPSTOP_EMBEDDER": "off"}
+    variables[agent.variable] = None
+
+    ran = await agent.run(origin, home.path, wrapper=("bash", "-c", STORY, "bash"), variables=variables)
+
+    assert ran.status == 0, ran.output
+    assert "[loopstop]" in (home.path / "looping.txt").read_text()
+    assert models.ANSWER in (home.path / "healthy.txt").read_text()
+    assert file.read_text() == line

@@ -63,7 +63,9 @@ class Agent:
         hooks = {"response": [self._note]}
         http = self.http = httpx2.AsyncClient(verify=_TLS, trust_env=False, event_hooks=hooks)
         settings = {"api_key": key, "default_headers": headers, "max_retries": 0, "timeout": 20, "http_client": http}
-        if dialect == "messages":
+        if dialect == "gemini":
+            self.client = _gemini_client(origin, key, headers, http)
+        elif dialect == "messages":
             self.client = anthropic.AsyncAnthropic(base_url=origin, **settings)
         elif dialect == "bedrock":
             self.client = anthropic.AsyncAnthropicBedrock(base_url=origin, aws_region="us-east-1", **settings)
@@ -95,7 +97,8 @@ class Agent:
             if last["role"] == "user":
                 self.history[-1] = last | {"content": [*last["content"], {"type": "text", "text": text}]}
                 return
-        self.history.append({"role": "user", "content": text})
+        content = {"parts": [{"text": text}]} if self.dialect == "gemini" else {"content": text}
+        self.history.append({"role": "user"} | content)
 
     async def step(self):
         """Ask once, and run the calls."""
@@ -105,7 +108,7 @@ class Agent:
         return self.heard[-1]
 
     async def close(self):
-        await self.client.close()
+        await self.http.aclose()
 
     async def _note(self, response):
         self.sent.append(response.request.content)
@@ -181,14 +184,47 @@ class Agent:
         async with self.thread.stream(*messages) as stream:
             return await stream.get_final_message()
 
+    async def _ask_gemini(self):
+        config = dict(self.options, automatic_function_calling={"disable": True})
+        if self.tools:
+            functions = [{"name": name, "parameters": _SCHEMAS.get(name, _FIELDS)} for name in self.tools]
+            config["tools"] = [{"function_declarations": functions}]
+        request = {"model": config.pop("model"), "contents": self.history, "config": config}
+        if self.stream:
+            chunks = [chunk async for chunk in await self.client.models.generate_content_stream(**request)]
+        else:
+            chunks = [await self.client.models.generate_content(**request)]
+        assert chunks[-1].candidates[0].finish_reason, "the stream broke off"
+        contents = [chunk.candidates[0].content for chunk in chunks]
+        self.history += [content.model_dump(exclude_none=True) for content in contents]  # as the SDK's chats keep it
+        parts = [part for content in contents for part in content.parts if not part.thought]
+        calls = [Call(call.name, call.args, call.name) for part in parts if (call := part.function_call)]
+        return chunks[-1], "".join(part.text or "" for part in parts), calls
+
     def _add_results(self, results):
-        if self.dialect == "chat":
+        if self.dialect == "gemini":
+            parts = [{"function_response": {"name": name, "response": {"output": text}}} for name, text in results]
+            self.history += [{"role": "user", "parts": parts}] * bool(parts)
+        elif self.dialect == "chat":
             self.history += [{"role": "tool", "tool_call_id": id_, "content": text} for id_, text in results]
         elif self.dialect == "responses":
             self.history += [{"type": "function_call_output", "call_id": id_, "output": text} for id_, text in results]
         elif results:
             blocks = [{"type": "tool_result", "tool_use_id": id_, "content": text} for id_, text in results]
             self.history.append({"role": "user", "content": blocks})
+
+
+def _gemini_client(origin, key, headers, http):
+    """On Vertex AI if the key is an access token."""
+    from google import genai  # slow to import, and few tests need it
+    from google.oauth2.credentials import Credentials
+
+    options = {"base_url": origin, "headers": headers, "httpx_async_client": http}
+    options |= {name: {"verify": _TLS, "ssl": _TLS} for name in ("client_args", "async_client_args")}
+    if key.startswith("ya29."):
+        place = {"project": "team", "location": "us-east5", "credentials": Credentials(key)}
+        return genai.Client(vertexai=True, http_options=options, **place).aio
+    return genai.Client(api_key=key, vertexai=False, http_options=options).aio
 
 
 def _plain(model):

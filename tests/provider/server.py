@@ -13,6 +13,7 @@ from aiohttp import web
 
 from tests.provider.chat import Chat
 from tests.provider.clouds import EVENT_STREAM, Bedrock, Cloud, cloud_at, frame
+from tests.provider.gemini import PATH, Gemini
 from tests.provider.messages import Messages
 from tests.provider.responses import Responses, unfinished
 from tests.provider.script import Asked, NoThreadError, RejectedError, Reply, event, fresh_id, require
@@ -32,7 +33,7 @@ class Provider:
         self.rejections = []  # the message of each 400 for a broken rule
         self._answered = 0
         self._dialects = {"chat": Chat(), "responses": Responses(), "messages": Messages()}
-        self._dialects |= {"bedrock": Bedrock(), "vertex": Cloud()}
+        self._dialects |= {"bedrock": Bedrock(), "vertex": Cloud(), "gemini": Gemini()}
 
     async def __aenter__(self):
         app = web.Application(client_max_size=2**28)
@@ -48,6 +49,10 @@ class Provider:
     async def __aexit__(self, *_):
         await self._runner.cleanup()
 
+    @property
+    def gemini(self):
+        return self._dialects["gemini"]
+
     def hold_responses(self, histories):
         """Take up stored responses of another stand-in: the items up to each one's end, by its id."""
         self._dialects["responses"].histories |= histories
@@ -61,6 +66,8 @@ class Provider:
         found = re.search(r"/(?:(chat)/completions|(responses|messages))$", request.path)
         asked.dialect = (found[1] or found[2]) if found and request.method == "POST" else ""
         asked.dialect = asked.dialect or cloud_at(request.raw_path.partition("?")[0])
+        if PATH.search(request.path):
+            asked.dialect = "gemini"
         try:
             return await (self._converse(request, asked) if asked.dialect else self._other(request, asked))
         except (asyncio.CancelledError, ConnectionError):
@@ -89,8 +96,10 @@ class Provider:
             answer = {"id": fresh_id("resp"), "output": [item], "usage": {"input_tokens": 9, "output_tokens": 1}}
         elif re.search(r"/(completions|generations|transcriptions)$", request.path):
             answer = {"usage": {"input_tokens": 7, "output_tokens": 40}}
-        elif request.path.endswith(":generateContent"):
-            answer = {"usageMetadata": {"promptTokenCount": 11, "candidatesTokenCount": 5}}
+        elif request.path.endswith(":embedContent"):
+            answer = {"usageMetadata": {"promptTokenCount": 11}}
+        elif request.path.endswith("/interactions"):
+            answer = {"usage": {"total_input_tokens": 11, "total_output_tokens": 5}}
         elif "/count-tokens" in request.path:
             answer = {"inputTokens": 7, "input_tokens": 7}
         elif request.path.endswith("/models"):
@@ -115,6 +124,7 @@ class Provider:
             reply = await self._reply(asked)
         await asyncio.sleep(reply.delay)
         streamed = bool(isinstance(asked.json, dict) and asked.json.get("stream")) and reply.status == 200
+        streamed |= "alt=sse" in request.query_string and reply.status == 200
         if reply.raw is not None:
             return await _send(request, asked, reply, reply.raw, streamed)
         if reply.status != 200:
@@ -122,7 +132,7 @@ class Provider:
         reply = _filled(asked, reply)
         asked.usage = {"input": reply.input_tokens, "output": reply.output_tokens}
         answer = dialect.answer(asked, reply) | reply.fields
-        answer["usage"] |= reply.usage
+        answer["usageMetadata" if asked.dialect == "gemini" else "usage"] |= reply.usage
         if answer.get("background"):  # it goes on without the client
             dialect.keep(asked, answer)
         shown = unfinished(answer, "queued") if answer.get("background") else answer
@@ -131,7 +141,7 @@ class Provider:
             if asked.dialect == "bedrock":
                 error = frame("modelStreamErrorException", {"message": "the model failed"}, "exception")
             else:
-                error = event(dialect.error("the model failed"), named=asked.dialect != "chat")
+                error = event(dialect.error("the model failed"), named=asked.dialect not in ("chat", "gemini"))
             chunks = chunks[: reply.after] + {"garbage": [b"\xff\x00<html>\n\n"], "error": [error]}.get(reply.fault, [])
             return await _send(request, asked, reply, chunks, streamed)
         return await _send(request, asked, reply, chunks, streamed, before_last=lambda: dialect.keep(asked, answer))

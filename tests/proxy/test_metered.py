@@ -158,8 +158,8 @@ MESSAGES_EVENTS = [
 @pytest.mark.parametrize(
     ("path", "answer"),
     [
-        (f"{GEMINI}:generateContent", gemini(40)),
-        (f"{GEMINI}:streamGenerateContent?alt=sse", [event(gemini(n), named=False) for n in (1, 40)]),
+        (f"{GEMINI}:embedContent", gemini(40)),
+        ("/v1internal:streamGenerateContent?alt=sse", [event({"response": gemini(n)}, named=False) for n in (1, 40)]),
         ("/v1beta/interactions", {"usage": INTERACTION_USAGE}),
         ("/v1/decisions", {"usage": RESPONSES_USAGE}),
         ("/v1/never/seen", {"id": "new", "usage": RESPONSES_USAGE}),
@@ -177,25 +177,16 @@ async def test_usage_is_charged_in_whatever_shape_it_comes(start, upstream, http
     assert charged(proxy) == (1100, 0.00155)
 
 
-@pytest.mark.parametrize(
-    ("path", "content_type", "pieces", "tokens"),
-    [
-        (f"{GEMINI}:streamGenerateContent", "application/json", [f"[{json.dumps(gemini(n))}" for n in (1, 40)], 1100),
-        ("/v1/audio/speech", "audio/pcm", ["\0\1", "\2\3"], 0),
-    ],
-)
-async def test_an_answer_that_is_no_event_stream_passes_as_it_comes(
-    start, upstream, http, path, content_type, pieces, tokens
-):
-    proxy, first, last = await start(), pieces[0].encode(), f",{pieces[1][1:]}]".encode()
-    upstream.answer, upstream.content_type = [first, last], content_type
+async def test_an_answer_that_is_no_event_stream_passes_as_it_comes(start, upstream, http):
+    proxy, first, last = await start(), b"\0\1", b"\2\3"
+    upstream.answer, upstream.content_type = [first, last], "audio/pcm"
     upstream.finish.clear()
-    async with http.stream("POST", proxy.url + path, json={"model": "m"}) as reply:
+    async with http.stream("POST", f"{proxy.url}/v1/audio/speech", json={"model": "m"}) as reply:
         chunks = reply.aiter_bytes()
         assert await anext(chunks) == first
         upstream.finish.set()
         assert b"".join([chunk async for chunk in chunks]) == last
-    assert charged(proxy)[0] == tokens
+    assert charged(proxy)[0] == 0
 
 
 async def test_a_background_response_that_could_not_be_read_is_charged_its_limit(start, upstream, http):
@@ -235,7 +226,7 @@ async def test_audio_and_images_are_charged_or_refused(start, upstream, http, pa
     [
         ("/v1/completions", {"max_tokens": 2000, "n": 2, "best_of": 5, "prompt": ["a", "b"]}, 20_000),
         ("/v1/images/generations", {"n": 3}, 3 * 6240),
-        (f"{GEMINI}:generateContent", {"generationConfig": {"maxOutputTokens": 10_000, "candidateCount": 2}}, 20_000),
+        ("/v1beta/interactions", {"generation_config": {"max_output_tokens": 20_000}}, 20_000),
     ],
 )
 async def test_requests_at_once_reserve_for_all_that_they_ask(start, upstream, http, path, fields, output):

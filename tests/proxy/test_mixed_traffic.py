@@ -17,7 +17,7 @@ from tests.provider.agent import read
 NAMES = ("ann", "bo", "cy")
 TASKS = ("Read on.", "Repeat it.")
 OTHER_PATHS = [f"/v1/{path}" for path in ("embeddings", "completions", "responses/compact", "images/generations")]
-OTHER_PATHS += ["/v1/audio/transcriptions", "/v1beta/models/m:generateContent"]
+OTHER_PATHS += ["/v1/audio/transcriptions", "/v1beta/models/m:embedContent"]
 TOKEN_PRICE = 10_000  # in the store's unit, at a dollar for a million
 
 

@@ -18,7 +18,7 @@ import click
 ENVIRONMENT = dict(os.environ)
 
 COMMANDS = {
-    "setup": "Keep the proxy running, and point Claude Code and Codex at it.",
+    "setup": "Keep the proxy running, and point your coding agents at it.",
     "run": "Run an agent with Loopstop guarding its requests.",
     "serve": "Start the proxy and its dashboard.",
     "demo": "Watch Loopstop stop a loop. Needs no API key.",

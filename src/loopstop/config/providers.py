@@ -25,7 +25,7 @@ class Provider(Struct, frozen=True):
 
 OPENAI = Provider("openai", "api.openai.com", "/v1", ("sk-proj-", "sk-svcacct-", "sk-admin-", "sk-None-"))
 ANTHROPIC = Provider("anthropic", "api.anthropic.com", "/v1", ("sk-ant-",))
-GOOGLE = Provider("google", "generativelanguage.googleapis.com", "/v1beta/openai", ("AIza",))
+GOOGLE = Provider("google", "generativelanguage.googleapis.com", "/v1beta/openai", ("AIza", "AQ."))
 BEDROCK = Provider(
     "aws",
     "bedrock-runtime.REGION.amazonaws.com",

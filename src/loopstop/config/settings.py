@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from loopstop import defaults
+from loopstop.config.providers import GOOGLE, provider_at
 from loopstop.guard.policy import Policy
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -121,6 +122,11 @@ class Config(Struct, frozen=True, kw_only=True):
     cache_bytes: int = 32 * 2**20
     upstream_timeout: float = 600.0  # seconds of silence
     drain: float = 30.0  # seconds
+
+    @property
+    def gemini_upstream(self) -> Upstream:
+        """For Gemini-style requests: `upstream`, unless that is known to be another provider's."""
+        return self.upstream if provider_at(self.upstream.host) in (None, GOOGLE) else self.upstreams[GOOGLE.id]
 
     @property
     def policies(self) -> tuple[Policy, ...]:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from loopstop.config import aws
-from loopstop.config.providers import ANTHROPIC, BEDROCK, OPENAI, bedrock_region, provider_at
+from loopstop.config.providers import ANTHROPIC, BEDROCK, GOOGLE, OPENAI, bedrock_region, provider_at
 from loopstop.config.settings import Config, Upstream
 from loopstop.config.tables import SettingError, SettingPath, Table
 from loopstop.config.values import suggestion
@@ -17,7 +17,7 @@ from loopstop.config.values import suggestion
 # starting its paths with the name, so that no other client's requests go there.
 AGENT_UPSTREAM = re.compile(r"agent-[0-9a-f]{8}")
 
-_BUILT_IN = {provider.id: provider.url for provider in (OPENAI, ANTHROPIC)}
+_BUILT_IN = {provider.id: provider.url for provider in (OPENAI, ANTHROPIC, GOOGLE)}
 
 
 def agent_upstream_name(url: str) -> str:

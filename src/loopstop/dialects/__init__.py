@@ -10,11 +10,12 @@ from functools import lru_cache
 from loopstop.dialects.base import Dialect
 from loopstop.dialects.bedrock import BEDROCK
 from loopstop.dialects.chat import CHAT
+from loopstop.dialects.gemini import GEMINI
 from loopstop.dialects.messages import MESSAGES
 from loopstop.dialects.responses import RESPONSES
 from loopstop.dialects.vertex import VERTEX
 
-DIALECTS = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES, BEDROCK, VERTEX)}
+DIALECTS = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES, BEDROCK, VERTEX, GEMINI)}
 
 
 @lru_cache(maxsize=64)

@@ -254,6 +254,10 @@ class Request(ABC):
         """An error for a stream that has already begun. `sequence` is from `Reader.next_sequence`."""
         return self.dialect.framing.frame(self.dialect.error(status, code, message))
 
+    def with_query(self, query: str) -> Self:
+        """For a format in which the URL's query shapes the answer."""
+        return self
+
     def account(self) -> str:
         """The account that the client says it is signed in to, where the body has that."""
         return ""
@@ -351,9 +355,10 @@ class Dialect(Struct, frozen=True, kw_only=True):
     keep_alive: bytes  # for a stream whose first event has passed...
     first_keep_alive: bytes  # ...and for one that has had none
 
-    def read(self, path: str, body: bytes) -> Request:
+    def read(self, path: str, body: bytes, query: str = "") -> Request:
         """Raises `UnreadableError` or `TooDeepError`."""
-        return self.request_type(self, path, body)
+        request = self.request_type(self, path, body)
+        return request.with_query(query) if query else request
 
     def model_in(self, path: str) -> str:
         """Empty unless the format names its model in the path."""

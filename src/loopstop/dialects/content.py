@@ -1,4 +1,4 @@
-"""The text in a message's content, which all three dialects write as a string or a list of parts."""
+"""The text in a message's content, which most dialects write as a string or a list of parts."""
 
 import re
 from collections.abc import Iterable
@@ -51,13 +51,14 @@ def _part_text(part: Any) -> str:
         kind = string(part.get("type"))
         for medium in _MEDIA:
             if medium in kind:
-                return f"[{medium} {_spelled(xxh3_64_hexdigest(encode(part)))}]"
+                return attachment(medium, part)
     return encode(part).decode()
 
 
-def _spelled(digest: str) -> str:
-    """Letters only: a run of hex digits would be taken for a random id, which the guard ignores."""
-    return digest.translate(str.maketrans("0123456789abcdef", "ghjkmnpqrstvwxyz"))
+def attachment(medium: str, part: Json) -> str:
+    """Its digest is in letters: a run of hex digits would be taken for a random id, which the guard ignores."""
+    digest = xxh3_64_hexdigest(encode(part)).translate(str.maketrans("0123456789abcdef", "ghjkmnpqrstvwxyz"))
+    return f"[{medium} {digest}]"
 
 
 def said_in(content: Any) -> str:

@@ -27,6 +27,8 @@ _KEPT = (
     "custom_llm_provider user_config extra_headers",
     # Bedrock and Vertex take these in the body.
     "anthropic_version anthropic_beta",
+    # Gemini's labels for billing, and its filters.
+    "labels safetySettings safety_settings modelArmorConfig",
     # A project may be confined to one tier.
     "service_tier",
 )

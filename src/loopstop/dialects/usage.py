@@ -1,4 +1,4 @@
-"""Usage as providers report it, in OpenAI's two shapes and in Anthropic's."""
+"""Usage as providers report it, in OpenAI's two shapes, in Anthropic's and in Gemini's."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +17,22 @@ _COST_HEADER = b"x-litellm-response-cost"
 
 _MEDIA = {"audio": "audio_tokens", "image": "image_tokens", "video": "video_tokens"}
 _SERVICE_FIELDS = ("service_tier", "speed", "inference_geo", "prompt_cache_options")
+
+# Each of OpenAI's counts is the sum of these, as Gemini's `generateContent` and its Interactions name them.
+_GEMINI_COUNTS = {
+    "input_tokens": ("promptTokenCount", "toolUsePromptTokenCount", "total_input_tokens", "total_tool_use_tokens"),
+    "output_tokens": ("candidatesTokenCount", "thoughtsTokenCount", "total_output_tokens", "total_thought_tokens"),
+    "cached_tokens": ("cachedContentTokenCount", "total_cached_tokens"),
+    "reasoning_tokens": ("thoughtsTokenCount", "total_thought_tokens"),
+    "total_tokens": ("totalTokenCount",),
+}
+# Likewise for its lists of tokens by modality.
+_GEMINI_DETAILS = {
+    "input_tokens_details": ("promptTokensDetails", "input_tokens_by_modality"),
+    "output_tokens_details": ("candidatesTokensDetails", "output_tokens_by_modality"),
+    "cached_tokens_details": ("cacheTokensDetails", "cached_tokens_by_modality"),
+}
+_VERTEX_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 
 
 def service_in(field: Callable[[str], Any]) -> Service:
@@ -66,6 +82,22 @@ def _media(inputs: Json, outputs: Json, fresh: int, read: int, output: int) -> t
     if spoken := _first(outputs, "audio_tokens"):
         media.append(("output_audio", min(spoken, output)))
     return tuple(media)
+
+
+def gemini_usage(usage: Json, service_tier: Any = None) -> Usage | None:
+    """Gemini's usage, in which thoughts and the prompts of Google's own tools come on top. OpenAI's names count too."""
+    counts = {name: sum([_first(usage, each) for each in names]) for name, names in _GEMINI_COUNTS.items()}
+    details = {name: _by_modality(usage, lists) for name, lists in _GEMINI_DETAILS.items()}
+    tier = service_tier or usage.get("serviceTier") or _VERTEX_TIERS.get(string(usage.get("trafficType")))
+    return openai_usage(counts | details | usage, tier)
+
+
+def _by_modality(usage: Json, lists: Iterable[str]) -> Json:
+    return {
+        f"{string(each.get('modality')).lower()}_tokens": each.get("tokenCount") or each.get("tokens")
+        for name in lists
+        for each in mappings(usage.get(name))
+    }
 
 
 def anthropic_usage(usage: Json) -> Usage | None:

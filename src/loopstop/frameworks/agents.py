@@ -39,6 +39,7 @@ AGENTS = (
     CODEX,
     CodingAgent("opencode", {"user-agent": "opencode"}, r"\n +Working directory: (.+)"),
     CodingAgent("Copilot", {"x-interaction-type": "conversation"}, r"\n\* Current working directory: (.+)"),
+    CodingAgent("Gemini CLI", {"user-agent": "geminicli"}, r"\*\*Workspace Directories:\*\*\n +- (.+)", Role.USER),
     CodingAgent("pi", {"user-agent": "pi/"}, r"\n<cwd>\n(.+)"),
 )
 

@@ -73,9 +73,8 @@ class Gateway:
             self._check(headers, raw_headers)
             if not posted:
                 refuse_mcp_request(meant, headers, config.mcp)
-            caller, to = await self._router.route(
-                config, method, path, scope["query_string"].decode("latin-1"), headers, upstream
-            )
+            query = scope["query_string"].decode("latin-1")
+            caller, to = await self._router.route(config, method, path, query, headers, upstream)
             kind = PathKind.CONVERSATION if posted else path_kind_of(method, meant)
             is_upload = not (posted or caller.issued) and unguarded.is_upload(kind, headers)
             sent, plain = (b"", b"") if is_upload else await body.read(headers)
@@ -86,7 +85,7 @@ class Gateway:
             context = Context(
                 self._engine, self._ownership, config, caller, meant, headers, name, source, response, cancel_scope
             )
-            if posted and (turn := await _begin(context, posted, plain)):
+            if posted and (turn := await _begin(context, posted, plain, query)):
                 delivery = (await turn.run()).delivery
                 if delivery.own and delivery.status >= 300:
                     response.fail(delivery.status)
@@ -142,10 +141,10 @@ def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) 
     return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
 
 
-async def _begin(context: Context, dialect: Dialect, body: bytes) -> Turn | None:
+async def _begin(context: Context, dialect: Dialect, body: bytes, query: str = "") -> Turn | None:
     """None for a request that cannot be guarded."""
     try:
-        request = frameworks.as_it_happened(dialect.read(context.path, body))
+        request = frameworks.as_it_happened(dialect.read(context.path, body, query))
         # Each pass over a large body takes milliseconds, so other streams get their turn in between.
         if len(body) > LARGE_BODY:
             await asyncio.sleep(0.001)

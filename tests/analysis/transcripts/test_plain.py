@@ -34,6 +34,7 @@ def steps_in(transcript):
         pytest.param(lambda body, history: gzip.compress(json.dumps(body).encode()), id="gzipped"),
     ],
 )
+@pytest.mark.parametrize("dialect", saved.FORMATS)
 def test_every_format_and_layout_reads_the_same(read, dialect, write):
     body = saved.FORMATS[dialect](STEPS)
 

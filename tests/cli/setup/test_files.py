@@ -299,3 +299,29 @@ def test_launchd_gets_a_valid_property_list(home, setup, stand_in):
     verbs = [call.split()[0] for call in calls.read_text().splitlines()]
     assert verbs == ["print", "kickstart", "bootstrap", "bootout"]
     assert home.contents() == before
+
+
+WITH_API_KEY = '{"security": {"auth": {"selectedType": "gemini-api-key"}}}'
+
+
+@pytest.mark.parametrize("gateway", ["", f"export GOOGLE_GEMINI_BASE_URL='{GATEWAY}'  # ours\n"])
+def test_gemini_cli_gets_one_line_and_keeps_its_gateway(home, setup, gateway):
+    home.write(".gemini/settings.json", WITH_API_KEY)
+    file = home.write(".gemini/.env", f"{gateway}GEMINI_API_KEY=AIza-1")
+    before = home.contents()
+    assert "AIza-1" not in setup("--yes")
+    line, rest = file.read_text().splitlines()
+    url = line.removeprefix("GOOGLE_GEMINI_BASE_URL=")
+    assert rest == "GEMINI_API_KEY=AIza-1"
+    assert upstream_of(home, url) == GATEWAY if gateway else url == ORIGIN
+    assert "nothing to change" in setup()
+    setup("--undo")
+    assert home.contents() == before
+
+
+@pytest.mark.parametrize(("settings", "words"), [("{}", "/auth"), (WITH_API_KEY, "would hide")])
+def test_gemini_cli_is_left_alone_where_it_would_break(home, setup, settings, words):
+    home.write(".gemini/settings.json", settings)
+    home.write(".env", "GEMINI_API_KEY=AIza-1")
+    assert words in setup("--yes")
+    assert not (home.path / ".gemini/.env").exists()

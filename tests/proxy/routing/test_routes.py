@@ -215,3 +215,42 @@ def test_no_api_key_goes_to_the_chatgpt_backend(configure, holding):
 def test_a_providers_quirks_are_looked_up_with_its_port(configure):
     address = route(configure('upstream = "http://localhost:11434/v1"')).target.address
     assert quirks_of(address, "my-model").only_limit_field
+
+
+GEMINI = "/v1beta/models/m:generateContent"
+ON_VERTEX = "/v1beta1/projects/p/locations/{}/publishers/google/models/m:generateContent"
+GEMINI_KEY = {"x-goog-api-key": "AIzamarker"}
+
+
+@pytest.mark.parametrize("settings", ["", 'upstream = "https://openrouter.ai/api/v1"'])
+@pytest.mark.parametrize(
+    ("target", "headers", "host"),
+    [
+        (GEMINI, GEMINI_KEY, "generativelanguage"),
+        ("/v1/models/m:streamGenerateContent?alt=sse&key=AIzamarker", {}, "generativelanguage"),
+        ("/v1/files", {"x-goog-api-key": "AQ.marker"}, "generativelanguage"),
+        ("/v1beta1/publishers/google/models/m:generateContent", GEMINI_KEY, "aiplatform"),
+        (ON_VERTEX.format("global"), bearer("ya29.marker"), "aiplatform"),
+        (ON_VERTEX.format("europe-west4"), bearer("ya29.marker"), "europe-west4-aiplatform"),
+    ],
+)
+def test_a_gemini_request_goes_to_google_unless_a_gateway_is_set(configure, settings, target, headers, host):
+    found = route(configure(settings), target, headers)
+    assert (found.url, found.credentials) == (f"https://{host}.googleapis.com{target}", None)
+    assert route(configure(upstream="http://127.0.0.1:1/v1"), target, headers).url == f"http://127.0.0.1:1{target}"
+
+
+def test_google_and_other_providers_never_get_each_others_keys(configure):
+    assert denial(configure(), GEMINI, {"x-goog-api-key": "sk-proj-marker"}).status == 401
+    assert denial(configure(), f"{CHAT}?key=AIzamarker").status == 401
+    tied = Caller("hash", "", BALANCED, upstream="openai")
+    assert denial(configure(), GEMINI, GEMINI_KEY, tied).status == 401
+    assert denial(configure(), f"{GEMINI}?key=AIzamarker", caller=tied).status == 401
+
+
+@pytest.mark.parametrize("sent", [bearer("lsk-1"), {"x-goog-api-key": "lsk-1"}])
+@pytest.mark.parametrize(("held", "header"), [("AIza-held", "x-goog-api-key"), ("ya29.held", "authorization")])
+def test_google_gets_a_held_key_in_the_header_for_its_kind(configure, monkeypatch, sent, held, header):
+    monkeypatch.setenv("HELD", held)
+    found = route(configure('upstreams.google.key_env = "HELD"'), ON_VERTEX.format("global"), sent, ISSUED)
+    assert (found.target.host, list(found.credentials)) == ("aiplatform.googleapis.com", [header])

@@ -19,6 +19,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "exit"
 _CONTENT_BLOCK = re.compile(rb'"type"\s*:\s*"(?:tool_use|tool_result|redacted_thinking)"|"signature"\s*:')
 _RESPONSES_ITEM = re.compile(rb'"type"\s*:\s*"(?:\w+_call(?:_output)?|(?:input|output)_text|reasoning)"')
 _CHAT_CALL = re.compile(rb'"tool_calls"\s*:\s*\[\s*\{')
+_GEMINI_PARTS = re.compile(rb'\[\s*\{\s*(?:"role"\s*:\s*"\w+"\s*,\s*)?"parts"\s*:')
+_HISTORY_FIELDS = {"responses": "input", "gemini": "contents"}
 _NO_CONVERSATION = 'no conversation here: expected a list of messages, or an object with one as "messages" or "input"'
 
 
@@ -30,7 +32,7 @@ _SPEAKERS = msgspec.json.Decoder(list[_Speaker])
 
 
 def is_line(fields: Json) -> bool:
-    return not fields.keys().isdisjoint(("messages", "input", "request", "body", "role"))
+    return not fields.keys().isdisjoint(("messages", "input", "contents", "request", "body", "role"))
 
 
 def conversations_in(values: Iterable[Value | UnreadablePart], name: str) -> Iterator[Value | UnreadablePart]:
@@ -62,10 +64,10 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
     """`fields` are those of the value, if it is an object."""
     place, fields = value.place, fields or ({"messages": Raw(value.json)} if value.json.startswith(b"[") else {})
     body = fields_of(fields.get("request") or fields.get("body") or ABSENT) | fields
-    history = body.pop("messages", None) or body.pop("input", ABSENT)
+    history = body.pop("messages", None) or body.pop("contents", None) or body.pop("input", ABSENT)
     dialect = _dialect_of(bytes(history), body)
     try:
-        written = codec.encode(body | {"input" if dialect == "responses" else "messages": history})
+        written = codec.encode(body | {_HISTORY_FIELDS.get(dialect, "messages"): history})
         request = as_it_happened(DIALECTS[dialect].read("", written))
     except TooDeepError:
         return unreadable(place, "nested too deeply", value.json)
@@ -73,13 +75,13 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
         return unreadable(place, _NO_CONVERSATION, value.json)
     # A provider would have refused an unknown role. Here the message would silently drop out of the run.
     for number, speaker in enumerate(codec.read(_SPEAKERS, history) or (), 1):
-        if speaker.role is not None and speaker.role not in _ROLES:
+        if speaker.role not in (None, *_ROLES) and (dialect, speaker.role) != ("gemini", "model"):
             cause = f'message {number} has the role "{speaker.role}"; expected {", ".join(_ROLES)}'
             return unreadable(place, cause, value.json)
     messages = [request.message(index) for index in range(len(request))]
     if all(message.role is Role.SYSTEM for message in messages):
         return UnreadablePart(place, _NO_CONVERSATION)
-    preamble = sum(len(body.get(field, b"")) for field in ("tools", "system", "instructions"))
+    preamble = sum(len(body.get(field, b"")) for field in ("tools", "system", "instructions", "systemInstruction"))
     has_tools = request.has_tools or any(message.calls for message in messages)
     given = value_of(fields.get("id", ABSENT))
     return Transcript(
@@ -92,6 +94,8 @@ def read(value: Value, fields: Json) -> Transcript | UnreadablePart:
 
 def _dialect_of(history: bytes, body: Json) -> str:
     """Quotes inside a text are escaped, so the patterns match structure only. Plain text reads the same in all."""
+    if _GEMINI_PARTS.match(history):
+        return "gemini"
     if _CHAT_CALL.search(history):
         return "chat"
     if _RESPONSES_ITEM.search(history) or history.startswith(b'"'):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 MAX_PROBLEMS = 20  # damaged lines that are named for one session's file; the rest are only counted
 
 _ANYTHING = Decoder(Raw)
-_TRANSCRIPT_MARK = re.compile(rb'"role"\s*:\s*"(?:system|developer|user|assistant)"|"ATIF-v|"session_meta"')
+_TRANSCRIPT_MARK = re.compile(rb'"role"\s*:\s*"(?:system|developer|user|assistant|model)"|"ATIF-v|"session_meta"')
 
 
 class Value(Struct, frozen=True):

@@ -94,8 +94,9 @@ def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResul
     """A provider's key goes to its own upstream alone, so with `--upstream` it may go nowhere."""
     named = {key.upstream for key in config.keys.values()} | {key.upstream for key in issued}
     named |= {policy.opinion.upstream for policy in config.policies}
+    defaults = (config.upstream, config.anthropic_upstream, config.gemini_upstream)
     for name, upstream in config.upstreams.items():
-        if upstream.holds_key and name not in named and upstream not in (config.upstream, config.anthropic_upstream):
+        if upstream.holds_key and name not in named and upstream not in defaults:
             text = f"has a key, but requests go to {config.upstream.host} without it; to use it there, set url here"
             yield _warning(("upstreams", name), text)
 

@@ -2,13 +2,12 @@
 
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 from msgspec import Struct
 
-from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, parsed, value_at
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, GEMINI_URL
 
-GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
+VERTEX_URL = "GOOGLE_VERTEX_BASE_URL"
 
 
 class Agent(Struct, frozen=True):
@@ -36,9 +35,9 @@ AGENTS = {
         {"OPENAI_API_ENDPOINT": "OPENAI_BASE_URL", "ANTHROPIC_API_ENDPOINT": "ANTHROPIC_BASE_URL"},
     ),
     "gemini": Agent(
-        "Gemini CLI",
-        (GEMINI_URL,),
-        advice=f"For the limits to hold, export {GEMINI_URL}=https://generativelanguage.googleapis.com, and in "
+        GEMINI_CLI,
+        (GEMINI_URL, VERTEX_URL),
+        advice=f"Export {GEMINI_URL}=https://generativelanguage.googleapis.com, and in "
         '~/.gemini/settings.json set "security": {"auth": {"selectedType": "gemini-api-key"}}',
     ),
     "goose": Agent("goose", ("OPENAI_HOST", "ANTHROPIC_HOST"), {"ANTHROPIC_HOST": "ANTHROPIC_BASE_URL"}),
@@ -50,16 +49,3 @@ AGENTS = {
 def may_start(program: str, command: str, environment: Mapping[str, str]) -> bool:
     """Any command may start an agent that is installed."""
     return program == command or shutil.which(program, path=environment.get("PATH", "")) is not None
-
-
-def gemini_auth_type(environment: Mapping[str, str]) -> object:
-    """The way to sign in that Gemini CLI's user has chosen, if any."""
-    home = Path(environment.get("GEMINI_CLI_HOME") or Path.home())
-    return setting_in(home / ".gemini/settings.json", "security", "auth", "selectedType")
-
-
-def setting_in(file: Path, *place: str) -> object:
-    try:
-        return value_at(parsed(file, file.read_bytes().decode()), place)
-    except (OSError, ValueError, RecursionError):  # the agent reports that itself
-        return None

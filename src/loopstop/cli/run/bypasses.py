@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from loopstop.cli.run.agents import AGENTS, GEMINI_URL, gemini_auth_type, setting_in
+from loopstop.cli.run.agents import AGENTS, VERTEX_URL
 from loopstop.cli.run.clouds import ADVICE, CLOUD_URLS
 from loopstop.cli.run.environment import Redirection, claude_project_files
-from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, is_on, settings_file
+from loopstop.cli.setup.agents import (
+    CLAUDE_CODE,
+    CLOUDS,
+    GEMINI_URL,
+    gemini_auth_type,
+    is_on,
+    setting_in,
+    settings_file,
+)
 from loopstop.config import Config
 from loopstop.dialects.codec import mapping
 
@@ -35,6 +43,7 @@ KEYS = {
     "XAI_API_KEY": "x-ai",
 }
 _ONE_PROVIDER = ("claude", "codex", "copilot", "gemini")  # they take no other key from the environment
+_GEMINI_VARIABLES = {"gemini-api-key": GEMINI_URL, "vertex-ai": VERTEX_URL}  # by Gemini CLI's way to sign in
 
 
 def agent_bypasses(arguments: Sequence[str], redirection: Redirection, environment: Mapping[str, str]) -> Iterator[str]:
@@ -48,8 +57,9 @@ def agent_bypasses(arguments: Sequence[str], redirection: Redirection, environme
     is_redirected = bool(redirection.paths.keys() & agent.variables)
     if agent.advice and not is_redirected:
         yield f"{agent.name} is not guarded. {agent.advice}."
-    elif command == "gemini" and gemini_auth_type(environment) not in (None, "gemini-api-key"):
-        yield "Gemini CLI is not guarded: only with a Gemini API key can it be redirected."
+    elif command == "gemini" and (auth_type := gemini_auth_type(environment)):
+        if _GEMINI_VARIABLES.get(str(auth_type)) not in redirection.paths:
+            yield "Gemini CLI is not guarded: it needs an exported API key, or Vertex AI with a project and a location."
     elif agent.file and not is_redirected and not (port and _mentions(agent.file, f":{port}")):
         port = port or SUGGESTED_PORT
         yield (
@@ -65,12 +75,8 @@ def other_bypasses(
     """Warnings about what the command may or may not use. `config` has the redirection's upstreams."""
     for name in redirection.left_alone:
         yield f"${name} cannot be redirected, so requests that use it are not guarded by this command."
-    if GEMINI_URL in redirection.paths and command == "gemini":
-        yield "Gemini CLI counts against the limits, but is not watched for loops."
-    elif GEMINI_URL in redirection.paths and command not in _ONE_PROVIDER:
-        yield f"Gemini's own API is not watched for loops. The limits hold for it if the client reads {GEMINI_URL}."
     redirected = {config.upstream.provider, config.anthropic_upstream.provider}
-    if GEMINI_URL in redirection.paths:
+    if redirection.paths.keys() & {GEMINI_URL, VERTEX_URL}:
         redirected.add("google")
     held = {upstream.key_env for upstream in config.upstreams.values()}
     keys = [

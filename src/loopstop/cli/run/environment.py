@@ -11,11 +11,23 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.cli.run.agents import AGENTS, GEMINI_URL, gemini_auth_type, may_start, setting_in
+from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
 from loopstop.cli.run.clouds import CLOUD_URLS, clouds_in
-from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, agents_using, base_url, is_local, settings_file
+from loopstop.cli.setup.agents import (
+    CLAUDE_CODE,
+    CODEX,
+    GEMINI_CLI,
+    GEMINI_URL,
+    agents_using,
+    base_url,
+    gemini_auth_type,
+    is_local,
+    is_on,
+    setting_in,
+    settings_file,
+)
 from loopstop.config import Config, ConfigError, Options, Upstream, aws, load, values
-from loopstop.config.providers import GOOGLE, issuer_of
+from loopstop.config.providers import GOOGLE, VERTEX, issuer_of
 from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
 from loopstop.defaults import default_config
 from loopstop.dialects.codec import mapping
@@ -25,6 +37,7 @@ OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 ANTHROPIC_URLS = ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL")
 AZURE_URLS = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
 GEMINI_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
+VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
 _FORWARD_PROXIES = ("http_proxy", "all_proxy")
 # Takes a wrapper's folder off the PATH. A user's own wrapper that looks there for the real program would never end.
 _LEAVE_PATH = 'case $PATH in *"$own:"*) PATH=${PATH%%"$own:"*}${PATH#*"$own:"} ;; esac'
@@ -56,9 +69,10 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], c
     redirection = _for_sdks(options, config, given, bool(environment.get("OPENAI_API_KEY")))
     # An agent that ignores the SDKs' variables must not have its key sent to a gateway that they name.
     has_gateway = {OPENAI_URLS[0]: given.keys() - ANTHROPIC_URLS, ANTHROPIC_URLS[0]: given.keys() & ANTHROPIC_URLS}
+    google_urls = {GEMINI_URL: _gemini_url(command, environment, service), VERTEX_URL: _vertex_url(environment)}
     for program, agent in AGENTS.items():
         for name in agent.variables:
-            url = environment.get(name, "").strip() or (_gemini_url(command, environment) if name == GEMINI_URL else "")
+            url = environment.get(name, "").strip() or google_urls.get(name, "")
             like = agent.defaults.get(name)
             if url and (not _is_base_url(url) or (service and is_local(url, service.port))):
                 redirection.left_alone.append(name)
@@ -162,11 +176,27 @@ def _for_sdks(options: Options, config: Config, given: Mapping[str, str], has_op
     return Redirection(options, paths, left_alone=[name for name in given if name not in paths])
 
 
-def _gemini_url(command: str, environment: Mapping[str, str]) -> str:
-    """Google's, if the key is Google's too. Given a base URL, Gemini CLI fails unless a way to sign in was chosen."""
+def _gemini_url(command: str, environment: Mapping[str, str], service: Config | None) -> str:
+    """The one in Gemini CLI's file, or else Google's if the key is Google's too.
+
+    Given a base URL, Gemini CLI fails unless a way to sign in was chosen.
+    """
+    if command == "gemini" and (in_file := base_url(GEMINI_CLI, environment)):
+        is_for_google = service and service.gemini_upstream.host == GOOGLE.host
+        return _before_setup(in_file, service) or (f"https://{GOOGLE.host}" if is_for_google else "")
     issuers = {issuer_of(key) for name in GEMINI_KEYS if (key := environment.get(name))}
     would_fail = may_start("gemini", command, environment) and not gemini_auth_type(environment)
     return f"https://{GOOGLE.host}" if issuers == {GOOGLE} and not would_fail else ""
+
+
+def _vertex_url(environment: Mapping[str, str]) -> str:
+    """Given a base URL, Google's SDK no longer looks for a project or a location by itself."""
+    is_used = (
+        any(is_on(environment.get(name, "")) for name in VERTEX_SWITCHES)
+        or gemini_auth_type(environment) == "vertex-ai"
+    )
+    has_place = environment.get("GOOGLE_CLOUD_PROJECT") and environment.get("GOOGLE_CLOUD_LOCATION")
+    return f"https://{VERTEX.host}" if is_used and (has_place or environment.get("GOOGLE_API_KEY")) else ""
 
 
 def _urls_in_files(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -1,8 +1,8 @@
-"""`loopstop setup`: starts the proxy as a service, and points Claude Code and Codex at it.
+"""`loopstop setup`: starts the proxy as a service, and points Claude Code, Codex and Gemini CLI at it.
 
 `agents` reads the agents' settings, and `pointing` says how each must change. `plan` gathers all changes, and `steps`
-makes or undoes them. `edits` writes files and keeps the record for undoing, and `documents` changes one value in JSON
-or TOML. `service` has the service managers, of which `supervisor` is our own.
+makes or undoes them. `edits` writes files and keeps the record for undoing, and `documents` changes one value in a
+file. `service` has the service managers, of which `supervisor` is our own.
 """
 
 import click
@@ -13,7 +13,7 @@ import click
 @click.option("--undo", is_flag=True, help="Stop the service, and remove what setup added. Recorded runs are kept.")
 @click.option("--supervise", is_flag=True, hidden=True)  # for the agents' session-start hook
 def command(yes: bool, undo: bool, supervise: bool) -> None:
-    """Keep the proxy running as a service, and point Claude Code and Codex at it.
+    """Keep the proxy running as a service, and point Claude Code, Codex and Gemini CLI at it.
 
     It says what it will change, and asks once. You can run it again at any time.
     """

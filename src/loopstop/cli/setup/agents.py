@@ -1,17 +1,21 @@
-"""Reads where Claude Code and Codex send their requests, by their user's own settings. It is quick to import.
+"""Reads where Claude Code, Codex and Gemini CLI send their requests, by their user's settings. It is quick to import.
 
 A base URL that setup wrote may have a path such as /agent-1a2b3c4d, which names the agent's own entry under
 [upstreams].
 """
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-CLAUDE_CODE, CODEX = "Claude Code", "Codex"
+CLAUDE_CODE, CODEX, GEMINI_CLI = "Claude Code", "Codex", "Gemini CLI"
+GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
+DOTENV = ".env"
+DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*).*\n?""", re.MULTILINE)
 Settings = dict[str, Any]
 Place = tuple[str, ...]  # of a setting: the names of its tables, and then its own
 
@@ -33,12 +37,16 @@ def is_on(value: str) -> bool:
 def settings_file(agent: str, environment: Mapping[str, str]) -> Path:
     if agent == CLAUDE_CODE:
         return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude", "settings.json").absolute()
+    if agent == GEMINI_CLI:  # its settings.json has no place for a base URL
+        return Path(environment.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", DOTENV).absolute()
     return Path(environment.get("CODEX_HOME") or Path.home() / ".codex", "config.toml").absolute()
 
 
 def parsed(file: Path, text: str) -> Settings:
     """Raises `ValueError`."""
     text = text.removeprefix("\ufeff")
+    if file.name == DOTENV:
+        return dict(DOTENV_LINE.findall(text))
     try:
         settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -54,9 +62,24 @@ def value_at(settings: Any, place: Place) -> Any:
     return settings
 
 
+def setting_in(file: Path, *place: str) -> object:
+    try:
+        return value_at(parsed(file, file.read_bytes().decode()), place)
+    except (OSError, ValueError):  # the agent reports that itself
+        return None
+
+
+def gemini_auth_type(environment: Mapping[str, str]) -> object:
+    """The way to sign in that Gemini CLI's user has chosen, if any."""
+    file = settings_file(GEMINI_CLI, environment).with_name("settings.json")
+    return setting_in(file, "security", "auth", "selectedType")
+
+
 def base_url_place(agent: str, settings: Settings) -> Place:
     if agent == CLAUDE_CODE:
         return "env", "ANTHROPIC_BASE_URL"
+    if agent == GEMINI_CLI:
+        return (GEMINI_URL,)
     provider = str(settings.get("model_provider", "openai"))
     return ("openai_base_url",) if provider == "openai" else ("model_providers", provider, "base_url")
 
@@ -82,4 +105,4 @@ def is_local(url: str | None, port: int) -> bool:
 
 
 def agents_using(port: int, environment: Mapping[str, str]) -> list[str]:
-    return [agent for agent in (CLAUDE_CODE, CODEX) if is_local(base_url(agent, environment), port)]
+    return [agent for agent in (CLAUDE_CODE, CODEX, GEMINI_CLI) if is_local(base_url(agent, environment), port)]

@@ -1,4 +1,4 @@
-"""Changes one value in the text of a JSON or TOML file, and leaves the rest as it was written."""
+"""Changes one value in the text of a JSON, TOML or .env file, and leaves the rest as it was written."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
+
+from loopstop.cli.setup.agents import DOTENV, DOTENV_LINE
 
 Steps = Sequence[str | int]  # to a value: names in objects and tables, or an index in a JSON array
 
@@ -30,9 +32,16 @@ def with_value(file: Path, text: str, steps: Steps, value: Any) -> str:
     if file.suffix == ".json":
         text = text if text.strip() else "{}\n"
         text = _json_with(text, text.index("{"), steps, value)
+    elif file.name == DOTENV:
+        text = _dotenv_with(text, str(steps[0]), value)
     else:
         text = _toml_with(text, steps, value)
     return bom + text.replace("\n", newline)
+
+
+def _dotenv_with(text: str, name: str, value: Any) -> str:
+    others = DOTENV_LINE.sub(lambda line: "" if line[1] == name else line[0], text)
+    return others if value is None else f"{name}={value}\n{others}"
 
 
 def _toml_with(text: str, steps: Steps, value: Any) -> str:

@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import pointing
-from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, is_local, parsed, settings_file
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, is_local, parsed, settings_file
 from loopstop.cli.setup.edits import Change, Edit, Record, edit_of, read, without_edits
 from loopstop.cli.setup.pointing import Agent
 from loopstop.cli.setup.service import HOST, MANAGERS, Supervisor, is_serving
 from loopstop.config import Config, ConfigError, Options, load
 
-_PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex"}
+_PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex", GEMINI_CLI: "gemini"}
 _HEADING = "# Loopstop's settings. The proxy reloads them when you save, and `loopstop check` validates them.\n"
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import agents
-from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, Settings, value_at
+from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, GEMINI_CLI, GEMINI_URL, Settings, value_at
 from loopstop.cli.setup.edits import Change, Record, read, without_edits
 from loopstop.cli.setup.service import FORWARD_PROXIES, HOST, launcher
 from loopstop.config import Config, values
@@ -36,8 +36,8 @@ class Agent(Struct, frozen=True):
 
     def destination(self, config: Config) -> str:
         """Who gets its requests. OpenAI has two hosts, and the way of signing in chooses between them."""
-        usual = config.anthropic_upstream if self.name == CLAUDE_CODE else config.upstream
-        host = urlsplit(self.base_url or usual.url).netloc
+        usual = {CLAUDE_CODE: config.anthropic_upstream, CODEX: config.upstream, GEMINI_CLI: config.gemini_upstream}
+        host = urlsplit(self.base_url or usual[self.name].url).netloc
         return "OpenAI" if host == OPENAI.host else host
 
 
@@ -71,7 +71,7 @@ def check(agent: Agent, config: Config, environment: Mapping[str, str]) -> None:
     exempt = (agent.variables.get("no_proxy") or agent.variables.get("NO_PROXY", "")).replace(",", " ").split()
     if proxies and not {HOST, "*"} & set(exempt):
         raise ValueError(f"it would send requests for Loopstop to ${proxies[0]}; add {HOST} to NO_PROXY")
-    (_check_claude_code if agent.name == CLAUDE_CODE else _check_codex)(agent)
+    {CLAUDE_CODE: _check_claude_code, CODEX: _check_codex, GEMINI_CLI: _check_gemini_cli}[agent.name](agent)
 
 
 def _check_claude_code(agent: Agent) -> None:
@@ -98,10 +98,20 @@ def _check_codex(agent: Agent) -> None:
         )
 
 
+def _check_gemini_cli(agent: Agent) -> None:
+    if agents.gemini_auth_type(agent.variables) != "gemini-api-key":
+        raise ValueError("it has not been told to use a Gemini API key; choose that with /auth")
+    # Gemini CLI passes the URL that setup wrote on to the shells that it starts.
+    if agent.variables.get(GEMINI_URL) not in (None, "", agents.base_url(GEMINI_CLI, agent.variables)):
+        raise ValueError(f"{GEMINI_URL} in your shell wins over its file; move it to {agent.file}")
+    if not agent.file.exists() and (in_use := agent.file.parent.with_name(agents.DOTENV)).exists():
+        raise ValueError(f"it reads only one file, so {agent.file} would hide {in_use}; move its variables there")
+
+
 def changes_for(agent: Agent, config: Config, port: int, hook: list[str] | None) -> dict[Path, list[Change]]:
     """By file. `hook` is a command to run at the start of each session."""
     is_claude_code = agent.name == CLAUDE_CODE
-    path = f"/{agent.upstream}" if agent.upstream else "" if is_claude_code else "/v1"
+    path = f"/{agent.upstream}" if agent.upstream else "/v1" if agent.name == CODEX else ""
     changes = [Change(agents.base_url_place(agent.name, agent.settings), f"http://{HOST}:{port}{path}")]
     if is_claude_code and agent.destination(config) == ANTHROPIC.host:
         changes += [Change(("env", name), on) for name, on in _CLAUDE_FEATURES.items() if name not in agent.variables]
@@ -110,7 +120,8 @@ def changes_for(agent: Agent, config: Config, port: int, hook: list[str] | None)
     files = {agent.file: changes}
     if hook:
         change = Change(("hooks", "SessionStart"), {"hooks": [_command(hook)]}, appends=True)
-        files.setdefault(agent.file if is_claude_code else agent.file.with_name("hooks.json"), []).append(change)
+        hooks_file = agent.file.with_name("hooks.json" if agent.name == CODEX else "settings.json")
+        files.setdefault(hooks_file, []).append(change)
     return files
 
 
@@ -123,11 +134,13 @@ def notes_on(agent: Agent, has_hook: bool) -> Iterator[str]:
         yield "An ANTHROPIC_BASE_URL in your shell will have no effect. One in a project's settings bypasses Loopstop."
         if "statusLine" in agent.settings:
             yield "Your status line stays. To add Loopstop's, have it call `loopstop status --line`."
+    elif agent.name == GEMINI_CLI:
+        yield "It bypasses Loopstop in a folder that you have not trusted, and in a project that has its own .env file."
     else:
         yield "It will use HTTP instead of WebSockets. A profile that chooses another provider bypasses Loopstop."
         if has_hook:
             yield "It runs the hook only once you have trusted it: start Codex and type /hooks."
-    authority = "NODE_EXTRA_CA_CERTS" if agent.name == CLAUDE_CODE else "CODEX_CA_CERTIFICATE"
+    authority = "CODEX_CA_CERTIFICATE" if agent.name == CODEX else "NODE_EXTRA_CA_CERTS"
     if agent.variables.get(authority) and not agent.variables.get("SSL_CERT_FILE"):
         yield f"Loopstop does not read {authority}. If your network needs it, export SSL_CERT_FILE and run setup again."
 

@@ -80,7 +80,7 @@ def undo() -> None:
             "the service still runs, since an agent may need it; repair that file and undo again"
         )
     _remove_service(record)
-    click.echo("Removed the service, and kept the recorded runs. Restart any open session of Claude Code or Codex.")
+    click.echo("Removed the service, and kept the recorded runs. Restart any open session of your agents.")
     for name in agents_using(record.port, ENVIRONMENT):
         click.echo(f"{name} still points at port {record.port}, by a setting that setup did not write.")
 
@@ -102,7 +102,7 @@ def _show(plan: Plan, manager: Manager, must_start: bool) -> None:
     for name, reason in plan.left_alone.items():
         section(name, [f"It is left alone: {reason}."])
     if not (plan.pointings or plan.left_alone):
-        section("Agents", ["Neither Claude Code nor Codex was found. Run setup again once you have one."])
+        section("Agents", ["Found no Claude Code, Codex or Gemini CLI. Run setup again once you have one."])
 
 
 def _described(edit: Edit) -> list[str]:

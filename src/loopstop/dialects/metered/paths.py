@@ -8,7 +8,7 @@ from loopstop.dialects.bedrock import BEDROCK
 
 
 class PathKind(Enum):
-    CONVERSATION = auto()  # of a dialect, Gemini's own, or Bedrock's Converse
+    CONVERSATION = auto()  # of a dialect, Gemini's for a Google sign-in, or Bedrock's Converse
     TEXT = auto()  # writes text, and is no conversation
     EMBEDDING = auto()  # or anything else that only reads its input
     IMAGE = auto()
@@ -24,7 +24,7 @@ _CONVERSE = re.compile(r"/model/(?P<model>.{1,300})/converse(-stream)?/?$")
 _POSTED = {
     path_kind: re.compile(rf"({pattern})/?$")
     for path_kind, pattern in {
-        PathKind.CONVERSATION: rf":(generateContent|streamGenerateContent)|{_CONVERSE.pattern}",
+        PathKind.CONVERSATION: rf"/v1internal:(generateContent|streamGenerateContent)|{_CONVERSE.pattern}",
         PathKind.TEXT: r"/(completions|responses/compact|decisions)",
         PathKind.EMBEDDING: r"/(embeddings|rerank)|:(embedContent|batchEmbedContents)",
         PathKind.IMAGE: r"/images/(generations|edits|variations)",
@@ -82,5 +82,5 @@ def model_in(path: str) -> str:
 
 
 def may_stream_unannounced(path: str) -> bool:
-    """Whether an answer may come bit by bit without being an event stream, as audio and Gemini's JSON arrays do."""
-    return ":streamGenerateContent" in path or path_kind_of("POST", path) is PathKind.UNKNOWN
+    """Whether an answer may come bit by bit without being an event stream, as audio does."""
+    return path_kind_of("POST", path) is PathKind.UNKNOWN

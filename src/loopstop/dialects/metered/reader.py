@@ -15,26 +15,12 @@ from loopstop.dialects.metered.request import AUDIO_TOKENS_PER_SECOND
 from loopstop.dialects.reader import Event, Framing, Reader, Rendered
 from loopstop.dialects.responses import RESPONSES
 from loopstop.dialects.sse import SSE
-from loopstop.dialects.usage import anthropic_usage, openai_usage
+from loopstop.dialects.usage import anthropic_usage, gemini_usage
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
 MAX_READ = 64 * 2**20  # bytes of a passing answer that are kept in order to find its usage
 
-# Each of OpenAI's counts is the sum of these, as Gemini's `generateContent` and its interactions name them.
-_GEMINI_COUNTS = {
-    "input_tokens": ("promptTokenCount", "toolUsePromptTokenCount", "total_input_tokens", "total_tool_use_tokens"),
-    "output_tokens": ("candidatesTokenCount", "thoughtsTokenCount", "total_output_tokens", "total_thought_tokens"),
-    "cached_tokens": ("cachedContentTokenCount", "total_cached_tokens"),
-    "reasoning_tokens": ("thoughtsTokenCount", "total_thought_tokens"),
-    "total_tokens": ("totalTokenCount",),
-}
-# Likewise for its lists of tokens by modality.
-_GEMINI_DETAILS = {
-    "input_tokens_details": ("promptTokensDetails", "input_tokens_by_modality"),
-    "output_tokens_details": ("candidatesTokensDetails", "output_tokens_by_modality"),
-    "cached_tokens_details": ("cacheTokensDetails", "cached_tokens_by_modality"),
-}
 # Converse counts as Anthropic does, under other names.
 _CONVERSE_COUNTS = {
     "input_tokens": "inputTokens",
@@ -44,10 +30,9 @@ _CONVERSE_COUNTS = {
 }
 
 
-class _Report(Struct, rename={"model_version": "modelVersion", "usage_metadata": "usageMetadata"}):
+class _Report(Struct, rename={"usage_metadata": "usageMetadata"}):
     id: Any = None
     model: Any = None
-    model_version: Any = None
     usage: Any = None
     usage_metadata: Any = None
     service_tier: Any = None
@@ -58,7 +43,7 @@ class _Report(Struct, rename={"model_version": "modelVersion", "usage_metadata":
     interaction: Any = None
 
 
-_REPORTS: Decoder[_Report | list[_Report]] = Decoder(_Report | list[_Report])
+_REPORT = Decoder(_Report)
 
 
 def reader_for(path: str, streamed: bool) -> Reader:
@@ -79,23 +64,13 @@ def _usage_of(reported: Json, service_tier: Any) -> Usage | None:
     has_openai_shape = reported.keys() & {"prompt_tokens", "total_tokens"}
     if not has_openai_shape and reported.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
         return anthropic_usage(reported)
-    gemini = {name: sum(count(reported.get(part)) or 0 for part in parts) for name, parts in _GEMINI_COUNTS.items()}
-    details = {name: _by_modality(reported, parts) for name, parts in _GEMINI_DETAILS.items()}
-    return openai_usage(gemini | details | reported, service_tier)
+    return gemini_usage(reported, service_tier)
 
 
 def _converse_usage(reported: Json) -> Usage | None:
     counts = {name: reported.get(own) for name, own in _CONVERSE_COUNTS.items()}
     writes = {string(each.get("ttl")): each.get("inputTokens") for each in mappings(reported.get("cacheDetails"))}
     return anthropic_usage(counts | {"cache_creation": {"ephemeral_1h_input_tokens": writes.get("1h")}})
-
-
-def _by_modality(reported: Json, lists: Sequence[str]) -> Json:
-    return {
-        f"{string(each.get('modality')).lower()}_tokens": each.get("tokenCount") or each.get("tokens")
-        for name in lists
-        for each in mappings(reported.get(name))
-    }
 
 
 class _UsageReader(Reader):
@@ -121,17 +96,16 @@ class _UsageReader(Reader):
 
     def _read_body(self, body: bytes) -> None:
         self.ended = True
-        reports = read(_REPORTS, body) or []
-        for report in reports if isinstance(reports, list) else [reports]:
-            inner = mapping(report.message or report.response or report.interaction)
-            self.model = string(report.model or report.model_version or inner.get("model")) or self.model
-            self.stored_ids |= {string(report.id)}
-            self.broken = self.broken or bool(report.error)
-            usage = mapping(report.usage or report.usage_metadata or inner.get("usage") or inner.get("usageMetadata"))
-            if usage:
-                # Counts are running totals, and one that is left out keeps its earlier value.
-                self._reported |= {name: value or self._reported.get(name, value) for name, value in usage.items()}
-                self.usage = _usage_of(self._reported, report.service_tier) or self.usage
+        if (report := read(_REPORT, body)) is None:
+            return
+        inner = mapping(report.message or report.response or report.interaction)
+        self.model = string(report.model or inner.get("model")) or self.model
+        self.stored_ids |= {string(report.id)}
+        self.broken = self.broken or bool(report.error)
+        if usage := mapping(report.usage or report.usage_metadata or inner.get("usage") or inner.get("usageMetadata")):
+            # Counts are running totals, and one that is left out keeps its earlier value.
+            self._reported |= {name: value or self._reported.get(name, value) for name, value in usage.items()}
+            self.usage = _usage_of(self._reported, report.service_tier) or self.usage
 
 
 class _PassingReader(_UsageReader):

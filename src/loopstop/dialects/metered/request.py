@@ -32,7 +32,6 @@ class _Fields(Envelope):
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
     generation_config: Any = None
-    generationConfig: Any = None
     inferenceConfig: Any = None
 
 
@@ -57,8 +56,8 @@ def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
         prompt = tokens_in(min(len(body), PAGE))
     else:
         prompt = tokens_in(len(body) - inline_excess(body))
-    config = mapping(fields.generationConfig or fields.generation_config)
-    choices = _largest(fields.n, fields.best_of, config.get("candidateCount"), config.get("candidate_count")) or 1
+    config = mapping(fields.generation_config)
+    choices = _largest(fields.n, fields.best_of) or 1
     # A list of numbers is one prompt, in tokens.
     prompts = sum(type(each) in (str, list) for each in fields.prompt) if type(fields.prompt) is list else 1
     answers = choices * max(prompts, 1)
@@ -75,7 +74,7 @@ def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])
     of_converse = mapping(fields.inferenceConfig).get("maxTokens")
     limits = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens, of_converse)
-    return _largest(*limits, config.get("maxOutputTokens"), config.get("max_output_tokens")) or None
+    return _largest(*limits, config.get("max_output_tokens")) or None
 
 
 def _form_fields(body: bytes) -> _Fields:

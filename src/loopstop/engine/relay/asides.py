@@ -61,8 +61,8 @@ async def opinion(context: Context, request: Request, meter: Meter, command: Get
         else:
             upstream = context.config.upstreams[policy.upstream]
             is_same = upstream.url == own.target.base_url and dialect is request.dialect
-            path = dialect.path
-            if dialect.variant_of and (is_same or upstream.provider == own.target.provider != ""):
+            path = dialect.path_for(dialect.path, model, is_aside=True)
+            if dialect.plain_action and (is_same or upstream.provider == own.target.provider != ""):
                 path, is_same = dialect.path_for(quote(context.path), model, is_aside=True), True
             elif dialect.variant_of:
                 dialect = dialect.variant_of

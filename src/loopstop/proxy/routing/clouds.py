@@ -19,7 +19,8 @@ SHORT_LIVED = ("ya29.", "bedrock-api-key-")  # the prefixes of tokens that a cli
 
 _PROFILES = "/inference-profiles"  # Claude Code asks its base URL for this list
 _BEDROCK_PATH = re.compile(rf"/model/.{{1,300}}/(invoke|converse|count-tokens)[\w-]*/?\Z|{_PROFILES}\b")
-_VERTEX_PATH = re.compile(r"/locations/(?P<location>[a-z0-9-]{1,40})/publishers/anthropic/")
+_VERTEX_PATH = re.compile(r"/locations/[a-z0-9-]{1,40}/publishers/anthropic/")
+_LOCATION = re.compile(r"/locations/(?P<location>[a-z0-9-]{1,40})/")
 _VERTEX = Upstream("vertex", f"https://{VERTEX.host}", VERTEX.host, VERTEX.path, provider=VERTEX.id)
 
 
@@ -43,7 +44,7 @@ def upstream_for(cloud: Provider, config: Config, caller: Caller, usual: Upstrea
 
 def at_host_for(upstream: Upstream, path: str) -> Upstream:
     """Vertex AI has a host for each location, and its global one stands for them all. Bedrock has one for its lists."""
-    if upstream.host == VERTEX.host and (found := _VERTEX_PATH.search(path)) and found["location"] != "global":
+    if upstream.host == VERTEX.host and (found := _LOCATION.search(path)) and found["location"] != "global":
         place = found["location"]
         host = f"aiplatform.{place}.rep.googleapis.com" if place in ("us", "eu") else f"{place}-{VERTEX.host}"
     elif path.startswith(_PROFILES) and upstream.host == BEDROCK.host.replace("REGION", upstream.aws_region):

@@ -1,15 +1,17 @@
 """Which key goes upstream. A key never reaches a provider that it was not meant for."""
 
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import parse_qs
 
 from loopstop.config import Config, ConfigError, Upstream
 from loopstop.config.providers import (
     ANTHROPIC,
     AZURE,
     BEDROCK,
+    GOOGLE,
     OPENAI,
     VERTEX,
     issuer_of,
@@ -17,6 +19,7 @@ from loopstop.config.providers import (
     provider_at,
 )
 from loopstop.dashboard.token import read_admin_token
+from loopstop.dialects.metered.paths import model_in
 from loopstop.engine.billing.prices import deployment_in
 from loopstop.engine.caller import Caller
 from loopstop.engine.errors import DeniedError
@@ -32,6 +35,13 @@ def refuse_own_secrets(config: Config, keys: list[str], query: str) -> None:
         raise DeniedError(401, "invalid_api_key", "This is Loopstop's admin token, which is for the dashboard only.")
     if f"={ISSUED_PREFIX}" in query:
         raise DeniedError(401, "invalid_api_key", "A key that Loopstop issued goes in a header, not in the query.")
+
+
+def refuse_foreign_key_in(query: str, upstream: Upstream) -> None:
+    """Google takes a key in the query too."""
+    for key in parse_qs(query).get("key", ()):
+        if not _may_have(upstream, key, chosen=True):
+            raise _wrong_provider(upstream, [key])
 
 
 def admin_token_of(config: Config) -> str:
@@ -61,7 +71,9 @@ def provider_key(upstream: Upstream, path: str, anthropic: bool, sent: Container
         header = upstream.key_header
     elif anthropic:  # its clients use either header, depending on their version of the API
         header = "x-api-key" if "x-api-key" in sent else "authorization"
-    elif "x-goog-api-key" in sent:
+    elif issuer_of(upstream.key) is VERTEX:  # an access token
+        header = "authorization"
+    elif "x-goog-api-key" in sent or (issuer_of(upstream.key) is GOOGLE and model_in(path)):
         header = "x-goog-api-key"
     else:
         header = "api-key" if upstream.provider == AZURE or deployment_in(path) else "authorization"
@@ -91,10 +103,14 @@ def client_keys(
         return None
     if kept:
         return kept
-    issuer = next(filter(None, map(issuer_of, keys.values())), None)
+    raise _wrong_provider(upstream, keys.values())
+
+
+def _wrong_provider(upstream: Upstream, keys: Iterable[str]) -> DeniedError:
+    issuer = next(filter(None, map(issuer_of, keys)), None)
     problem = f"Loopstop did not send this key to {upstream.host}: it looks like another provider's."
     advice = f"To say where it belongs, start Loopstop with --upstream {issuer.url if issuer else 'URL'}"
-    raise DeniedError(401, "wrong_provider", f"{problem} {advice}")
+    return DeniedError(401, "wrong_provider", f"{problem} {advice}")
 
 
 def _may_have(upstream: Upstream, key: str, chosen: bool) -> bool:
@@ -104,4 +120,5 @@ def _may_have(upstream: Upstream, key: str, chosen: bool) -> bool:
         return issuer_of(key) is None
     if chosen:
         return provider is None or (issuer_of(key) or provider).id == provider.id
-    return likely_issuer_of(key) is provider
+    issuer = likely_issuer_of(key)
+    return bool(issuer and provider and issuer.id == provider.id)

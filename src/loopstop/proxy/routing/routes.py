@@ -14,8 +14,8 @@ from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.billing.prices import Target, deployment_in
 from loopstop.engine.caller import Caller
 from loopstop.engine.errors import DeniedError
-from loopstop.proxy.routing import clouds
-from loopstop.proxy.routing.credentials import client_keys, provider_key, refuse_own_secrets
+from loopstop.proxy.routing import clouds, google
+from loopstop.proxy.routing.credentials import client_keys, provider_key, refuse_foreign_key_in, refuse_own_secrets
 from loopstop.proxy.routing.keys import keys_in
 from loopstop.proxy.routing.subscriptions import CHATGPT, CHATGPT_ACCOUNT
 
@@ -26,7 +26,6 @@ _STARTS_WITH_VERSION = re.compile(rf"{_VERSION}/")
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
 _PLAIN_PATH = re.compile(r"[\w./:@-]+", re.ASCII)
 _AZURE_ROOT = "/openai/"
-_GEMINI_PATH = re.compile(r"(/upload|/download)?/v1(alpha|beta)/|/v1/models/[^/]+:")
 
 
 class Destination(Struct, frozen=True):
@@ -49,11 +48,14 @@ def destination(
     if cloud := clouds.cloud_of(unquote(path)):
         upstream = clouds.upstream_for(cloud, config, caller, _upstream_of(config, caller, True), path)
         anthropic = False  # the clouds have their own paths, and take a key as a bearer token
+    elif not anthropic and google.is_gemini_style(path, keys):
+        upstream = google.upstream_for(config, _upstream_of(config, caller, False) if caller.upstream else None, path)
     else:
         upstream = _upstream_of(config, caller, anthropic)
     is_default = upstream.assumed and upstream.name == OPENAI.id and caller.upstream is None
     if is_default and caller.is_subscription and CHATGPT_ACCOUNT in headers:
         upstream = CHATGPT
+    refuse_foreign_key_in(query, upstream)
     if caller.issued:
         _require_metered(method, path)
         return with_own_key(upstream, path, query, keys, anthropic=anthropic)
@@ -117,7 +119,7 @@ def _require_metered(method: str, path: str) -> None:
 def _joined_path(base: str, path: str, anthropic: bool) -> str:
     if path.startswith(_AZURE_ROOT):
         return f"{base}/".partition(_AZURE_ROOT)[0].rstrip("/").removesuffix("/v1") + path
-    if base == GOOGLE.path and _GEMINI_PATH.match(path):  # its own API is beside the OpenAI-style one
+    if base == GOOGLE.path and google.GEMINI_PATH.match(path):  # its own API is beside the OpenAI-style one
         return path
     if clouds.cloud_of(path) is BEDROCK:  # its own paths have no version, unlike those of its OpenAI-style API
         base = base.removesuffix("/v1").removesuffix("/openai")
