@@ -45,6 +45,25 @@ async def test_a_stop_has_its_own_status_unless_it_was_only_observed(provider, p
     assert ("would-be" in ran.err) == (profile == "observe")
 
 
+async def test_a_format_that_is_not_guarded_is_named_at_its_first_request(provider):
+    code = f"""
+import os, runpy, sys, urllib.request as web
+request = web.Request(os.environ["OPENAI_BASE_URL"] + "/interactions", b"{{}}", {{"content-type": "application/json"}})
+for _ in range(2):
+    web.build_opener(web.ProxyHandler({{}})).open(request).read()
+    print("answered", file=sys.stderr)
+runpy.run_path({str(AGENT[-1])!r})["run"]("sk-a")
+"""
+    provider.script = [Reply("Done.")]
+
+    ran = await loopstop("run", *python(code), OPENAI_BASE_URL=provider.url)
+
+    first, *rest, last = ran.err.splitlines()
+    assert "an API format that is not guarded" in first
+    assert rest[:2] == ["answered"] * 2
+    assert "2 requests counted against budgets, but passed unguarded" in last
+
+
 async def test_observe_says_which_runs_depend_on_an_opinion(provider):
     provider.script = lambda asked: stubborn()(asked) if asked.step < 6 else Reply("I give up.")
 

@@ -17,7 +17,7 @@ from loopstop.guard.spending.budgets import Allowance, CostEstimate, Reservation
 from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
 from loopstop.store import accounts, turns
-from loopstop.store.accounts import Gap, Payer
+from loopstop.store.accounts import Payer
 from loopstop.store.base import Transaction, new_id
 
 T = TypeVar("T")
@@ -158,7 +158,6 @@ class Bill:
         write: Callable[[Transaction], Awaitable[Sequence[Alert] | None]] | None = None,
         *,
         owed: bool = False,
-        gap: Gap | None = None,
     ) -> None:
         """Charge the record's spend and publish it. `exhausted` is the budget that stopped the request, if one did.
 
@@ -175,7 +174,7 @@ class Bill:
             is_due, now = alerts is not None, time.time()
             if alerts is None:
                 return ()
-            await accounts.settle(tx, self.payer, record, now, gap)
+            await accounts.settle(tx, self.payer, record, now)
             if owed:
                 await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
             if exhausted and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now):

@@ -25,13 +25,12 @@ from loopstop.guard.lineage.matching import digest_of_answer, session_id
 from loopstop.guard.lineage.rotation import Rotation
 from loopstop.guard.lineage.stored import StoredSession
 from loopstop.guard.policy import Policy
-from loopstop.guard.records import Action, Alert, Failure, Record
+from loopstop.guard.records import Action, Alert, Failure, Gap, Record
 from loopstop.guard.spending.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.guard.verdicts import Verdict
 from loopstop.guard.wording.partial import error
 from loopstop.store import links, turns
-from loopstop.store.accounts import Gap
 from loopstop.store.base import Transaction
 
 DIALECT = "other"  # in records
@@ -42,7 +41,7 @@ class Metered(Struct, frozen=True):
 
     rest: bytes  # of the answer, still to be sent
     problem: Problem | None
-    gap: tuple[Gap, Record] | None = None
+    record: Record | None = None
 
 
 async def relay_metered(context: Context, path_kind: PathKind, body: bytes | Callable[[], Awaitable[None]]) -> Metered:
@@ -82,12 +81,13 @@ async def relay_metered(context: Context, path_kind: PathKind, body: bytes | Cal
     answered = sink.reply.status if sink.reply else 200
     failure = problem.failure if problem else Failure.UPSTREAM_STATUS if answered >= 300 else Failure.NONE
     record = bill.record(bill.spend(), status=problem.status if problem else answered, failure=failure)
+    if (asked.reader or sink.begun) and answered < 300:
+        record = replace(record, gap=_gap(meter, path_kind, usage))
     if refusal:
         record = replace(record, action=Action.STOP, reason=refusal.reason, finding=str(refusal.finding))
     write = partial(_link_compaction, context, plain, rest, bill.at) if asked.reader and is_compaction(path) else None
-    gap = _gap(meter, path_kind, usage) if (asked.reader or sink.begun) and answered < 300 else None
-    await bill.settle(record, refusal.scope if refusal else None, write, gap=gap)
-    return Metered(rest, problem, (gap, record) if gap else None)
+    await bill.settle(record, refusal.scope if refusal else None, write)
+    return Metered(rest, problem, record)
 
 
 async def _reserve(meter: Meter, path_kind: PathKind, request: MeteredRequest) -> Verdict | None:

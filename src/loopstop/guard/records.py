@@ -66,6 +66,13 @@ class RunLabel(Struct, frozen=True):
     is_side: bool = False  # a run that has only such requests is not listed or counted, though its spend is
 
 
+class Gap(StrEnum):
+    """What we could not do for a request that passed. Each value is an event of the log, and a column of `key_days`."""
+
+    UNMETERED = "unmetered"  # it may have cost money that no budget counts
+    UNGUARDED = "unguarded"  # a conversation that was charged, but not watched for loops
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """One turn. It holds no key and no text of the conversation, apart from `label.folder`."""
 
@@ -107,6 +114,7 @@ class Record(Struct, frozen=True, kw_only=True):
     run_spend: Spend = Spend()  # the whole run so far, this turn included
     estimated: bool = False
     unpriced_tokens: int = 0  # of `spend`, those whose cost is not known
+    gap: Gap | None = None
     status: int = 200
     degraded: bool = False  # decided without embeddings
     added_seconds: float = 0.0  # from the request's last byte until it was sent on

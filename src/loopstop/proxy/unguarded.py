@@ -37,8 +37,8 @@ async def relay(context: Context, source: HttpSource, response: ClientResponse, 
     if isinstance(body, bytes) and (fetched := fetched_response(source.method, context.path)):
         return await relay_fetch(context, source.plain, fetched)
     relayed = await relay_metered(context, kind, source.plain if isinstance(body, bytes) else pass_unread)
-    if relayed.gap:
-        log_gap(*relayed.gap, source.method, context.path[:MAX_NAME_LENGTH])
+    if relayed.record and relayed.record.gap:
+        log_gap(relayed.record, source.method, context.path[:MAX_NAME_LENGTH])
     return relayed
 
 

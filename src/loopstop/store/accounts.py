@@ -4,7 +4,6 @@ import time
 import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
-from enum import StrEnum
 from functools import lru_cache
 
 from msgspec import Struct
@@ -46,13 +45,6 @@ _CHARGE_KEY = f"""INSERT INTO key_days (key, day, key_name, failures, failed_sta
 _CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enforced, {TOTALS})
     VALUES ({", ".join("?" * (6 + len(MEASURES)))}) ON CONFLICT (id) DO UPDATE SET folded = excluded.folded,
     last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
-
-
-class Gap(StrEnum):
-    """What we could not do for a request that passed. Each value is an event of the log, and a column of `key_days`."""
-
-    UNMETERED = "unmetered"  # it may have cost money that no budget counts
-    UNGUARDED = "unguarded"  # a conversation that was charged, but not watched for loops
 
 
 class Payer(Struct, frozen=True):
@@ -190,7 +182,7 @@ async def is_first_charge(tx: Transaction, turn: int) -> bool:
     return await tx.change("INSERT INTO charges (turn) VALUES (?) ON CONFLICT (turn) DO NOTHING", turn)
 
 
-async def settle(tx: Transaction, payer: Payer, record: Record, now: float, gap: Gap | None = None) -> None:
+async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:
     """Charge the key and the session, and free the reservation."""
     charged = totals(record)
     if session := payer.session:
@@ -200,7 +192,7 @@ async def settle(tx: Transaction, payer: Payer, record: Record, now: float, gap:
     failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
     # Last, because all the key's other requests wait for this row until the commit.
     await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *charged)
-    if gap:
+    if gap := record.gap:
         await tx.fetch(f"UPDATE key_days SET {gap} = {gap} + 1 WHERE key = ? AND day = ?", payer.key, day_of(now))
 
 

@@ -124,10 +124,10 @@ def _rescue_fields(record: Record) -> dict[str, object]:
     return {"rescue_model": rescue.model, "rescue_dollars": rescue.money / DOLLAR, "rescue_end": rescue.end.value}
 
 
-def log_gap(gap: str, record: Record, method: str, path: str) -> None:
+def log_gap(record: Record, method: str, path: str) -> None:
     """A request has passed unmetered or unguarded. `path` has no query, which could hold a key."""
     key = key_label(record.key, record.key_name)
-    log.warning(str(gap), method=method, path=path, key=key, model=record.model, turn=str(record.turn))
+    log.warning(str(record.gap), method=method, path=path, key=key, model=record.model, turn=str(record.turn))
 
 
 def log_alert(alert: Alert) -> None:

@@ -97,6 +97,12 @@ async def warn_of_silence(has_had_request: Callable[[], bool], warn: Callable[[s
         warn("no request has come through yet. If the command is calling a model, it is not guarded.")
 
 
+def warn_of_format(warn: Callable[[str], None]) -> None:
+    """Under a full-screen agent, only the closing lines tell."""
+    if not _is_terminal_taken():
+        warn("the command uses an API format that is not guarded. Its budgets hold, but a loop there is not seen.")
+
+
 def _is_terminal_taken() -> bool:
     """A program that draws on the terminal also turns off its line editing."""
     with suppress(termios.error):

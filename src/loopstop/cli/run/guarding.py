@@ -17,7 +17,7 @@ from loopstop.analysis.wording import duration, printable
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.exit_status import NOTHING_GUARDED, OUTLIVED, STOPPED, cannot_run
 from loopstop.cli.run.agents import AGENTS
-from loopstop.cli.run.bypasses import agent_bypasses, other_bypasses, warn_of_silence
+from loopstop.cli.run.bypasses import agent_bypasses, other_bypasses, warn_of_format, warn_of_silence
 from loopstop.cli.run.child import AgentProcess
 from loopstop.cli.run.environment import Redirection, environment_for, redirect, with_flags
 from loopstop.cli.run.summary import Summary
@@ -26,6 +26,7 @@ from loopstop.config.policies import LIMIT_FIELDS
 from loopstop.embeddings.encoders import missing_library
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.policy import Limits
+from loopstop.guard.records import Gap, Record
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging, flush_log
@@ -82,7 +83,13 @@ async def _run(
 ) -> int:
     child, command_budget = AgentProcess(), CommandBudget(limits)
     summary = Summary(command_budget)
-    async with serving.running(redirection.options, summary.add, command_budget, Endpoint) as proxy:
+
+    def take_note(record: Record) -> None:
+        if record.gap is Gap.UNGUARDED and not summary.unguarded:
+            warn_of_format(_warn)
+        summary.add(record)
+
+    async with serving.running(redirection.options, take_note, command_budget, Endpoint) as proxy:
         environment = environment_for(redirection, proxy.config, proxy.url, ENVIRONMENT)
         try:
             child.start(*with_flags(arguments, redirection, proxy.url, environment, folder))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loopstop.analysis.wording import count, dollars, duration, plural, printable
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.progress.assessments import Opinion
-from loopstop.guard.records import ENDINGS, Action, Record
+from loopstop.guard.records import ENDINGS, Action, Gap, Record
 from loopstop.guard.spending.spend import DOLLAR
 
 MAX_STOPS_SHOWN = 5
@@ -15,6 +15,7 @@ class Summary:
     def __init__(self, command_budget: CommandBudget) -> None:
         self._command_budget = command_budget
         self._requests = self._notices = self._opinions = self._refusals = self._errors = self._notional = 0
+        self.unguarded = 0  # requests of conversations in a format that is only metered
         self._runs: set[int] = set()
         self._subagents: set[int] = set()  # their runs
         self._stops: dict[int, Record] = {}  # by run
@@ -43,6 +44,7 @@ class Summary:
 
     def add(self, record: Record) -> None:
         self._requests += 1
+        self.unguarded += record.gap is Gap.UNGUARDED
         self._has_enforced |= record.enforced
         if record.opinion is Opinion.NOT_ASKED and not record.enforced:
             self._unasked.add(record.run)
@@ -73,6 +75,8 @@ class Summary:
         yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
         if not self._runs:
             yield "warning: none of these requests was watched for loops."
+        elif self.unguarded:
+            yield f"warning: {plural(self.unguarded, 'request')} counted against budgets, but passed unguarded."
         if doubtful := self._unasked - self._stops.keys():
             yield f"{plural(len(doubtful), 'run')} might be stopped when enforced, depending on an opinion."
         if self._rescues:
