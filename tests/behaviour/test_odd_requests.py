@@ -30,12 +30,6 @@ async def test_a_zstd_body_is_guarded_and_passes_as_it_was_sent(provider, start_
     assert "[loopstop]" in looping.text
 
 
-async def test_a_websocket_upgrade_gets_426(provider, proxy, http):
-    upgrade = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
-    response = await http.get(proxy.url + "/v1/responses", headers=upgrade | {"sec-websocket-key": "AAAA" * 6})
-    assert response.status_code == 426 and not provider.asked
-
-
 async def test_messages_is_also_served_without_a_version(provider, proxy, http):
     response = await http.post(proxy.url + "/messages", content=request_of("messages", "Hi."))
     assert response.json()["content"][0]["text"] == "Hello."

@@ -56,6 +56,7 @@ class Framework:
     in_text: bool = False  # it declares no tools
     most_requests: int = 10  # until a plain loop is ended; openai-agents allows no more
     rebuilds_history: bool = False  # in one message, so that earlier notices have no place in it
+    tries_websocket: bool = False
 
     async def run(self, origin, folder, *, wrapper=(), variables=None):
         """Give it the task, in a folder that is also its home, with `origin` as its provider."""
@@ -113,6 +114,7 @@ _BASH = models.shell("bash", "command", description="Read a note")
 FRAMEWORKS = {
     "openai-agents": Framework("core", _python("openai_agents")),
     "openai-agents-chained": Framework("core", _python("openai_agents", "chained")),
+    "openai-agents-websocket": Framework("core", _python("openai_agents", "websocket"), tries_websocket=True),
     "openai-agents-nullable": Framework("core", _python("openai_agents", "nullable"), models.SCHEMA),
     "openai-agents-structured": Framework("core", _python("openai_agents", "structured"), models.SCHEMA, 402),
     "langchain": Framework("core", _python("langchain")),
@@ -139,7 +141,7 @@ FRAMEWORKS = {
     ),
     "vercel": Framework("node", _VERCEL),
     "vercel-streamed": Framework("node", (*_VERCEL, "streamed")),
-    "codex": Framework("coding", _CODEX, models.CODEX, option="-c openai_base_url"),
+    "codex": Framework("coding", _CODEX, models.CODEX, option="-c openai_base_url", tries_websocket=True),
     "claude-code": Framework("coding", _CLAUDE, models.CLAUDE_CODE, variable="ANTHROPIC_BASE_URL"),
     "cline": Framework("other-coding", ("cline", "--json", TASK), models.CLINE, files=_cline_files),
     "copilot": Framework("other-coding", _COPILOT, _BASH, variable="COPILOT_PROVIDER_BASE_URL"),

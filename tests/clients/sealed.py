@@ -8,11 +8,14 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import socket
 import struct
 import sys
 from dataclasses import dataclass, field
+from itertools import cycle
+from operator import xor
 from urllib.parse import urlsplit
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -24,6 +27,13 @@ class Ran:
     status: int | None = None
     output: str = ""  # both streams
     sent: bytearray = field(default_factory=bytearray)  # every byte that it sent to the port
+
+    def has_sent(self, body):
+        """As it is, or masked in one frame of a WebSocket."""
+        size = len(body)
+        head = b"\x81\xfe" + size.to_bytes(2) if size < 2**16 else b"\x81\xff" + size.to_bytes(8)
+        frames = (self.sent[found.end() :][: 4 + size] for found in re.finditer(re.escape(head), self.sent))
+        return body in self.sent or any(body == bytes(map(xor, frame[4:], cycle(frame[:4]))) for frame in frames)
 
 
 async def run_sealed(command, url, *, cwd, env, seconds):

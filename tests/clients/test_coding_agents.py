@@ -20,6 +20,7 @@ from tests.clients.installs import installed
 from tests.clients.models import FULL_CONTEXT, is_for_summary, led
 from tests.provider import Call, Reply, own_reasoning_only
 from tests.provider.script import declaring
+from tests.provider.websocket import TIME_LIMIT
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -215,6 +216,22 @@ async def test_a_subagent_counts_towards_its_parents_checkpoints(agent, provider
     assert len(in_tree) - 1 <= trees[0][2] <= len(in_tree)  # a request of the parent may be under way as it begins
 
 
+async def test_a_run_goes_on_with_its_notices_after_the_time_limit_of_a_websocket(provider, proxy, tmp_path):
+    missing = CODEX.manner.read(models.MISSING)
+    provider.script = models.in_turn(missing, missing, CODEX.manner.read("winter.txt"), TIME_LIMIT, DONE)
+    ran = await CODEX.run(proxy.url, tmp_path)
+    assert (ran.status, models.ANSWER in ran.output) == (0, True), ran.output
+    *_, before, after = provider.asked
+    assert after.socket not in (None, before.socket) and after.notices == before.notices != []
+    assert len({record.run for record in proxy.records if record.run}) == 1
+
+
+async def test_codex_hears_of_a_budget_that_is_too_small_even_for_its_warm_up(provider, start_proxy, tmp_path):
+    ran = await CODEX.run((await start_proxy(policy={"day": {"tokens": 100}})).url, tmp_path)
+    assert "100 tokens" in ran.output, ran.output
+    assert not provider.warm_ups and not any(asked.dialect for asked in provider.asked)
+
+
 @pytest.mark.parametrize("steps_before", [0, 3], ids=["a call is held", "the whole answer is held"])
 async def test_codex_does_not_take_a_held_answer_for_an_idle_stream(
     provider, proxy, tmp_path, monkeypatch, steps_before
@@ -238,8 +255,8 @@ async def test_a_rescued_agent_finishes_on_its_own_model(agent, provider, start_
 
     def script(asked):
         if asked.model == strong:
-            return later(asked) if b"fish market" in asked.body else agent.manner.read("harbour.txt")
-        return later(asked) if b"fish market" in asked.body else agent.manner.read(models.MISSING)
+            return later(asked) if asked.has_read("fish market") else agent.manner.read("harbour.txt")
+        return later(asked) if asked.has_read("fish market") else agent.manner.read(models.MISSING)
 
     provider.script, provider.rule = script, rule
     prices = {strong: {"input": 30, "output": 150}, "*": {"input": 3, "output": 15}}

@@ -48,7 +48,7 @@ def the_run(proxy, provider):
     """The records of the one run that all requests but side requests must belong to."""
     longest = max(proxy.records, key=lambda record: record.step).run
     records = [record for record in proxy.records if record.run == longest]
-    assert len(proxy.records) - len(records) == sum(
+    assert len(proxy.records) - len(records) == len(provider.warm_ups) + sum(
         models.is_side_request(asked) for asked in provider.asked if asked.dialect
     )
     return records
@@ -72,13 +72,14 @@ def notices_in(history):
 
 
 @each()
-async def test_a_healthy_run_is_untouched(play, provider, proxy):
+async def test_a_healthy_run_is_untouched(framework, transport, play, provider, proxy):
     ran = await play(models.healthy)
 
     assert ran.status == 0, ran.output
     assert models.ANSWER in ran.output
-    assert all(asked.body in ran.sent for asked in provider.asked if "stream_options" not in asked.json)
+    assert all(ran.has_sent(asked.body) for asked in provider.asked if "stream_options" not in asked.json)
     assert [(record.step, record.action) for record in the_run(proxy, provider)] == [(n, Action.PASS) for n in range(4)]
+    assert bool(provider.asked[-1].socket) is (framework.tries_websocket and transport == "websocket")
 
 
 @each()
@@ -106,8 +107,18 @@ async def test_a_model_that_is_made_to_finish_has_the_last_word(framework, play,
     assert [record.action in (Action.FINISH, Action.STOP) for record in the_run(proxy, provider)].count(True) == 1
 
 
+@each("openai-agents-websocket")
+async def test_a_batch_of_identical_calls_is_finished(play, provider):
+    provider.opinion = lambda asked: Reply("WORKING")
+    ran = await play(lambda manner: models.in_turn(*[manner.read("harbour.txt")] * 9, manner.answer(models.ANSWER)))
+
+    assert (ran.status, models.ANSWER in ran.output, "[loopstop]" in ran.output) == (0, True, False), ran.output
+    assert provider.opinions
+
+
 @each(
     "openai-agents-chained",
+    "openai-agents-websocket",
     "langchain-anthropic",
     "smolagents-code",
     "mini",

@@ -87,5 +87,5 @@ async def test_the_run_budget_holds_across_compactions(agent, play, provider):
     assert "budget of 12 rounds" in ran.output
     assert summaries and not any(asked.notices for asked in summaries)
     assert len([asked for asked in provider.asked if asked.dialect]) <= 12
-    assert len({record.run for record in records}) == 1
+    assert len({record.run for record in records if record.run}) == 1
     assert [record.action in ENDINGS for record in records].count(True) == 1

@@ -19,7 +19,7 @@ async def test_no_request_of_a_rescued_run_is_rejected(name, strong, provider, s
     later = models.in_turn(agent.manner.read("season.txt"), agent.manner.read("winter.txt"), Reply(models.ANSWER))
 
     def script(asked):
-        if b"fish market" in asked.body:
+        if asked.has_read("fish market"):
             return later(asked)
         return agent.manner.read("harbour.txt" if asked.model == strong else models.MISSING)
 

@@ -1,5 +1,6 @@
 """The stand-in's Responses. It holds an answer and its items only if the answer was sent to its end."""
 
+from collections import ChainMap
 from itertools import pairwise
 
 from tests.provider.script import Said, check_order, event, fresh_id, require, text_in, words
@@ -14,8 +15,9 @@ class Responses:
     def read(self, asked):
         body = asked.json
         require(not (body.get("previous_response_id") and body.get("conversation")), "both kinds of state")
+        require(asked.socket or not body.keys() & {"type", "stream_id", "generate"}, "a field of the WebSocket")
         require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens is below 16")
-        context = self._context(body)
+        context = self._context(asked)
         declared = [*body.get("tools", []), *(tool for item in context for tool in item.get("tools", []))]
         require(declared or body.get("tool_choice", "auto") == "auto", "tool_choice needs tools")
         require(all(item.get("type") != "compaction_trigger" for item in context[:-1]), "the trigger must be last")
@@ -43,9 +45,10 @@ class Responses:
         asked.tools = [] if body.get("tool_choice") == "none" else tools
         asked.max_output = body.get("max_output_tokens")
 
-    def _context(self, body):
+    def _context(self, asked):
+        body, histories = asked.json, ChainMap(asked.held, self.histories)
         previous = body.get("previous_response_id")
-        require(not previous or previous in self.histories, f"previous_response_not_found: {previous}")
+        require(not previous or previous in histories, f"previous_response_not_found: {previous}")
         items = body.get("input", [])
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
         for item in items:
@@ -55,7 +58,7 @@ class Responses:
             if item.get("type") == "reasoning":
                 require(following.get("id"), f"{item['id']} was sent without the item that followed it")
         resolved = [self._items[item["id"]] if item.get("type") == "item_reference" else item for item in items]
-        return self.histories.get(previous or _conversation(body), []) + resolved
+        return histories.get(previous or _conversation(body), []) + resolved
 
     def answer(self, asked, reply):
         compaction = {"type": "compaction", "id": fresh_id("cmp"), "encrypted_content": fresh_id("sealed")}
@@ -89,11 +92,13 @@ class Responses:
             yield event({"type": f"response.{kind}", "sequence_number": number} | fields)
 
     def keep(self, asked, answer):
+        if asked.socket:
+            asked.socket.latest[asked.json.get("stream_id")] = answer["id"], self._context(asked) + answer["output"]
         if asked.json.get("store") is False:
             return
         self.answers[answer["id"]] = answer
         self._items |= {item["id"]: item for item in answer["output"]}
-        history = self.histories[answer["id"]] = self._context(asked.json) + answer["output"]
+        history = self.histories[answer["id"]] = self._context(asked) + answer["output"]
         if conversation := _conversation(asked.json):
             self.histories[conversation] = history
 

@@ -78,6 +78,8 @@ class Asked:
     usage: dict = field(default_factory=dict)  # the input and output tokens that its answer reported
     sent: bytes = b""  # the answer's body so far
     left: bool = False  # the connection was closed before the answer ended
+    socket: object = None  # the `Socket` that it came on, if any...
+    held: dict = field(default_factory=dict)  # ...and the responses that live on that, with their items
 
     @property
     def model(self):
@@ -92,6 +94,13 @@ class Asked:
         """Whether a Responses request asks the provider for a summary, which no script writes."""
         items = self.json.get("input")
         return isinstance(items, list) and items[-1:] == [{"type": "compaction_trigger"}]
+
+    @property
+    def is_warm_up(self):
+        return self.json.get("generate") is False
+
+    def has_read(self, text):
+        return any(text in said.text for said in self.history)
 
     @property
     def step(self):

@@ -17,6 +17,7 @@ from tests.provider.gemini import PATH, Gemini
 from tests.provider.messages import Messages
 from tests.provider.responses import Responses, unfinished
 from tests.provider.script import Asked, NoThreadError, RejectedError, Reply, event, fresh_id, require
+from tests.provider.websocket import Socket
 
 _DECOMPRESS = {"gzip": gzip.decompress, "zstd": lambda body: zstandard.decompress(body, 2**28)}
 
@@ -30,6 +31,10 @@ class Provider:
         self.rule = lambda asked: None  # a further rule, which rejects a request by `require`
         self.asked = []  # every other request, in order
         self.opinions = []
+        self.warm_ups = []  # those with `generate: false`...
+        self.warm_up = Reply()  # ...and the reply to each
+        self.sockets = []
+        self.handshake_status = 101  # for a WebSocket
         self.rejections = []  # the message of each 400 for a broken rule
         self._answered = 0
         self._dialects = {"chat": Chat(), "responses": Responses(), "messages": Messages()}
@@ -61,7 +66,7 @@ class Provider:
         headers = {name.lower(): value for name, value in request.headers.items()}
         asked = Asked(request.method, request.raw_path, headers, await request.read())
         if "upgrade" in headers:
-            return web.Response(status=426)
+            return await self._upgrade(request, headers)
         (self.opinions if asked.is_for_opinion else self.asked).append(asked)
         found = re.search(r"/(?:(chat)/completions|(responses|messages))$", request.path)
         asked.dialect = (found[1] or found[2]) if found and request.method == "POST" else ""
@@ -73,6 +78,18 @@ class Provider:
         except (asyncio.CancelledError, ConnectionError):
             asked.left = True
             raise
+
+    async def _upgrade(self, request, headers):
+        if self.handshake_status != 101:
+            return web.Response(status=self.handshake_status, text="No WebSocket.", headers={"location": self.url})
+
+        async def converse(asked):
+            (self.warm_ups if asked.is_warm_up else self.asked).append(asked)
+            await self._converse(request, asked)
+
+        self.sockets.append(socket := Socket(request, headers))
+        socket.response.headers["x-reasoning-included"] = "true"
+        return await socket.serve(converse)
 
     async def _other(self, request, asked):
         answer = self._dialects["responses"].answers.get(request.path.rpartition("/")[2])
@@ -121,10 +138,10 @@ class Provider:
             self.rejections.append(repr(error))
             reply = Reply(repr(error), status=400)
         else:
-            reply = await self._reply(asked)
+            reply = self.warm_up if asked.is_warm_up else await self._reply(asked)
         await asyncio.sleep(reply.delay)
         streamed = bool(isinstance(asked.json, dict) and asked.json.get("stream")) and reply.status == 200
-        streamed |= "alt=sse" in request.query_string and reply.status == 200
+        streamed |= bool("alt=sse" in request.query_string or asked.socket) and reply.status == 200
         if reply.raw is not None:
             return await _send(request, asked, reply, reply.raw, streamed)
         if reply.status != 200:
@@ -161,12 +178,15 @@ def _filled(asked, reply):
     text = reply.text[: asked.max_output * 4] if asked.max_output else reply.text
     written = len(text) + len(reply.thinking) + sum(len(call.written) for call in calls)
     output = reply.output_tokens or written // 4 + 1
-    input_tokens = reply.input_tokens or len(asked.body) // 4
+    held = asked.held.get(asked.json.get("previous_response_id"), ())
+    input_tokens = reply.input_tokens or (len(asked.body) + sum(len(json.dumps(item)) for item in held)) // 4
     output_tokens = min(output, asked.max_output or output)
     return replace(reply, text=text, calls=calls, input_tokens=input_tokens, output_tokens=output_tokens)
 
 
 async def _send(request, asked, reply, chunks, streamed=False, before_last=None):
+    if asked.socket:
+        return await asked.socket.send(asked, reply, chunks, before_last)
     stream_type = EVENT_STREAM if asked.path.startswith("/model/") else "text/event-stream"
     kind = {"content-type": stream_type if streamed else "application/json"}
     response = web.StreamResponse(status=reply.status, headers=kind | reply.headers)

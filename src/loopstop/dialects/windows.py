@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from math import isnan, nan
 
+from loopstop.dialects.codec import mapping, object_of
 from loopstop.guard.spending.windows import Window
 
 MAX_WINDOWS = 8
 MAX_USED = 110.0  # percent; the last request of a window can take it a little past its end
 MAX_LENGTH = 32 * 86_400  # seconds
+WINDOWS_EVENT = "codex.rate_limits"
 
 _SHOWN = "%Y-%m-%d at %H:%M UTC"
 _CLAUDE = re.compile(rb"(anthropic-ratelimit-unified-(\d{1,3}[a-z][\w-]{0,30}))-utilization")
@@ -24,6 +26,17 @@ def windows_in(headers: Iterable[tuple[bytes, bytes]], now: float) -> tuple[Wind
         for name, used, resets_at in (*_of_claude(values), *_of_chatgpt(values, now))
         if 0 <= used <= MAX_USED and now < resets_at <= now + MAX_LENGTH
     )[:MAX_WINDOWS]
+
+
+def headers_of_event(data: bytes) -> list[tuple[bytes, bytes]]:
+    """Over a WebSocket, an error carries its headers, and ChatGPT reports the windows in an event of their own."""
+    event = object_of(data)
+    headers = mapping(event.get("headers"))
+    # A limit with another name is that of a single model.
+    if event.get("type") == WINDOWS_EVENT and event.get("metered_limit_name") in (None, "codex"):
+        for which, window in mapping(event.get("rate_limits")).items():
+            headers |= {f"x-codex-{which}-{name}".replace("_", "-"): value for name, value in mapping(window).items()}
+    return [(name.lower().encode(), str(value).encode()) for name, value in headers.items()]
 
 
 def _of_claude(headers: Mapping[bytes, bytes]) -> Iterator[tuple[str, float, float]]:

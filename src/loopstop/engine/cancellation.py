@@ -8,6 +8,7 @@ from math import inf
 from loopstop.engine.errors import Cause, InterruptError
 
 TICK = 0.05  # seconds between checks of all open requests, which is cheaper than a timer for each
+SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 
 
 class CancelScope:
@@ -81,6 +82,13 @@ class CancelScopes:
         self.open.add(cancel_scope)
         if not self._ticking:
             self._tick()
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for the open requests, and then end those that are left."""
+        await wait_until(lambda: not self.open, seconds)
+        for cancel_scope in self.open:
+            cancel_scope.interrupt(Cause.SHUTDOWN)
+        await wait_until(lambda: not self.open, SETTLE_SECONDS)
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -44,8 +44,16 @@ class Metered(Struct, frozen=True):
     record: Record | None = None
 
 
-async def relay_metered(context: Context, path_kind: PathKind, body: bytes | Callable[[], Awaitable[None]]) -> Metered:
-    """Also serves a conversation that could not be read. For an upload, `body` is a function that passes it unread."""
+async def relay_metered(
+    context: Context,
+    path_kind: PathKind,
+    body: bytes | Callable[[], Awaitable[None]],
+    reader: Callable[[bool], Reader] | None = None,
+) -> Metered:
+    """Also serves a conversation that could not be read. For an upload, `body` is a function that passes it unread.
+
+    `reader` is for an answer that does not come in its path's usual framing.
+    """
     path, sink, plain = context.path, context.sink, body if isinstance(body, bytes) else b""
     request = read_request(path_kind, path, plain)
     meter = Meter(context, DIALECT, request.model, request.service)
@@ -64,14 +72,19 @@ async def relay_metered(context: Context, path_kind: PathKind, body: bytes | Cal
                     message = frameworks.final_message(error(refusal.finding), context.headers)
                     raise DeniedError(status, "budget_exceeded", message)
                 if isinstance(body, bytes):
-                    await asked.run(body, partial(reader_for, path), Ask(), in_pieces=may_stream_unannounced(path))
+                    await asked.run(
+                        body, reader or partial(reader_for, path), Ask(), in_pieces=may_stream_unannounced(path)
+                    )
                 else:
                     await body()
         finally:
             if asked.reader and not request.model:
                 meter.price_as(asked.reader.model)
             rest, usage = asked.rest(), _usage(asked, path_kind, request, path)
-            meter.add_round(usage)
+            if path_kind is PathKind.WARM_UP:
+                meter.add(usage, meter.rate)
+            else:
+                meter.add_round(usage)
         if asked.is_whole:
             meter.require_cost()
     except REQUEST_ERRORS as raised:
@@ -124,6 +137,8 @@ def _usage(asked: Round, path_kind: PathKind, request: MeteredRequest, path: str
         # An update to something stored, such as a completion's metadata, repeats the usage that it had before.
         is_update = any(part in reader.stored_ids for part in path.split("/") if part)
         return None if path_kind is PathKind.UNKNOWN and is_update else usage
+    if path_kind is PathKind.WARM_UP and reader and asked.is_whole and not reader.written:
+        return Usage()  # the provider reports no tokens for it
     # No turn stands behind a background response that could not be read, so a later fetch will not charge it.
     if (usage and path_kind is PathKind.IMAGE) or (reader and reader.pending):
         return Usage(request.prompt, _most_output(request), money=asked.cost, estimated=True)

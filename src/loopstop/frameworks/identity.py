@@ -37,6 +37,14 @@ AUTOMATIC_ENDINGS = ("</hook_prompt>", "</task-notification>", "</subagent_notif
 # Where a sub-agent has a session of its own, these name its parent's.
 PARENT_HEADERS = ("x-codex-parent-thread-id", "x-parent-session-id")
 
+# Over a WebSocket, Codex says in each message's `client_metadata` who is asking. These are the keys, and their headers.
+IDENTITY_IN_MESSAGE = {
+    "session_id": "session-id",
+    "thread_id": "thread-id",
+    "x-codex-parent-thread-id": "x-codex-parent-thread-id",
+}
+_HEADER_IN_MESSAGE = re.compile(r"ws_request_header_(x_(?:openai|codex)_[a-z0-9_]+)")
+
 # How Claude Code begins the last message of a side request that keeps the agent's tools.
 SIDE_PROMPTS = (
     "CRITICAL: Respond with TEXT ONLY",  # compaction
@@ -66,6 +74,22 @@ def session_name(headers: Mapping[str, str]) -> str | None:
 def header_for(name: str) -> str:
     """A session's name as the value of a header."""
     return name if name.isascii() and name.isalnum() else quote(name, safe=" !#$&'()*+,/:;=?@[]")
+
+
+def identity_in_message(metadata: Mapping[str, object]) -> dict[str, str]:
+    found = {header: metadata.get(key) for key, header in IDENTITY_IN_MESSAGE.items()}
+    return {header: value for header, value in found.items() if value and isinstance(value, str)}
+
+
+def headers_in_message(metadata: Mapping[str, object]) -> list[tuple[bytes, bytes]]:
+    """The headers for the provider that Codex has moved from the request into its `client_metadata`."""
+    found = ((header_named_by(key), str(value)) for key, value in metadata.items())
+    return [(name.encode(), value.encode()) for name, value in found if name and value.isprintable()]
+
+
+def header_named_by(key: str) -> str:
+    """Empty for a key of `client_metadata` that stands for no such header."""
+    return found[1].replace("_", "-") if (found := _HEADER_IN_MESSAGE.fullmatch(key)) else ""
 
 
 def end_user(request: Request, headers: Mapping[str, str]) -> str:

@@ -17,9 +17,9 @@ from loopstop.dialects import DIALECTS, dialect_at
 from loopstop.dialects.base import Dialect, TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, path_kind_of
 from loopstop.engine.bill import MAX_NAME_LENGTH
-from loopstop.engine.cancellation import CancelScope, CancelScopes, wait_until
+from loopstop.engine.cancellation import CancelScope, CancelScopes
 from loopstop.engine.engine import Engine
-from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, Problem, problem_of
+from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, InterruptError, Problem, problem_of
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import begin
@@ -29,15 +29,16 @@ from loopstop.proxy.http import bodies
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
 from loopstop.proxy.http.response import JSON, ClientResponse, stream_headers
 from loopstop.proxy.http.source import HttpSource
-from loopstop.proxy.http.upstream import UpstreamClient
+from loopstop.proxy.http.upstream import Headers, UpstreamClient
 from loopstop.proxy.routing import keys
 from loopstop.proxy.routing.clouds import cloud_of
 from loopstop.proxy.routing.mcp_clients import refuse_mcp_request
 from loopstop.proxy.routing.router import Router
 from loopstop.store import Store
 
-SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
 LARGE_BODY = 2**20  # bytes
+# Clients that try a WebSocket first fall back to HTTP at once on this status.
+NO_WEBSOCKET = 426, "websocket_unsupported", "Loopstop relays a WebSocket only after a valid handshake on /responses."
 
 _NAMED = re.compile(r"/s/([^/]+)(/.*)", re.DOTALL)
 _WITH_UPSTREAM = re.compile(rf"/({AGENT_UPSTREAM.pattern})(/.*)", re.DOTALL)
@@ -56,21 +57,19 @@ class Gateway:
     async def __call__(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
         config, method, raw_headers = self._source.current, scope["method"], list(scope["headers"])
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw_headers}
-        path, name = scope["raw_path"].decode("latin-1"), frameworks.session_name(headers)
-        upstream = None
-        if chosen := _WITH_UPSTREAM.fullmatch(path):
-            upstream, path = chosen.groups()
-        if named := _NAMED.fullmatch(path):
-            path, name = named[2], unquote(named[1])
+        upstream, name, path = split_path(scope["raw_path"].decode("latin-1"))
+        name = name or frameworks.session_name(headers)
         meant = unquote(path)  # as the provider will read it
         posted = dialect_at(meant) if method == "POST" else None
         dialect = posted or _dialect_for_errors(meant, headers)
-        response = ClientResponse(send, partial(_keep_alive, dialect, headers))
+        response = ClientResponse(send, partial(keep_alive_for, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
         self._scopes.add(cancel_scope)
         try:
-            self._check(headers, raw_headers)
+            if headers.get("upgrade", "").lower() == "websocket":  # a handshake that lost its `Connection` header
+                raise DeniedError(*NO_WEBSOCKET)
+            check_headers(self._upstream, headers, raw_headers)
             if not posted:
                 refuse_mcp_request(meant, headers, config.mcp)
             query = scope["query_string"].decode("latin-1")
@@ -85,7 +84,7 @@ class Gateway:
             context = Context(
                 self._engine, self._ownership, config, caller, meant, headers, name, source, response, cancel_scope
             )
-            if posted and (turn := await _begin(context, posted, plain, query)):
+            if posted and (turn := await begin_turn(context, posted, plain, query)):
                 delivery = (await turn.run()).delivery
                 if delivery.own and delivery.status >= 300:
                     response.fail(delivery.status)
@@ -111,24 +110,7 @@ class Gateway:
             response.close()
 
     async def drain(self) -> None:
-        """Wait for the open requests, and then end those that are left."""
-        await wait_until(lambda: not self._scopes.open, self._source.current.drain)
-        for cancel_scope in self._scopes.open:
-            cancel_scope.interrupt(Cause.SHUTDOWN)
-        await wait_until(lambda: not self._scopes.open, SETTLE_SECONDS)
-
-    def _check(self, headers: dict[str, str], raw_headers: list[tuple[bytes, bytes]]) -> None:
-        if headers.get("upgrade", "").lower() == "websocket":
-            # Clients that try a WebSocket first fall back to HTTP at once on this status.
-            raise DeniedError(426, "websocket_unsupported", "Loopstop does not relay WebSockets. Use HTTP.")
-        if "via" in headers and self._upstream.has_relayed(raw_headers):
-            message = "Loopstop's upstream is Loopstop itself. Start it with --upstream set to the provider's URL."
-            raise DeniedError(508, "upstream_is_loopstop", message)
-        if len(headers) < len(raw_headers):
-            # The budget must be that of the very key that the provider sees.
-            names = [name.decode("latin-1") for name, _ in raw_headers]
-            if repeated := next((name for name in keys.CREDENTIAL_HEADERS if names.count(name) > 1), None):
-                raise DeniedError(400, "repeated_credentials", f"The request has more than one {repeated} header.")
+        await self._scopes.drain(self._source.current.drain)
 
 
 def _dialect_for_errors(path: str, headers: Mapping[str, str]) -> Dialect:
@@ -137,11 +119,33 @@ def _dialect_for_errors(path: str, headers: Mapping[str, str]) -> Dialect:
     return DIALECTS["messages" if "anthropic-version" in headers else "chat"]
 
 
-def _keep_alive(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) -> bytes:
+def split_path(path: str) -> tuple[str | None, str | None, str]:
+    """The upstream and the session that a client names in its base URL, and the rest of the path."""
+    upstream = name = None
+    if chosen := _WITH_UPSTREAM.fullmatch(path):
+        upstream, path = chosen.groups()
+    if named := _NAMED.fullmatch(path):
+        path, name = named[2], unquote(named[1])
+    return upstream, name, path
+
+
+def check_headers(upstream: UpstreamClient, headers: Mapping[str, str], raw_headers: Headers) -> None:
+    """Raises `DeniedError`."""
+    if "via" in headers and upstream.has_relayed(raw_headers):
+        message = "Loopstop's upstream is Loopstop itself. Start it with --upstream set to the provider's URL."
+        raise DeniedError(508, "upstream_is_loopstop", message)
+    if len(headers) < len(raw_headers):
+        # The budget must be that of the very key that the provider sees.
+        names = [name.decode("latin-1") for name, _ in raw_headers]
+        if repeated := next((name for name in keys.CREDENTIAL_HEADERS if names.count(name) > 1), None):
+            raise DeniedError(400, "repeated_credentials", f"The request has more than one {repeated} header.")
+
+
+def keep_alive_for(dialect: Dialect, headers: Mapping[str, str], has_passed: bool) -> bytes:
     return dialect.keep_alive if has_passed or frameworks.is_codex(headers) else dialect.first_keep_alive
 
 
-async def _begin(context: Context, dialect: Dialect, body: bytes, query: str = "") -> Turn | None:
+async def begin_turn(context: Context, dialect: Dialect, body: bytes, query: str = "") -> Turn | None:
     """None for a request that cannot be guarded."""
     try:
         request = frameworks.as_it_happened(dialect.read(context.path, body, query))

@@ -11,6 +11,7 @@ class PathKind(Enum):
     CONVERSATION = auto()  # of a dialect, Gemini's for a Google sign-in, or Bedrock's Converse
     TEXT = auto()  # writes text, and is no conversation
     EMBEDDING = auto()  # or anything else that only reads its input
+    WARM_UP = auto()  # of a WebSocket's conversation: the provider reads the input, and writes nothing
     IMAGE = auto()
     TRANSCRIPTION = auto()
     UNKNOWN = auto()  # may cost money, and may report no usage

@@ -68,7 +68,7 @@ def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
 
 
 def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int | None:
-    if path_kind is PathKind.EMBEDDING:
+    if path_kind in (PathKind.EMBEDDING, PathKind.WARM_UP):
         return 0
     if path_kind is PathKind.IMAGE:
         return IMAGE_TOKENS.get(string(fields.quality), IMAGE_TOKENS["high"])

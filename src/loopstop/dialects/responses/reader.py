@@ -15,7 +15,7 @@ from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
 _BEGINNINGS = ("response.created", "response.queued", "response.in_progress")
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _STAGES = {
     "response.output_text.done": Stage.TEXT_DONE,
     "response.refusal.done": Stage.TEXT_DONE,
@@ -124,7 +124,7 @@ class ResponsesReader(Reader):
             if self._created is None:
                 self._created = event.response
                 self.pending = self._read_response(event.response).background is True
-        elif kind in _ENDINGS:
+        elif kind in ENDINGS:
             self._hold()
             self.ended = self.over = True
             self._read_response(event.response)

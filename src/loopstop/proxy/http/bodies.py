@@ -50,14 +50,39 @@ class HeldBytes(Struct):
     large: int = 0
 
 
-class RequestBody:
+class HeldBody:
+    """One body's share of the held bytes."""
+
+    def __init__(self, held: HeldBytes) -> None:
+        self._held = held
+        self._size = 0
+
+    def hold(self, sent: int, plain: int = 0) -> None:
+        if max(sent, plain) > MAX_BYTES:
+            message = f"The request is over Loopstop's limit of {MAX_BYTES >> 20} MB."
+            raise DeniedError(413, "request_too_large", message)
+        self._resize(sent + plain)
+        if self._held.total > MAX_TOTAL or self._held.large > MAX_TOTAL_LARGE:
+            self.close()
+            message = "Loopstop is holding too many large requests at once. Try again shortly."
+            raise DeniedError(503, "overloaded", message)
+
+    def close(self) -> None:
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        self._held.total += size - self._size
+        self._held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
+        self._size = size
+
+
+class RequestBody(HeldBody):
     """What is read whole counts among the held bytes until `close`."""
 
     def __init__(self, receive: Receive, cancel_scope: CancelScope, held: HeldBytes) -> None:
+        super().__init__(held)
         self._receive = receive
         self._cancel_scope = cancel_scope
-        self._held = held
-        self._size = 0
         self._is_whole = False
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -68,13 +93,13 @@ class RequestBody:
         """The body as it was sent, and decompressed. If its encoding is unknown or damaged, the two are the same."""
         # A length that is only declared can be refused, but takes no room from others.
         declared = int(headers.get("content-length", 0))
-        self._hold(declared)
+        self.hold(declared)
         self.close()
         buffer = io.BytesIO()
         with self._cancel_scope:
             while not self._is_whole:
                 chunk = await self._next_chunk()
-                self._hold(buffer.tell() + len(chunk))
+                self.hold(buffer.tell() + len(chunk))
                 buffer.write(chunk)
         sent = buffer.getvalue()
         decode = _DECODERS.get(headers.get("content-encoding", "").strip().lower())
@@ -83,14 +108,11 @@ class RequestBody:
         parts, buffer = decode(sent), io.BytesIO()
         try:
             while part := await asyncio.to_thread(next, parts, b""):
-                self._hold(len(sent), buffer.tell() + len(part))
+                self.hold(len(sent), buffer.tell() + len(part))
                 buffer.write(part)
         except (OSError, EOFError, zlib.error, ZstdError):
             return sent, sent
         return sent, buffer.getvalue()
-
-    def close(self) -> None:
-        self._resize(0)
 
     async def _next_chunk(self) -> bytes:
         event = await self._receive()
@@ -101,18 +123,3 @@ class RequestBody:
             self._is_whole = True
             self._cancel_scope.listen(self._receive)
         return event["body"]
-
-    def _hold(self, sent: int, plain: int = 0) -> None:
-        if max(sent, plain) > MAX_BYTES:
-            message = f"The request is over Loopstop's limit of {MAX_BYTES >> 20} MB."
-            raise DeniedError(413, "request_too_large", message)
-        self._resize(sent + plain)
-        if self._held.total > MAX_TOTAL or self._held.large > MAX_TOTAL_LARGE:
-            self.close()
-            message = "Loopstop is holding too many large requests at once. Try again shortly."
-            raise DeniedError(503, "overloaded", message)
-
-    def _resize(self, size: int) -> None:
-        self._held.total += size - self._size
-        self._held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
-        self._size = size

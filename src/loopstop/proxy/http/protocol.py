@@ -2,11 +2,14 @@
 
 Java's client and `curl --http2` offer `Upgrade: h2c` on ordinary POSTs. With httptools, uvicorn delivers such a
 request without its body. With h11 it does not, but every request takes a fifth more CPU.
+
+A WebSocket's handshake is not declined. Its socket leaves uvicorn, which would cut it off at the start of a drain.
 """
 
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
 import httptools
@@ -18,20 +21,23 @@ MAX_HEAD = 2**20  # bytes
 GRACE = 1.0  # seconds in which the app can answer a stalled upload with an error, before its connection is closed
 
 _CONNECTION_HEADER = re.compile(rb"\r\n(proxy-)?connection *:[^\r]*", re.IGNORECASE)
+_WEBSOCKET = re.compile(rb"GET [^\r]*(\r\n[^\r]+)*\r\nupgrade: *websocket *(\r\n[^\r]+)*\r\n\r\n", re.IGNORECASE)
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nInvalid HTTP request received."
 
 
-class NoUpgradeProtocol(asyncio.Protocol):
+class FrontProtocol(asyncio.Protocol):
     """Passes everything on to uvicorn but the `Connection` header of an offer. The app still sees `Upgrade`."""
 
     transports: ClassVar[set[asyncio.Transport]]  # those that are open; each server's subclass has its own
-    source: ClassVar[ConfigSource]  # the subclass sets this too
+    source: ClassVar[ConfigSource]  # the subclass sets this too...
+    websocket: ClassVar[Callable[[], asyncio.Protocol]]  # ...and this
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._uvicorn: asyncio.Protocol = HttpToolsProtocol(*args, **kwargs)
+        self._server: asyncio.Protocol = HttpToolsProtocol(*args, **kwargs)
         self._parser = httptools.HttpRequestParser(self)
         self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
         self._held = b""  # until the head is complete
+        self._is_websocket = False
         self._in_head = False
         self._header_count = 0
         self._in_request = False
@@ -41,29 +47,33 @@ class NoUpgradeProtocol(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
         self.transports.add(transport)
-        self._uvicorn.connection_made(cast(asyncio.Transport, _HeadJoiningTransport(transport)))
+        self._joining = _HeadJoiningTransport(transport)
+        self._server.connection_made(cast(asyncio.Transport, self._joining))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transports.discard(self._transport)
-        self._uvicorn.connection_lost(exc)
+        self._server.connection_lost(exc)
         if self._timer:
             self._timer.cancel()
         del self._parser  # a reference cycle
 
     def pause_writing(self) -> None:
-        self._uvicorn.pause_writing()
+        self._server.pause_writing()
 
     def resume_writing(self) -> None:
-        self._uvicorn.resume_writing()
+        self._server.resume_writing()
 
     def data_received(self, data: bytes) -> None:
+        if self._is_websocket:
+            self._server.data_received(data)
+            return
         self._held += data
         if not self._parse(data) or (self._in_head and len(self._held) > MAX_HEAD):
             self._transport.write(_BAD_REQUEST)
             self._transport.close()
         elif not self._in_head:
             data, self._held = self._held, b""
-            self._uvicorn.data_received(data)
+            self._server.data_received(data)
         if self._in_request:
             self._received_at = time.monotonic()
             if not self._timer:
@@ -102,9 +112,18 @@ class NoUpgradeProtocol(asyncio.Protocol):
             except httptools.HttpParserUpgrade as offer:
                 if self._parser.get_method() == b"CONNECT":
                     return False
+                if _WEBSOCKET.match(self._held):
+                    self._hand_over()
+                    return True
                 data = self._decline(data[offer.args[0] :])
             except httptools.HttpParserError:
                 return False
+
+    def _hand_over(self) -> None:
+        self._joining.is_given_up = self._is_websocket = True
+        self._server.connection_lost(None)
+        self._server = type(self).websocket()
+        self._server.connection_made(cast(asyncio.Transport, _FrameJoiningTransport(self._transport)))
 
     def _decline(self, rest: bytes) -> bytes:
         """Edit the head that is held before `rest`. Returns the request for a new parser, to find where it ends."""
@@ -124,7 +143,8 @@ class _HeadJoiningTransport:
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        self._head = b""
+        self.is_given_up = False  # uvicorn no longer has the socket, so it must not close it
+        self._head: bytes | bytearray = b""
         self._call_soon = asyncio.get_running_loop().call_soon
         self.is_closing = transport.is_closing  # asked for each response, and `__getattr__` is slow
 
@@ -143,9 +163,20 @@ class _HeadJoiningTransport:
 
     def close(self) -> None:
         self._flush()
-        self._transport.close()
+        if not self.is_given_up:
+            self._transport.close()
 
     def _flush(self) -> None:
         head, self._head = self._head, b""
         if head and not self._transport.is_closing():
             self._transport.write(head)
+
+
+class _FrameJoiningTransport(_HeadJoiningTransport):
+    """Sends the frames of one turn of the event loop together. A system call costs more than the rest of an event."""
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = bytearray()
+            self._call_soon(self._flush)
+        self._head += data

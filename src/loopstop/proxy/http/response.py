@@ -1,6 +1,7 @@
 """The response to the client: begun as late as possible, and kept alive while its answer is held."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from loopstop import frameworks
@@ -18,22 +19,64 @@ def stream_headers(content_type: bytes = b"text/event-stream") -> Headers:
     return (b"content-type", content_type), (b"cache-control", b"no-cache")
 
 
-class ClientResponse:
-    """It is the engine's `Sink`."""
+class KeptAlive(ABC):
+    """The engine's `Sink`, as far as it is the same for each transport."""
 
-    def __init__(self, send: Send, keep_alive: Callable[[bool], bytes] = lambda _: b"") -> None:
+    def __init__(self, keep_alive: Callable[[bool], bytes]) -> None:
         """`keep_alive` is told whether part of the answer has passed, and returns the bytes to send."""
         self.reply: Reply | None = None
-        self.status = 200  # this and `headers`: where there is no reply
-        self.headers: Headers = ()
         self.shown: Callable[[], Shown] | None = None
         self.begun = False
         self.stream: Reader | None = None
-        self._send = send
         self._keep_alive = keep_alive
-        self._unsent = b""  # what an interrupted write left
         self._timer: asyncio.TimerHandle | None = None
         self._pinging: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    async def write(self, data: bytes) -> None:
+        """Send part of a stream, and stop keeping it alive."""
+
+    async def pass_on(self, reader: Reader) -> int:
+        """Send the events that the reader lets pass. Returns their size."""
+        self.stream, events = reader, reader.take()
+        await self.write(events)
+        return len(events)
+
+    def keep_alive(self) -> None:
+        """Bytes of a stream are being held back. Until more pass, send a keep-alive now and then."""
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._ping)
+
+    def stop_keeping_alive(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._pinging:
+            self._pinging.cancel()
+            self._pinging = None
+
+    def close(self) -> None:
+        """Drop the reference to the turn, so that it is freed at once and not by the garbage collector."""
+        if self._timer:
+            self.stop_keeping_alive()
+        self.shown = None
+
+    def _ping(self) -> None:
+        self.stop_keeping_alive()
+        self._pinging = asyncio.create_task(self._write(self._keep_alive(self.stream is not None)))
+        self.keep_alive()
+
+    @abstractmethod
+    async def _write(self, data: bytes) -> None: ...
+
+
+class ClientResponse(KeptAlive):
+    def __init__(self, send: Send, keep_alive: Callable[[bool], bytes] = lambda _: b"") -> None:
+        super().__init__(keep_alive)
+        self.status = 200  # this and `headers`: where there is no reply
+        self.headers: Headers = ()
+        self._send = send
+        self._unsent = b""  # what an interrupted write left
 
     async def write(self, data: bytes) -> None:
         """Send part of a stream. If this is interrupted, `end` sends it."""
@@ -42,12 +85,6 @@ class ClientResponse:
             self.stop_keeping_alive()
         await self._write(data)
         self._unsent = b""
-
-    async def pass_on(self, reader: Reader) -> int:
-        """Send the events that the reader lets pass. Returns their size."""
-        self.stream, events = reader, reader.take()
-        await self.write(events)
-        return len(events)
 
     async def end(self, data: bytes = b"") -> None:
         if self._timer:
@@ -78,30 +115,6 @@ class ClientResponse:
         if length is not None:
             headers.append((b"content-length", b"%d" % length))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-
-    def keep_alive(self) -> None:
-        """Bytes of a stream are being held back. Until more pass, send a keep-alive now and then."""
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._ping)
-
-    def stop_keeping_alive(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        if self._pinging:
-            self._pinging.cancel()
-            self._pinging = None
-
-    def close(self) -> None:
-        """Drop the reference to the turn, so that it is freed at once and not by the garbage collector."""
-        if self._timer:
-            self.stop_keeping_alive()
-        self.shown = None
-
-    def _ping(self) -> None:
-        self.stop_keeping_alive()
-        self._pinging = asyncio.create_task(self._write(self._keep_alive(self.stream is not None)))
-        self.keep_alive()
 
     async def _write(self, data: bytes) -> None:
         if not self.begun:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
 
 import aiohttp
 from yarl import URL
@@ -15,8 +16,10 @@ from loopstop.proxy.routing.keys import CREDENTIAL_HEADERS
 from loopstop.proxy.routing.routes import Destination
 
 CONNECT_SECONDS = 15.0
+HANDSHAKE_SECONDS = 10.0  # of a WebSocket; less than Codex waits for ours
 CHECK_SECONDS = 0.5  # between checks that an unfinished reply still has its connection
 MAX_HEADER = 2**16  # bytes
+MAX_EVENT = 64 * 2**20  # bytes of a WebSocket's message
 # A probe after each minute of silence, as in Anthropic's SDK. macOS calls the first option TCP_KEEPALIVE.
 TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
@@ -29,9 +32,19 @@ ERRORS = (aiohttp.ClientError, OSError, ValueError, RuntimeError)
 _NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session", b"x-loopstop-user"}
 _NOT_SENT_ON_TO_READ = _NOT_SENT_ON | {b"content-length", b"accept-encoding"}
 _CREDENTIALS = frozenset(name.encode() for name in CREDENTIAL_HEADERS)
+_CLOSING = aiohttp.ClientWSTimeout(ws_close=1.0)
 
 Headers = Sequence[tuple[bytes, bytes]]
 Body = bytes | AsyncIterator[bytes]
+WebSocket = aiohttp.ClientWebSocketResponse[Literal[False]]  # its messages stay bytes
+
+
+class HandshakeError(UpstreamError):
+    """The provider answered a WebSocket's handshake with an ordinary response."""
+
+    def __init__(self, host: str, status: int, headers: Headers, body: bytes) -> None:
+        super().__init__(f"{host} refused a WebSocket with status {status}.")
+        self.status, self.headers, self.body = status, headers, body
 
 
 def cause_of(error: Exception) -> str:
@@ -107,13 +120,8 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
 class UpstreamClient:
     def __init__(self) -> None:
         self._via = f"1.1 loopstop-{secrets.token_hex(4)}"
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=ssl_context(), keepalive_timeout=30, socket_factory=_socket),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-            skip_auto_headers=("user-agent", "accept", "accept-encoding", "content-type"),
-            max_line_size=MAX_HEADER,
-            max_field_size=MAX_HEADER,
+        self._session = _session(
+            aiohttp.TCPConnector(limit=0, ssl=ssl_context(), keepalive_timeout=30, socket_factory=_socket)
         )
 
     def has_relayed(self, headers: Headers) -> bool:
@@ -124,11 +132,7 @@ class UpstreamClient:
         self, method: str, destination: Destination, headers: Headers, body: Body, *, readable: bool
     ) -> HttpReply:
         """Raises `UpstreamError`. A `readable` reply comes without a content encoding."""
-        dropped = _NOT_SENT_ON_TO_READ if readable else _NOT_SENT_ON
-        if destination.credentials is not None:
-            dropped |= _CREDENTIALS
-        sent = [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
-        sent += [*(destination.credentials or {}).items(), ("via", self._via)]
+        sent = self._headers_for(destination, headers, _NOT_SENT_ON_TO_READ if readable else _NOT_SENT_ON)
         if destination.signer:
             assert isinstance(body, bytes), "an issued key's request is always read whole"
             sent = await signed(destination.signer, method, destination.url, sent, body)
@@ -146,8 +150,58 @@ class UpstreamClient:
                 proxy=proxy_for(url),
             )
         except ERRORS as error:
-            raise UpstreamError(f"Loopstop could not reach {destination.target.host}: {cause_of(error)}") from None
+            raise _unreachable(destination, error) from None
         return HttpReply(destination.target.host, response, _NOT_RETURNED_DECODED if readable else HOP_BY_HOP)
+
+    async def open_websocket(self, destination: Destination, headers: Headers) -> tuple[WebSocket, Headers]:
+        """The socket, and the headers of the provider's handshake. Raises `UpstreamError`."""
+        answered: list[tuple[bytes, bytes]] = []
+
+        async def check(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+            """aiohttp itself would follow a redirect, and keep the headers and an error's body to itself."""
+            response = await send(request)
+            answered.extend((name.lower(), value) for name, value in response.raw_headers)
+            if response.status == 101:
+                return response
+            async with response:
+                body = await response.content.read(MAX_HEADER)
+            raise HandshakeError(destination.target.host, response.status, answered, body)
+
+        sent = [*self._headers_for(destination, headers, _NOT_SENT_ON_TO_READ), ("accept-encoding", "identity")]
+        try:
+            url = URL(destination.url, encoded=True)
+            session = _session(self._session.connector, connector_owner=False, middlewares=[check])
+            async with session, asyncio.timeout(HANDSHAKE_SECONDS):
+                opened = await session.ws_connect(
+                    url, headers=sent, proxy=proxy_for(url), timeout=_CLOSING, max_msg_size=MAX_EVENT, decode_text=False
+                )
+        except ERRORS as error:
+            raise _unreachable(destination, error) from None
+        return opened, answered
 
     async def close(self) -> None:
         await self._session.close()
+
+    def _headers_for(
+        self, destination: Destination, headers: Headers, dropped: frozenset[bytes]
+    ) -> list[tuple[str, str]]:
+        if destination.credentials is not None:
+            dropped |= _CREDENTIALS
+        sent = [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
+        return [*sent, *(destination.credentials or {}).items(), ("via", self._via)]
+
+
+def _session(connector: aiohttp.BaseConnector | None, **options: Any) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        skip_auto_headers=("user-agent", "accept", "accept-encoding", "content-type"),
+        max_line_size=MAX_HEADER,
+        max_field_size=MAX_HEADER,
+        **options,
+    )
+
+
+def _unreachable(destination: Destination, error: Exception) -> UpstreamError:
+    return UpstreamError(f"Loopstop could not reach {destination.target.host}: {cause_of(error)}")

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Protocol
 
+from msgspec import Struct
+
 from loopstop.config import ConfigSource
 from loopstop.embeddings.embedder import Embedder
 from loopstop.engine.billing.command_budget import CommandBudget
@@ -18,6 +20,7 @@ from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.proxy.server.housekeeping import run_housekeeping
 from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
 from loopstop.proxy.server.warm_up import WarmUp
+from loopstop.proxy.websocket.endpoint import WebSocketEndpoint
 from loopstop.store import Store, opened_store
 from loopstop.telemetry import Telemetry
 
@@ -27,6 +30,11 @@ class Handler(Protocol):
 
     async def drain(self) -> None:
         """Wait for the open requests, and then end those that are left."""
+
+
+class Apps(Struct, frozen=True):
+    http: App
+    websocket: Callable[[], asyncio.Protocol]  # for a socket that begins with a handshake
 
 
 # Makes the handler of /mcp/NAME. The MCP relay is built on the proxy, so whoever starts the proxy passes it in.
@@ -41,7 +49,7 @@ async def running_app(
     mcp: McpFactory | None = None,
     *,
     preload: bool = False,
-) -> AsyncIterator[App]:
+) -> AsyncIterator[Apps]:
     """Everything is closed in the reverse of this order, so requests drain first and the store goes last.
 
     `preload` loads the price list before the app is given out. Otherwise the first request may have to wait for it.
@@ -68,8 +76,9 @@ async def running_app(
         engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget)
         gateway = Gateway(source, engine, store, upstream)
         tools = mcp(source, store, upstream) if mcp else gateway
-        stack.push_async_callback(_drain, {gateway, tools})
         warm_up = WarmUp(embedder)
+        websockets = WebSocketEndpoint(source, engine, store, upstream, warm_up.wait)
+        stack.push_async_callback(_drain, {gateway, tools, websockets})
         stack.push_async_callback(warm_up.close)
         if preload:
             await warm_up.wait()
@@ -83,10 +92,10 @@ async def running_app(
                 await warm_up.wait()
             await (tools if path.startswith("/mcp/") else gateway)(scope, receive, send)
 
-        yield app
+        yield Apps(app, websockets.protocol)
 
 
-async def _drain(handlers: set[Handler]) -> None:
+async def _drain(handlers: set[Handler | WebSocketEndpoint]) -> None:
     await asyncio.gather(*(handler.drain() for handler in handlers))
 
 

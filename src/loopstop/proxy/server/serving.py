@@ -18,9 +18,8 @@ from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.engine.cancellation import wait_until
 from loopstop.guard.records import Record
-from loopstop.proxy.http.asgi import App
-from loopstop.proxy.http.protocol import NoUpgradeProtocol
-from loopstop.proxy.server.app import McpFactory, running_app
+from loopstop.proxy.http.protocol import FrontProtocol
+from loopstop.proxy.server.app import Apps, McpFactory, running_app
 from loopstop.store import open_store
 
 BACKLOG = 4096
@@ -119,17 +118,18 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def _accepting(
-    listener: socket.socket, config_source: ConfigSource, starting: contextlib.AbstractAsyncContextManager[App]
+    listener: socket.socket, config_source: ConfigSource, starting: contextlib.AbstractAsyncContextManager[Apps]
 ) -> AsyncIterator[None]:
     """uvicorn's shutdown only waits for open requests. The app shuts down meanwhile, and ends and settles each."""
 
-    class Protocol(NoUpgradeProtocol):
-        transports: ClassVar[set[asyncio.Transport]] = set()
-        source = config_source
+    async with contextlib.AsyncExitStack() as last, starting as apps:
 
-    async with contextlib.AsyncExitStack() as last, starting as app:
+        class Protocol(FrontProtocol):
+            transports: ClassVar[set[asyncio.Transport]] = set()
+            source, websocket = config_source, apps.websocket
+
         settings = uvicorn.Config(
-            app,
+            apps.http,
             interface="asgi3",
             lifespan="off",
             http=Protocol,

@@ -1,0 +1,32 @@
+"""The engine's `Sink` over a WebSocket."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from aiohttp import WSMsgType, web
+
+from loopstop.dialects.responses.websocket import SEPARATOR
+from loopstop.proxy.http.response import KeptAlive
+
+
+class SocketSink(KeptAlive):
+    """It is never `begun`, since an error has the same form before and after other events."""
+
+    def __init__(self, socket: "web.WebSocketResponse[bool]", keep_alive: Callable[[bool], bytes]) -> None:
+        super().__init__(keep_alive)
+        self.events: list[bytes] = []
+        self._socket = socket
+        self._sent = 0  # how many of the events
+
+    async def write(self, data: bytes) -> None:
+        """If this is interrupted, the next call sends the rest."""
+        self.stop_keeping_alive()
+        self.events += filter(None, data.split(SEPARATOR))
+        with suppress(ConnectionError):  # the connection notices that the client has left
+            for event in self.events[self._sent :]:
+                self._sent += 1
+                await self._socket.send_frame(event, WSMsgType.TEXT)
+
+    async def _write(self, data: bytes) -> None:
+        with suppress(ConnectionError):
+            await self._socket.send_frame(data.removesuffix(SEPARATOR), WSMsgType.TEXT if data else WSMsgType.PING)
