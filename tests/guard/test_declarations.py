@@ -16,7 +16,7 @@ from loopstop.guard.records import Action
 from loopstop.guard.verdicts import State
 from tests.guard.healthy import HEALTHY
 from tests.guard.loops import LOOPS
-from tests.guard.scripts import conversation, prose, step, word
+from tests.guard.scripts import conversation, prose, said, step, word
 
 SUBSCRIPTION = BALANCED.for_subscription()
 SAME = step("press", {"key": "down"}, "ok")
@@ -64,6 +64,12 @@ def reading(number):
 )
 def test_the_words_count_in_any_case_or_markup(text, counts):
     assert declares(text) is counts
+
+
+@pytest.mark.parametrize("message", ["ok", "And Sundays?", prose("next task")])
+def test_an_answer_that_ends_the_run_is_no_miss_when_the_next_task_comes(message):
+    result = run([SAME, SAME, SAME, said("It leaves at nine.", message), reading(1)])
+    assert offers_in(result) == [3]
 
 
 def test_the_second_miss_confirms_a_loop_and_every_threat_repeats_the_offer():

@@ -4,6 +4,7 @@ A notice offers the words "Repeating on purpose:". Writing them unasked has no e
 
     the answer has those words                          WORKING; after the nth time, no offer comes for 2**n steps
     it lacks them, and its step brings new content      nothing, and the misses are forgotten
+    it ends the run, and a person brings the next task  nothing
     it lacks them, and its step brings anything less    a miss; the next request makes the offer again
     it is the second miss                               STUCK
 """
@@ -50,10 +51,9 @@ class Offers(Struct):
         elif assessment.progress is not Progress.REFUSED:
             self.quiet_steps = max(self.quiet_steps - 1, 0)
             is_permitted = assessment.progress in (Progress.WAITING, Progress.NEUTRAL)  # by the tool's settings
-            self.has_missed, self._awaits_step = (
-                self._awaits_step and not (assessment.is_content or is_permitted),
-                False,
-            )
+            is_next_task = assessment.progress is Progress.TASK
+            self.has_missed = self._awaits_step and not (assessment.is_content or is_permitted or is_next_task)
+            self._awaits_step = False
             if assessment.is_content:
                 self.misses, self._is_wanted = 0, False
 
