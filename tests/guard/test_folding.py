@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 
@@ -23,6 +24,14 @@ def test_one_copy_stays_and_the_count_is_of_all():
 def test_noise_does_not_keep_a_repeat_in():
     steps = [shell("start", f"Port 80 is held by process {4100 + 37 * n}. Request {fresh_id(n)}", 1) for n in range(8)]
     assert fold(steps).steps >= 6
+
+
+@pytest.mark.parametrize("seconds", [*product((0.1, 0.2), repeat=4)], ids=str)
+def test_one_failure_is_folded_whenever_its_duration_first_changes(seconds):
+    steps = [
+        shell("cat notes", f"Wall time {each} seconds\ncat: notes: No such file or directory", 1) for each in seconds
+    ]
+    assert fold(steps).steps == 3
 
 
 @pytest.mark.parametrize(

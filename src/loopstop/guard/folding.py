@@ -21,6 +21,7 @@ from loopstop.guard.progress.seen import Seen
 MAX_STEPS = 200  # at the end of a history that are compared; the long leash is shorter
 
 _UNCHANGED = (StepKind.REPEAT, StepKind.REVISIT)
+_ALMOST_UNCHANGED = (StepKind.RETRY, StepKind.ALTERED)
 
 
 class Fold(Struct, frozen=True, kw_only=True):
@@ -106,7 +107,8 @@ def _keys(assessments: Sequence[StepAssessment]) -> Iterator[Hashable]:
         key = []
         for trace in assessment.traces:
             result, failure = latest.get(trace.intent, (trace.result, 0))
-            is_same = trace.kind in _UNCHANGED or (trace.kind is StepKind.RETRY and trace.failure == failure)
+            fails_alike = trace.kind in _ALMOST_UNCHANGED and trace.failure == failure != 0
+            is_same = trace.kind in _UNCHANGED or fails_alike
             # With no new piece at all, a result that differs has known lines in another order, or fewer of them.
             result = counts_as.setdefault(
                 (trace.intent, trace.result), result if is_same and assessment.pieces else trace.result
