@@ -137,7 +137,7 @@ def notes_on(agent: Agent, has_hook: bool) -> Iterator[str]:
     elif agent.name == GEMINI_CLI:
         yield "It bypasses Loopstop in a folder that you have not trusted, and in a project that has its own .env file."
     else:
-        yield "It will use HTTP instead of WebSockets. A profile that chooses another provider bypasses Loopstop."
+        yield "A profile that chooses another provider bypasses Loopstop."
         if has_hook:
             yield "It runs the hook only once you have trusted it: start Codex and type /hooks."
     authority = "CODEX_CA_CERTIFICATE" if agent.name == CODEX else "NODE_EXTRA_CA_CERTS"
