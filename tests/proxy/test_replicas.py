@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import openai
 import pytest
@@ -110,15 +111,13 @@ async def test_behind_a_round_robin_nginx(provider, serve, make_agent, postgres_
     replicas = await asyncio.gather(*(serve("", "--db", postgres_db) for _ in range(2)))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    servers = " ".join(f"server {replica.url.removeprefix('http://')};" for replica in replicas)
     folders = " ".join(f"{use}_temp_path {tmp_path};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    (tmp_path / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid {tmp_path}/nginx.pid; events {{}}
-        http {{
-            access_log off; {folders}
-            upstream replicas {{ {servers} }}
-            server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://replicas; proxy_buffering off; }} }}
-        }}""")
+    shipped = (Path(__file__).parents[2] / "config/nginx.conf").read_text()
+    shipped = shipped.replace("listen 8787;", f"listen 127.0.0.1:{port};")
+    for number, replica in enumerate(replicas, 1):
+        shipped = shipped.replace(f"replica-{number}:8787", replica.url.removeprefix("http://"))
+    shipped = shipped.replace("access_log off;", f"access_log off; {folders}")
+    (tmp_path / "nginx.conf").write_text(f"daemon off; master_process off; pid {tmp_path}/nginx.pid;\n{shipped}")
     balancer = await asyncio.create_subprocess_exec(nginx, "-e", "stderr", "-c", tmp_path / "nginx.conf")
     try:
         await until((tmp_path / "nginx.pid").exists)
@@ -128,6 +127,10 @@ async def test_behind_a_round_robin_nginx(provider, serve, make_agent, postgres_
         assert "[loopstop]" in (await balanced.run()).text
         assert [heard.action for heard in balanced.heard] == [heard.action for heard in alone.heard]
         assert all('"decision"' in log.read_text() for log in tmp_path.glob("serve-*.log"))
+        client = openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="sk-test")
+        async with client, client.responses.connect(max_retries=0) as connection:
+            await connection.response.create(model="gpt-4o-mini", input="Hello.")
+            assert (await connection.recv()).type == "response.created"
     finally:
         balancer.terminate()
         await balancer.wait()
