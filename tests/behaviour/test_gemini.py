@@ -5,6 +5,7 @@ import json
 import pytest
 from google.genai.errors import APIError
 
+from loopstop.engine.relay import rounds
 from loopstop.guard.progress.assessments import ConfirmedBy
 from loopstop.proxy.http import response
 from loopstop.proxy.routing.keys import new_key, sha256_of
@@ -153,6 +154,29 @@ async def test_the_sdk_reads_keep_alives_and_then_an_error(provider, proxy, make
     with pytest.raises(APIError, match="broke off"):
         await agent.run()
     assert len(agent.heard[0].calls) == 3
+
+
+async def test_a_stream_goes_on_after_google_has_run_code(provider, proxy, make_agent, monkeypatch):
+    def event(part, tokens):
+        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
+        usage = {"promptTokenCount": 10, "candidatesTokenCount": tokens}
+        return b"data: %b\r\n\r\n" % json.dumps({"candidates": [candidate], "usageMetadata": usage}).encode()
+
+    monkeypatch.setattr(rounds, "LINGER", 0.001)
+    events = [event({"executableCode": {"code": "print(6 * 7)"}}, 5), event({"text": "It is 42."}, 30)]
+    provider.script = [Reply(raw=events, gap=0.05)]
+
+    assert (await make_agent(proxy, stream=True).run()).text == "It is 42."
+    assert (await proxy.recorded(1))[0].spend.tokens == 40
+
+
+async def test_tools_in_a_cache_are_guarded_like_declared_ones(provider, start_proxy, make_agent):
+    provider.gemini.caches["cachedContents/1"] = list(TOOLS)
+    proxy = await start_proxy(policy={"run": {"tool_calls": 10}})
+
+    for script, words in [(copying, FOUND), (stubborn(), "[loopstop]"), (diligent(20), "[loopstop]")]:
+        provider.script = script
+        assert words in (await make_agent(proxy, cached_content="cachedContents/1").run()).text
 
 
 async def test_a_stream_that_is_a_json_array_gets_its_ending_in_one(provider, start_proxy, http):

@@ -186,7 +186,7 @@ class Agent:
 
     async def _ask_gemini(self):
         config = dict(self.options, automatic_function_calling={"disable": True})
-        if self.tools:
+        if self.tools and "cached_content" not in config:
             functions = [{"name": name, "parameters": _SCHEMAS.get(name, _FIELDS)} for name in self.tools]
             config["tools"] = [{"function_declarations": functions}]
         request = {"model": config.pop("model"), "contents": self.history, "config": config}

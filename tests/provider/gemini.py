@@ -10,12 +10,13 @@ from tests.provider.script import Said, check_order, fresh_id, require, words
 
 PATH = re.compile(r"/models/([^/:]+):(generateContent|streamGenerateContent)")
 UNSIGNED = "skip_thought_signature_validator"
-_FIELDS = "contents systemInstruction tools toolConfig generationConfig safetySettings labels serviceTier"
+_FIELDS = "contents systemInstruction tools toolConfig generationConfig safetySettings labels serviceTier cachedContent"
 
 
 class Gemini:
     def __init__(self):
         self.signs = True  # models that do not think sign nothing
+        self.caches = {}  # the names of the functions in each
         self._signers = {}  # the model that made each signature
 
     def read(self, asked):
@@ -40,6 +41,9 @@ class Gemini:
         calling = body.get("toolConfig", {}).get("functionCallingConfig", {})
         require(functions or not calling, "a function calling config needs functions")
         require(calling.get("mode") != "NONE" or "allowedFunctionNames" not in calling, "no names go with NONE")
+        if "cachedContent" in body:
+            require(not body.keys() & {"tools", "toolConfig", "systemInstruction"}, "these belong in the cache")
+            functions = self.caches[body["cachedContent"]]
         asked.tools = [] if calling.get("mode") == "NONE" else functions
         asked.max_output = body.get("generationConfig", {}).get("maxOutputTokens")
 

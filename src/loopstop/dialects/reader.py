@@ -181,6 +181,10 @@ class Reader(ABC):
             self._shown = self._snapshot()
         return self._shown
 
+    def _stop_holding(self) -> None:
+        """Let all that is held pass."""
+        self._ready, self._held, self._shown = self._ready + self._held, [], None
+
     def _write_whole(self, answer: Answer) -> None:
         self._write([], answer.reasoning)
         self._write([], answer.text)

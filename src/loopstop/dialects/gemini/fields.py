@@ -29,6 +29,9 @@ def json_schema_of(value: Any) -> Json:
     schema = camel(value)
     if kind := string(schema.get("type")).lower():
         schema["type"] = [kind, "null"] if schema.get("nullable") else kind
+    for name in ("minLength", "maxLength"):  # the JavaScript SDK writes them as text
+        if (length := string(schema.get(name))[:9]).isdecimal():
+            schema[name] = int(length)
     if "properties" in schema:
         schema["properties"] = {name: json_schema_of(each) for name, each in mapping(schema["properties"]).items()}
     if "items" in schema:

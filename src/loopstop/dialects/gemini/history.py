@@ -1,8 +1,8 @@
 """Contents and their parts: what they mean, and how notices and a switch of model change them.
 
-Calls seldom have ids, and clients invent or drop them, so ids are ignored and results pair with calls in order. What
-tells two equal answers apart is the thought signature on the first call, which clients must send back. Its digest
-serves as the id of that answer's calls.
+Calls seldom have ids, and clients invent or drop them, so ids are ignored and results pair with calls by name and
+order. What tells two equal answers apart is the thought signature on the first call, which clients must send back. Its
+digest serves as the id of that answer's calls.
 """
 
 import re
@@ -43,6 +43,13 @@ class Content(Struct, gc=False, omit_defaults=True):
     role: Any = None
     parts: Raw = ABSENT
 
+    @property
+    def is_answer(self) -> bool:
+        """Any spelling counts, since a history whose answers are missed has no steps to guard."""
+        if self.role:
+            return string(self.role).lower() in (MODEL, "assistant")
+        return any(part.get("functionCall") for part in parts_in([self]))
+
 
 def parts_in(contents: Iterable[Content]) -> list[Json]:
     return [camel(part) for content in contents for part in objects_in(value_of(content.parts))]
@@ -51,7 +58,7 @@ def parts_in(contents: Iterable[Content]) -> list[Json]:
 def message_of(contents: Sequence[Content]) -> Message:
     """A streamed answer may be kept as one content for each chunk."""
     parts = parts_in(contents)
-    if contents[0].role == MODEL:
+    if contents[0].is_answer:
         answer = answer_of(parts)
         return Message(Role.ASSISTANT, answer.text, answer.calls, reasoning=answer.reasoning)
     results = tuple([_result_of(mapping(part["functionResponse"])) for part in parts if _is_result(part)])
@@ -123,7 +130,7 @@ def _result_of(result: Json) -> Result:
     text = value if type(value) is str else encode(value).decode()
     if files := result.get("parts"):
         text = paragraphs(text, text_of(map(camel, objects_in(files))))
-    return Result("", text, bool(response.get("error")))
+    return Result(string(result.get("name")), text, bool(response.get("error")))
 
 
 def with_signed_calls(contents: Sequence[Content], *, is_foreign: bool) -> Sequence[Content]:

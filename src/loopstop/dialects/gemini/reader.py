@@ -1,4 +1,7 @@
-"""Reading a Gemini answer. Each event of a stream has the form of a whole answer."""
+"""Reading a Gemini answer. Each event of a stream has the form of a whole answer.
+
+No event ends a stream. Where Google runs code, a finish reason comes before the code's result, and again at the end.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -47,10 +50,10 @@ class _Choice(Struct):
 
 
 class GeminiReader(Reader):
-    def __init__(self, writer: GeminiWriter, streamed: bool, *, choices: int = 1, with_id: bool = True) -> None:
+    def __init__(self, writer: GeminiWriter, streamed: bool, *, with_id: bool = True) -> None:
         """`with_id` is false for a client that drops signatures."""
         super().__init__(SSE, streamed)
-        self._writer, self._expected, self._with_id = writer, choices, with_id
+        self._writer, self._with_id = writer, with_id
         self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
         self._reported = ABSENT  # the latest usage, until it is decoded
         self._usage: Usage | None = None
@@ -98,10 +101,13 @@ class GeminiReader(Reader):
         elif chunk.prompt_feedback and mapping(chunk.prompt_feedback).get("blockReason"):
             self._hold()
             self.ended = True
-        self.over = self.ended and self.usage is not None
 
     def _read_candidate(self, candidate: _Candidate) -> None:
         choice, parts = self._choices[candidate.index or 0], (candidate.content and candidate.content.parts) or ()
+        if choice.is_finished and any(map(_has_content, parts)):
+            choice.is_finished = False
+            if not any(each.calls for each in self._choices.values()):
+                self._stop_holding()
         if candidate.finish_reason or any("functionCall" in part for part in parts):
             self._hold()
         for part in parts:
@@ -112,4 +118,9 @@ class GeminiReader(Reader):
                 self._write([], encode(call).decode())
         if candidate.finish_reason:
             choice.is_finished = True
-            self.ended = sum(each.is_finished for each in self._choices.values()) >= self._expected
+        if candidate.finish_reason or self.ended:
+            self.ended = all(each.is_finished for each in self._choices.values())
+
+
+def _has_content(part: Json) -> bool:
+    return any(value for name, value in part.items() if name not in ("thought", "thoughtSignature"))

@@ -12,14 +12,16 @@ from loopstop.dialects.amending import AmendableRequest
 from loopstop.dialects.base import Amendments, Choice, Dialect, Envelope, Reader, Rendered, Tool
 from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of
 from loopstop.dialects.gemini.fields import camel, json_schema_of, objects_in
-from loopstop.dialects.gemini.history import MODEL, Content, message_of, text_of, with_notices, with_signed_calls
+from loopstop.dialects.gemini.history import Content, message_of, text_of, with_notices, with_signed_calls
 from loopstop.dialects.gemini.reader import GeminiReader
 from loopstop.dialects.gemini.writer import GeminiWriter
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Service, Usage
 
 _SSE = re.compile(r"(^|&)(\$|%24)?alt=sse")
-_FUNCTIONS = re.compile(rb'"function_?[dD]eclarations"\s*:[\s\[]*\{')  # the other tools run at Google
+_FUNCTIONS = re.compile(rb'"function_?[dD]eclarations"\s*:[\s\[]*\{')
+_COMPUTER_USE = re.compile(rb'"computer_?[uU]se"\s*:\s*\{')  # the other tools run at Google
+_RESULT = re.compile(rb'"function_?[rR]esponse"\s*:\s*\{')
 _CHOICES = {"NONE": Choice.NONE, "ANY": Choice.REQUIRED}
 _NOT_ASIDE = ("stopSequences", "candidateCount", "responseMimeType", "responseSchema", "responseJsonSchema")
 _TUNING = ("temperature", "topP", "topK", "seed", "presencePenalty", "frequencyPenalty", "logprobs", "responseLogprobs")
@@ -34,6 +36,8 @@ class _GeminiEnvelope(Envelope):
     toolConfig: Any = None
     tool_config: Any = None
     serviceTier: Any = None
+    cachedContent: Any = None
+    cached_content: Any = None
 
 
 _ENVELOPE = Decoder(_GeminiEnvelope)
@@ -42,7 +46,7 @@ _ENVELOPE = Decoder(_GeminiEnvelope)
 class GeminiRequest(AmendableRequest):
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._open(dialect, body, _ENVELOPE)
-        self.model, self.stream = dialect.model_in(path), False
+        self.model, self.stream = dialect.model_in(path) or self.model, False  # a saved request has no path
         self._writer = GeminiWriter(self.model, in_array=":streamGenerateContent" in path)
         self._set_contents(envelope.contents if isinstance(envelope.contents, list) else [envelope.contents])
         is_camel = envelope.systemInstruction is not ABSENT
@@ -51,7 +55,10 @@ class GeminiRequest(AmendableRequest):
         self._tool_config = camel(envelope.toolConfig or envelope.tool_config)
         self.max_output = count(self._config.get("maxOutputTokens")) or None
         self.choices = count(self._config.get("candidateCount")) or 1
-        self.has_tools = _FUNCTIONS.search(memoryview(envelope.tools)) is not None
+        self._declares_functions = _FUNCTIONS.search(memoryview(envelope.tools)) is not None
+        # A request that names a cache cannot declare tools. A result shows that the cache has some.
+        has_cached_tools = (envelope.cachedContent or envelope.cached_content) and _RESULT.search(body)
+        self.has_tools = self._declares_functions or bool(has_cached_tools or _COMPUTER_USE.search(bytes(self._tools)))
         mode = string(mapping(self._tool_config.get("functionCallingConfig")).get("mode"))
         self.choice = _CHOICES.get(mode.upper(), Choice.AUTO)
         if tier := string(envelope.serviceTier or envelope.service_tier).lower():
@@ -73,7 +80,7 @@ class GeminiRequest(AmendableRequest):
     def reader(self, amendments: Amendments, streamed: bool) -> Reader:
         # Before Gemini 3 a client may drop signatures. If the last call came back without one, so will the next.
         calls = self.message(len(self) - 2).calls if len(self) > 1 else ()
-        return GeminiReader(self._writer, streamed, choices=self.choices, with_id=not calls or bool(calls[0].id))
+        return GeminiReader(self._writer, streamed, with_id=not calls or bool(calls[0].id))
 
     def synthesize(self, answer: Answer, usage: Usage, replaced: Reader | None = None) -> Rendered:
         return self._writer.rest("", "", answer, usage)
@@ -84,7 +91,7 @@ class GeminiRequest(AmendableRequest):
 
     def _set_contents(self, contents: Sequence[Content]) -> None:
         """The model's unbroken contents are one message."""
-        is_model = [content.role == MODEL for content in contents]
+        is_model = [content.is_answer for content in contents]
         starts = [index for index, is_own in enumerate(is_model) if not (is_own and index and is_model[index - 1])]
         starts.append(len(contents))
         self._contents = [contents[start:end] for start, end in pairwise(starts)]
@@ -104,12 +111,14 @@ class GeminiRequest(AmendableRequest):
 
     def _tool_changes(self, amendments: Amendments) -> Json:
         changes: Json = {}
-        if (added := amendments.add_tool) and self.has_tools and all(tool.name != added.name for tool in self.tools()):
+        if not self._declares_functions:  # Google rejects a calling mode without functions, or beside a cache
+            return changes
+        if (added := amendments.add_tool) and all(tool.name != added.name for tool in self.tools()):
             # It joins the client's functions, since some models take only one list of them.
             changes["tools"] = tools = list(map(camel, self._declarations()))
             for tool in [tool for tool in tools if tool.get("functionDeclarations")][:1]:
                 tool["functionDeclarations"] = [*objects_in(tool["functionDeclarations"]), self._declaration(added)]
-        if amendments.no_tools and self.has_tools:
+        if amendments.no_tools:
             config = self._tool_config | {"functionCallingConfig": {"mode": "NONE"}}
             changes |= {"tool_config": None, "toolConfig": config}
         return changes
@@ -128,7 +137,7 @@ class GeminiRequest(AmendableRequest):
             return {}
         messages = [
             with_signed_calls(contents, is_foreign=index in amendments.foreign)
-            if contents[0].role == MODEL and (amendments.model or index in amendments.foreign)
+            if contents[0].is_answer and (amendments.model or index in amendments.foreign)
             else contents
             for index, contents in enumerate(self._contents)
         ]

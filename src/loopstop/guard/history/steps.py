@@ -22,7 +22,7 @@ class Call(Struct, frozen=True):
 class Result(Struct, frozen=True):
     """What came back for one call. An image or a file stands in the text as a digest."""
 
-    call_id: str
+    call_id: str  # or the tool's name, in a format without ids
     text: str
     flagged: bool = False  # the wire format itself says that the call failed
 

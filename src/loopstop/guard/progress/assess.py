@@ -91,7 +91,7 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
 
 
 def with_results(calls: Sequence[Call], step: Step) -> Iterator[tuple[Call, Result]]:
-    """Each call with its result: by id, or in order where the ids do not tell them apart."""
+    """Each call with its result: by id or by the tool's name, and in order where those do not tell them apart."""
     if len(calls) == len(step.results) == 1:
         yield calls[0], step.results[0]
         return
@@ -99,7 +99,7 @@ def with_results(calls: Sequence[Call], step: Step) -> Iterator[tuple[Call, Resu
     for result in reversed(step.results):
         waiting.setdefault(result.call_id, []).append(result)
     for at, call in enumerate(calls):
-        if own := waiting.get(call.id):
+        if own := waiting.get(call.id) or waiting.get(call.tool):
             yield call, own.pop()
         elif len(step.results) == len(calls):
             yield call, step.results[at]
