@@ -51,7 +51,7 @@ class Line(NamedTuple):
 
 
 def show(config: Path | None, db: str | None = None, *, as_json: bool = False) -> None:
-    line = _read_line(b"" if sys.stdin.isatty() else sys.stdin.buffer.read(), config, db)
+    line = _read_line(sys.stdin.buffer.read() if sys.stdin and not sys.stdin.isatty() else b"", config, db)
     text = json.dumps(line._asdict()) if as_json else str(line)
     sys.stdout.buffer.write(f"{text}\n".encode())  # Claude Code reads UTF-8, whatever the locale
 

@@ -164,6 +164,12 @@ async def test_whatever_is_broken_there_is_an_answer(proxy, config, command, lin
     assert await line() == "Loopstop: the configuration cannot be read"
 
 
+def test_the_line_needs_no_standard_input(config, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", None)  # as when it is closed
+    status_line.show(config)
+    assert "no session_id" in capsys.readouterr().out
+
+
 async def test_the_line_imports_nothing_slow(config):
     process = await start("status", "--line", LOOPSTOP_CONFIG=str(config), PYTHONPROFILEIMPORTTIME="1")
     ran = await finish(process)
