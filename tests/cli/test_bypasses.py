@@ -22,7 +22,7 @@ def _at_home(home, monkeypatch):
 
 def warnings(command, environment, **options):
     arguments = command.split()
-    redirection = redirect(Options(**options), load(Options(**options)), environment, arguments[0])
+    redirection = redirect(Options(**options), load(Options(**options)), environment, arguments)
     others = bypasses.other_bypasses(arguments[0], redirection, load(redirection.options), environment)
     return " ".join([*bypasses.agent_bypasses(arguments, redirection, environment), *others])
 

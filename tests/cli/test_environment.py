@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from loopstop.cli.run.bypasses import agent_bypasses
 from loopstop.cli.run.environment import environment_for, redirect, with_flags
 from loopstop.config import ConfigError, Options, load
 from loopstop.config.upstreams import AGENT_UPSTREAM
@@ -25,7 +26,7 @@ def codex(home):
 
 def leads_to(command, environment, **options):
     """For each variable and each program, its upstream if it has one of its own, and otherwise its path."""
-    redirection = redirect(Options(**options), load(Options(**options)), environment, command)
+    redirection = redirect(Options(**options), load(Options(**options)), environment, command.split())
     upstreams, paths = load(redirection.options).upstreams, redirection.paths | redirection.programs
     own = {name: found[0] for name, path in paths.items() if (found := AGENT_UPSTREAM.search(path))}
     return paths | {name: upstreams[upstream].url for name, upstream in own.items()}
@@ -33,7 +34,7 @@ def leads_to(command, environment, **options):
 
 def redirected(environment, **options):
     """The two upstreams, and the command's environment."""
-    redirection = redirect(Options(**options), load(Options(**options)), environment)
+    redirection = redirect(Options(**options), load(Options(**options)), environment, ["python"])
     config = load(redirection.options)
     return config.upstream.url, config.anthropic_upstream.url, environment_for(redirection, config, ORIGIN, environment)
 
@@ -74,7 +75,10 @@ def test_a_further_upstream_is_left_alone_so_that_its_key_goes_nowhere_else():
     given = redirected(environment)[2]
 
     assert (given["OPENAI_API_BASE"], given["AZURE_OPENAI_ENDPOINT"]) == (OTHER, AZURE)
-    assert redirect(Options(), load(Options()), environment).left_alone == ["OPENAI_API_BASE", "AZURE_OPENAI_ENDPOINT"]
+    assert redirect(Options(), load(Options()), environment, ["sh"]).left_alone == [
+        "OPENAI_API_BASE",
+        "AZURE_OPENAI_ENDPOINT",
+    ]
 
 
 def test_azure_is_adopted_where_it_is_the_only_one():
@@ -125,7 +129,8 @@ def test_gemini_is_redirected_only_with_googles_key_and_if_that_does_not_break_i
     assert leads_to("python", key, upstream=GATEWAY)[name].startswith("https://generativelanguage.googleapis.com")
     assert name not in leads_to("python", {"GEMINI_API_KEY": "of-a-gateway"})
     assert name not in leads_to("gemini", key)
-    home.write(".gemini/settings.json", '{"security": {"auth": {"selectedType": "gemini-api-key"}}}')
+    settings = '// Mine.\n{"$schema": "https://a", /* " */ "security": {"auth": {"selectedType": "gemini-api-key"}}}'
+    home.write(".gemini/settings.json", settings)
     assert name in leads_to("gemini", key)
 
 
@@ -165,11 +170,38 @@ def test_codex_is_told_once_on_its_command_line_even_by_a_script(home, codex, co
     home.write(".codex/config.toml", settings)
     environment = {"PATH": str(codex.parent)}
 
-    redirection = redirect(Options(), load(Options()), environment, command[0])
+    redirection = redirect(Options(), load(Options()), environment, command)
     arguments, given = with_flags(command, redirection, ORIGIN, environment, home.path)
 
     option, value, rest = subprocess.check_output(arguments, env=given, text=True).split()
     assert (option, value.startswith(flag), rest) == ("-c", True, "exec")
+
+
+@pytest.mark.parametrize("flag", ["-p work", "-pwork", "exec --profile work", "--profile=work"])
+def test_codex_keeps_the_gateway_of_its_profile(home, flag):
+    home.write(".codex/config.toml", f'model_providers.own.base_url = "{OTHER}"')
+    home.write(".codex/work.config.toml", f'openai_base_url = "{GATEWAY}"')
+    assert leads_to(f"codex {flag}", {})["codex"] == GATEWAY
+    assert leads_to(f"codex -- {flag}", {})["codex"] == "/v1"
+    home.write(".codex/work.config.toml", 'model_provider = "own"')
+    assert leads_to(f"codex {flag}", {})["codex"] == OTHER
+
+
+def test_codex_keeps_the_gateway_in_the_systems_file(home, monkeypatch):
+    file = home.write("etc/config.toml", f'openai_base_url = "{GATEWAY}"\nanalytics = {{\n  enabled = false,\n}}')
+    monkeypatch.setattr("loopstop.cli.run.codex.CODEX_SYSTEM_FILE", file)
+    assert leads_to("codex", {})["codex"] == GATEWAY
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "text"),
+    [("codex", "config.toml", "model = "), ("sh", "work.config.toml", f'openai_base_url = "{GATEWAY}"')],
+)
+def test_codex_is_left_alone_with_a_warning_if_its_key_may_be_a_gateways(home, codex, command, name, text):
+    file, environment = home.write(f".codex/{name}", text), {"PATH": str(codex.parent)}
+    redirection = redirect(Options(), load(Options()), environment, [command])
+    [warning] = agent_bypasses([command], redirection, environment)
+    assert "codex" not in redirection.programs and str(file) in warning
 
 
 def test_a_users_own_wrapper_still_finds_the_real_program(home, codex):
@@ -179,7 +211,7 @@ def test_a_users_own_wrapper_still_finds_the_real_program(home, codex):
     (own := home.write("own/codex", script)).chmod(0o700)
     environment = {"PATH": f"{own.parent}:{codex.parent}"}
 
-    redirection = redirect(Options(), load(Options()), environment, "codex")
+    redirection = redirect(Options(), load(Options()), environment, ["codex"])
     arguments, given = with_flags(["codex", "exec"], redirection, ORIGIN, environment, home.path)
 
     assert subprocess.check_output(arguments, env=given, text=True, timeout=5).endswith("exec\n")

@@ -12,8 +12,10 @@ import pytest
 from click.testing import CliRunner
 
 from loopstop.cli import main
+from loopstop.cli.run.environment import redirect
 from loopstop.cli.setup import edits, plan, service, steps
 from loopstop.config import Options, load
+from loopstop.config.upstreams import agent_upstream_name
 
 CLAUDE, CODEX, CONFIG = ".claude/settings.json", ".codex/config.toml", ".config/loopstop/loopstop.toml"
 ORIGIN, GATEWAY = "http://127.0.0.1:8787", "https://gateway.example/llm"
@@ -92,6 +94,7 @@ def test_nothing_changes_without_a_yes(home, setup, typed):
         (CLAUDE, f'{{ "env" : {{ "ANTHROPIC_BASE_URL" : "{GATEWAY}" }} , "model": "opus" }}'),
         (CODEX, '\ufeff# Mine.\r\nmodel   = "opus" # why\r\n\r\n[tui]\r\na = [ 1,2 ]\r\n'),
         (CODEX, f'model = "opus"\nopenai_base_url = "{GATEWAY}"  # at work'),
+        (CODEX, f'openai_base_url = "{GATEWAY}"\nmodel = "opus"\nanalytics = {{\n  enabled = false,\n}}\n'),
         (CODEX, f'model_provider = "w"\nmodel = "opus"\nmodel_providers.w = {{ base_url = "{GATEWAY}" }}\n'),
     ],
 )
@@ -179,6 +182,7 @@ def test_each_agents_base_url_becomes_its_own_upstream_and_nobody_elses(home, se
     ("name", "text", "variables", "reason"),
     [
         (CLAUDE, "// Claude Code rejects comments too.\n{}", {}, "cannot be parsed"),
+        (CLAUDE, '{"hooks": {"SessionStart": 1}}', {}, "hooks.SessionStart cannot be set"),
         (CLAUDE, '{"env": []}', {}, "unexpected type"),
         (CLAUDE, '{"env": {"CLAUDE_CODE_USE_BEDROCK": 1}}', {}, "Bedrock"),
         (CLAUDE, "{}", {"CLAUDE_CODE_USE_VERTEX": "true"}, "Vertex"),
@@ -199,6 +203,53 @@ def test_an_agent_that_would_break_is_left_alone(home, setup, monkeypatch, name,
     output = setup("--yes")
     assert reason in output.partition("left alone")[2] and "secret" not in output
     assert file.read_text() == text
+
+
+def test_a_file_in_another_encoding_is_named_and_left_alone(home, setup):
+    (home.path / CLAUDE).write_text("{}", "utf-16")
+    assert "settings.json is not saved as UTF-8" in setup("--yes")
+    assert (home.path / CLAUDE).read_text("utf-16") == "{}"
+
+
+def test_run_again_in_claude_codes_own_shell_it_changes_nothing(home, setup, monkeypatch):
+    setup("--yes")
+    for name, value in read(home, CLAUDE)["env"].items():
+        monkeypatch.setenv(name, value)
+    assert "nothing to change" in setup("--yes")
+
+
+def test_a_gateway_that_the_user_has_removed_does_not_come_back(home, setup):
+    home.write(CLAUDE, json.dumps({"env": {"ANTHROPIC_BASE_URL": GATEWAY}}))
+    setup("--yes")
+    home.write(CLAUDE, json.dumps(read(home, CLAUDE) | {"env": {}}))
+    for _ in range(2):
+        setup("--yes")
+        assert read(home, CLAUDE)["env"]["ANTHROPIC_BASE_URL"] == ORIGIN
+    setup("--undo")
+    assert "ANTHROPIC_BASE_URL" not in (home.path / CLAUDE).read_text()
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_under_run_another_gateway_in_the_shell_counts_as_it_did_before_setup(home, setup, monkeypatch, is_in_file):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", GATEWAY)
+    home.write(CLAUDE, json.dumps({"env": {"ANTHROPIC_BASE_URL": GATEWAY} if is_in_file else {}}))
+    setup("--yes")
+    other = "https://other.example"
+    redirection = redirect(Options(), load(Options()), {"ANTHROPIC_BASE_URL": other}, ["claude"])
+    assert agent_upstream_name(GATEWAY if is_in_file else other) in redirection.programs["claude"]
+
+
+def test_it_warns_if_no_hook_can_start_the_service(home, setup):
+    home.write(CLAUDE, '{"disableAllHooks": true}')
+    assert "after a reboot it cannot connect" in setup("--yes")
+
+
+def test_without_its_record_undo_names_the_files_to_change(home, setup):
+    setup("--yes")
+    edits.record_file().write_text("")
+    assert str(edits.record_file()) in setup("--undo", status=1)
+    edits.record_file().unlink()
+    assert f"Change its base URL in {home.path / CLAUDE}" in setup("--undo")
 
 
 def test_a_read_only_file_is_left_alone(home, setup):
@@ -304,16 +355,24 @@ def test_launchd_gets_a_valid_property_list(home, setup, stand_in):
 WITH_API_KEY = '{"security": {"auth": {"selectedType": "gemini-api-key"}}}'
 
 
-@pytest.mark.parametrize("gateway", ["", f"export GOOGLE_GEMINI_BASE_URL='{GATEWAY}'  # ours\n"])
-def test_gemini_cli_gets_one_line_and_keeps_its_gateway(home, setup, gateway):
+@pytest.mark.parametrize("line", ["export GOOGLE_GEMINI_BASE_URL='{}'  # ours", "GOOGLE_GEMINI_BASE_URL: {}"])
+def test_gemini_cli_keeps_its_gateway_and_the_rest_of_that_line(home, setup, line):
     home.write(".gemini/settings.json", WITH_API_KEY)
-    file = home.write(".gemini/.env", f"{gateway}GEMINI_API_KEY=AIza-1")
+    file = home.write(".gemini/.env", f"A=1\n{line.format(GATEWAY)}\n")
+    setup("--yes")
+    url = f"{ORIGIN}/{agent_upstream_name(GATEWAY)}"
+    assert file.read_text() == f"A=1\n{line.format(url)}\n" and upstream_of(home, url) == GATEWAY
+    file.write_text(file.read_text() + "B=2\n")
+    setup("--undo")
+    assert file.read_text() == f"A=1\n{line.format(GATEWAY)}\nB=2\n"
+
+
+def test_gemini_cli_gets_one_line(home, setup):
+    home.write(".gemini/settings.json", WITH_API_KEY)
+    file = home.write(".gemini/.env", "GEMINI_API_KEY=AIza-1")
     before = home.contents()
     assert "AIza-1" not in setup("--yes")
-    line, rest = file.read_text().splitlines()
-    url = line.removeprefix("GOOGLE_GEMINI_BASE_URL=")
-    assert rest == "GEMINI_API_KEY=AIza-1"
-    assert upstream_of(home, url) == GATEWAY if gateway else url == ORIGIN
+    assert file.read_text() == f"GOOGLE_GEMINI_BASE_URL={ORIGIN}\nGEMINI_API_KEY=AIza-1"
     assert "nothing to change" in setup()
     setup("--undo")
     assert home.contents() == before

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from loopstop.cli.run.agents import AGENTS, VERTEX_URL
+from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
 from loopstop.cli.run.clouds import ADVICE, CLOUD_URLS
 from loopstop.cli.run.environment import Redirection, claude_project_files
 from loopstop.cli.setup.agents import (
@@ -16,11 +16,11 @@ from loopstop.cli.setup.agents import (
     GEMINI_URL,
     gemini_auth_type,
     is_on,
-    setting_in,
     settings_file,
+    valid_settings_in,
+    variables_in,
 )
 from loopstop.config import Config
-from loopstop.dialects.codec import mapping
 
 SILENCE_SECONDS = 20.0  # longer than an agent takes to start
 SUGGESTED_PORT = 8786  # next to the service's
@@ -52,6 +52,9 @@ def agent_bypasses(arguments: Sequence[str], redirection: Redirection, environme
     if command == "claude" or command not in AGENTS:
         for cause in _claude_code_causes(arguments, redirection, environment):
             yield f"Claude Code is not guarded, because {cause}."
+    is_script = command not in AGENTS
+    if redirection.codex_problem and (command == "codex" or (is_script and may_start("codex", command, environment))):
+        yield f"Codex is not guarded by this command, because {redirection.codex_problem}."
     if not (agent := AGENTS.get(command)):
         return
     is_redirected = bool(redirection.paths.keys() & agent.variables)
@@ -118,7 +121,7 @@ def _claude_code_causes(
     is_command, is_told = Path(arguments[0]).stem == "claude", "claude" in redirection.programs
     if is_command:
         for file in (settings_file(CLAUDE_CODE, environment), *claude_project_files(environment)):
-            settings |= {name: (str(value), str(file)) for name, value in mapping(setting_in(file, "env")).items()}
+            settings |= {name: (value, str(file)) for name, value in variables_in(valid_settings_in(file)).items()}
     if is_command and is_told and any(argument.partition("=")[0] == "--settings" for argument in arguments):
         yield "your --settings replaces the one with Loopstop's URL; move those settings to .claude/settings.local.json"
     for name, (value, source) in settings.items():

@@ -3,7 +3,7 @@
 import json
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loopstop.cli.run import codex
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
 from loopstop.cli.run.clouds import CLOUD_URLS, clouds_in
 from loopstop.cli.setup.agents import (
     CLAUDE_CODE,
-    CODEX,
     GEMINI_CLI,
     GEMINI_URL,
     agents_using,
@@ -23,14 +23,17 @@ from loopstop.cli.setup.agents import (
     gemini_auth_type,
     is_local,
     is_on,
-    setting_in,
+    older_claude_file,
     settings_file,
+    valid_settings_in,
+    variables_in,
 )
+from loopstop.cli.setup.edits import read_record
+from loopstop.cli.setup.pointing import read_agent
 from loopstop.config import Config, ConfigError, Options, Upstream, aws, load, values
 from loopstop.config.providers import GOOGLE, VERTEX, issuer_of
 from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
 from loopstop.defaults import default_config
-from loopstop.dialects.codec import mapping
 
 # Where clients read a base URL. The official SDK's comes first; LlamaIndex, LangChain and LiteLLM read the second.
 OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -48,6 +51,8 @@ class Redirection(Struct):
     paths: dict[str, str] = {}  # the variables to point at the proxy, each with the path that its readers expect
     programs: dict[str, str] = {}  # the same for the programs that are told on their command line
     left_alone: list[str] = []  # variables whose requests the proxy cannot pass on
+    codex_setting: str = "openai_base_url"  # the one that holds Codex's base URL
+    codex_problem: str = ""  # why Codex is not redirected
 
     def path_to(self, url: str) -> str:
         """Adds an upstream that gets only the requests under the returned path, and so no other provider's key."""
@@ -57,12 +62,12 @@ class Redirection(Struct):
         return f"/{name}{urlsplit(url).path.rstrip('/')}"
 
 
-def redirect(options: Options, config: Config, environment: Mapping[str, str], command: str = "") -> Redirection:
+def redirect(options: Options, config: Config, environment: Mapping[str, str], arguments: Sequence[str]) -> Redirection:
     """`config` is loaded from `options`. `--upstream` wins over the environment, which wins over the file.
 
-    `command` is the name of the program. A base URL of another agent stays that agent's upstream in any case.
+    A base URL of an agent other than the command stays that agent's upstream in any case.
     """
-    service = _service(environment)
+    command, service = Path(arguments[0]).name, _service(environment)
     former = {name: _before_setup(environment.get(name, ""), service) for name in OPENAI_URLS + ANTHROPIC_URLS}
     former |= {name: environment.get(name, "").strip().rstrip("/") for name in AZURE_URLS}
     given = {name: url for name, url in former.items() if url and not options.upstream}
@@ -80,7 +85,12 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], c
                 redirection.paths[name] = "" if options.upstream and program == command else redirection.path_to(url)
             elif like and not has_gateway[like] and may_start(program, command, environment):
                 redirection.paths[name] = redirection.paths[like]
-    for program, in_file in _urls_in_files(environment):
+    in_files = {"claude": url} if (url := _claude_url(environment)) else {}
+    try:
+        redirection.codex_setting, in_files["codex"] = codex.base_url(arguments, environment)
+    except ValueError as error:
+        redirection.codex_problem = str(error)
+    for program, in_file in in_files.items():
         if not may_start(program, command, environment):
             continue
         if (url := _before_setup(in_file, service)) and not (options.upstream and program == command):
@@ -104,7 +114,7 @@ def _redirect_clouds(
     is_overridden: bool,
 ) -> None:
     """For Claude Code. As with its usual base URL, one in a project's settings is never adopted."""
-    own = _claude_variables(_older_claude_file(environment), settings_file(CLAUDE_CODE, environment))
+    own = _claude_variables(older_claude_file(environment), settings_file(CLAUDE_CODE, environment))
     of_project = _claude_variables(*claude_project_files(environment))
     variables = {**environment, **own, **of_project}
     for cloud, name, usual in clouds_in(variables):
@@ -121,7 +131,7 @@ def _redirect_clouds(
 
 
 def _claude_variables(*files: Path) -> dict[str, str]:
-    return {name: str(value) for file in files for name, value in mapping(setting_in(file, "env")).items()}
+    return {name: value for file in files for name, value in variables_in(valid_settings_in(file)).items()}
 
 
 def environment_for(
@@ -144,9 +154,8 @@ def with_flags(
 ) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment. A script that starts such a program finds a wrapper in `folder`."""
     (first, *rest), changed = arguments, dict(environment)
-    cloud_urls = {name: origin + path for name, path in redirection.paths.items() if name in CLOUD_URLS.values()}
-    for program, path in redirection.programs.items():
-        flags, search_path = _flags(program, origin + path, cloud_urls, environment), environment.get("PATH", "")
+    for program in redirection.programs:
+        flags, search_path = _flags(program, redirection, origin), environment.get("PATH", "")
         if found := shutil.which(program, path=search_path):
             wrapped = shlex.join([str(Path(found).absolute()), *flags])
             lines = "#!/bin/sh", f"own={shlex.quote(str(folder))}", _LEAVE_PATH, f'exec {wrapped} "$@"'
@@ -199,18 +208,17 @@ def _vertex_url(environment: Mapping[str, str]) -> str:
     return f"https://{VERTEX.host}" if is_used and (has_place or environment.get("GOOGLE_API_KEY")) else ""
 
 
-def _urls_in_files(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Each program that needs a flag, with the base URL in its user's settings."""
-    yield "codex", base_url(CODEX, environment) or ""
-    # A project's URL is never adopted: Claude Code sends no key there until its user has trusted the folder.
-    in_project = any(setting_in(file, "env", "ANTHROPIC_BASE_URL") for file in claude_project_files(environment))
-    url = base_url(CLAUDE_CODE, environment) or setting_in(_older_claude_file(environment), "env", "ANTHROPIC_BASE_URL")
-    if url and not in_project:
-        yield "claude", str(url)
-
-
-def _older_claude_file(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+def _claude_url(environment: Mapping[str, str]) -> str:
+    """The one in its user's settings. A project's is never adopted: no key goes there until the folder is trusted."""
+    if _claude_variables(*claude_project_files(environment)).get("ANTHROPIC_BASE_URL"):
+        return ""
+    if not (in_file := base_url(CLAUDE_CODE, environment)):
+        return _claude_variables(older_claude_file(environment)).get("ANTHROPIC_BASE_URL", "")
+    in_shell = environment.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
+    with suppress(ValueError):  # the shell's wins if the file had none before setup
+        if (record := read_record()) and read_agent(CLAUDE_CODE, record, environment).base_url == in_shell:
+            return in_shell
+    return in_file
 
 
 def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
@@ -219,13 +227,13 @@ def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
     return [file for file in files if file.resolve() != own]
 
 
-def _flags(program: str, url: str, cloud_urls: dict[str, str], environment: Mapping[str, str]) -> list[str]:
+def _flags(program: str, redirection: Redirection, origin: str) -> list[str]:
     """Claude Code's settings win over its environment, and Codex reads no variable."""
-    if program == "claude":
-        return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url} | cloud_urls})]
-    provider = base_url(CODEX, environment) and setting_in(settings_file(CODEX, environment), "model_provider")
-    setting = "openai_base_url" if provider in (None, "openai") else f"model_providers.{provider}.base_url"
-    return ["-c", f"{setting}={json.dumps(url)}"]
+    url = origin + redirection.programs[program]
+    if program == "codex":
+        return ["-c", f"{redirection.codex_setting}={json.dumps(url)}"]
+    cloud_urls = {name: origin + path for name, path in redirection.paths.items() if name in CLOUD_URLS.values()}
+    return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url} | cloud_urls})]
 
 
 def _service(environment: Mapping[str, str]) -> Config | None:

@@ -53,7 +53,7 @@ def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, check:
     options = Options(host="127.0.0.1", **chosen)
     settings = load(options)
     options, command = replace(options, overrides=_overrides(given, [*settings.keys])), Path(arguments[0]).name
-    redirection = redirect(options, settings, ENVIRONMENT, command)
+    redirection = redirect(options, settings, ENVIRONMENT, arguments)
     unguarded = [*agent_bypasses(arguments, redirection, ENVIRONMENT)]
     for warning in (*unguarded, *other_bypasses(command, redirection, load(redirection.options), ENVIRONMENT)):
         _warn(warning)

@@ -1,4 +1,4 @@
-"""Reads where Claude Code, Codex and Gemini CLI send their requests, by their user's settings. It is quick to import.
+"""Reads where Claude Code, Codex and Gemini CLI send their requests, by their user's settings.
 
 A base URL that setup wrote may have a path such as /agent-1a2b3c4d, which names the agent's own entry under
 [upstreams].
@@ -6,16 +6,20 @@ A base URL that setup wrote may have a path such as /agent-1a2b3c4d, which names
 
 import json
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
 CLAUDE_CODE, CODEX, GEMINI_CLI = "Claude Code", "Codex", "Gemini CLI"
 GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
 DOTENV = ".env"
-DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*).*\n?""", re.MULTILINE)
+DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)(?:[ \t]*=|: )[ \t]*["'`]?([^\s"'`#]*).*\n?""", re.MULTILINE)
+CODEX_SYSTEM_FILE = Path("/etc/codex/config.toml")
+_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//.*|/\*[\s\S]*?\*/')
 Settings = dict[str, Any]
 Place = tuple[str, ...]  # of a setting: the names of its tables, and then its own
 
@@ -42,18 +46,46 @@ def settings_file(agent: str, environment: Mapping[str, str]) -> Path:
     return Path(environment.get("CODEX_HOME") or Path.home() / ".codex", "config.toml").absolute()
 
 
+def older_claude_file(environment: Mapping[str, str]) -> Path:
+    """Claude Code still reads variables there. Those in its settings win."""
+    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+
+
+def read(file: Path) -> str | None:
+    """None if there is no such file. Raises `ValueError`."""
+    try:
+        return file.read_bytes().decode()
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not saved as UTF-8") from None
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
+
+
 def parsed(file: Path, text: str) -> Settings:
     """Raises `ValueError`."""
     text = text.removeprefix("\ufeff")
     if file.name == DOTENV:
         return dict(DOTENV_LINE.findall(text))
-    try:
-        settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    try:  # Codex reads TOML 1.1, which tomllib does not
+        settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomlkit.parse(text).unwrap()
+    except (ValueError, TOMLKitError, RecursionError) as error:
         raise ValueError(f"{file} cannot be parsed: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} does not hold an object")
     return settings
+
+
+def settings_in(file: Path) -> Settings:
+    """Raises `ValueError`."""
+    return parsed(file, read(file) or "")
+
+
+def variables_in(settings: Settings) -> dict[str, str]:
+    """Those that Claude Code's settings give it."""
+    variables = settings.get("env")
+    return {name: str(value) for name, value in variables.items()} if isinstance(variables, dict) else {}
 
 
 def value_at(settings: Any, place: Place) -> Any:
@@ -62,17 +94,22 @@ def value_at(settings: Any, place: Place) -> Any:
     return settings
 
 
-def setting_in(file: Path, *place: str) -> object:
+def valid_settings_in(file: Path) -> Settings:
+    """Empty if the file is broken, which the agent reports itself."""
     try:
-        return value_at(parsed(file, file.read_bytes().decode()), place)
-    except (OSError, ValueError):  # the agent reports that itself
-        return None
+        return settings_in(file)
+    except ValueError:
+        return {}
 
 
 def gemini_auth_type(environment: Mapping[str, str]) -> object:
     """The way to sign in that Gemini CLI's user has chosen, if any."""
     file = settings_file(GEMINI_CLI, environment).with_name("settings.json")
-    return setting_in(file, "security", "auth", "selectedType")
+    try:
+        without_comments = _JSON_STRING_OR_COMMENT.sub(r"\1", read(file) or "")
+        return value_at(parsed(file, without_comments), ("security", "auth", "selectedType"))
+    except ValueError:
+        return None
 
 
 def base_url_place(agent: str, settings: Settings) -> Place:
@@ -86,11 +123,7 @@ def base_url_place(agent: str, settings: Settings) -> Place:
 
 def base_url(agent: str, environment: Mapping[str, str]) -> str | None:
     """The one in the agent's file. None if there is none, or the file cannot be read."""
-    file = settings_file(agent, environment)
-    try:
-        settings = parsed(file, file.read_bytes().decode())
-    except (OSError, ValueError):
-        return None
+    settings = valid_settings_in(settings_file(agent, environment))
     url = value_at(settings, base_url_place(agent, settings))
     return url if url and isinstance(url, str) else None
 

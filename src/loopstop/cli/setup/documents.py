@@ -40,8 +40,10 @@ def with_value(file: Path, text: str, steps: Steps, value: Any) -> str:
 
 
 def _dotenv_with(text: str, name: str, value: Any) -> str:
-    others = DOTENV_LINE.sub(lambda line: "" if line[1] == name else line[0], text)
-    return others if value is None else f"{name}={value}\n{others}"
+    if not (lines := [line for line in DOTENV_LINE.finditer(text) if line[1] == name]):
+        return f"{name}={value}\n{text}"
+    start, end = lines[-1].span(0 if value is None else 2)  # the last one counts
+    return text[:start] + (value or "") + text[end:]
 
 
 def _toml_with(text: str, steps: Steps, value: Any) -> str:
@@ -63,7 +65,7 @@ def _toml_with(text: str, steps: Steps, value: Any) -> str:
 def _json_with(text: str, start: int, steps: Steps, value: Any) -> str:
     """`start` is at the bracket that opens the object or array."""
     if text[start] != ("[" if isinstance(steps[0], int) else "{"):
-        raise ValueError("one of its settings has an unexpected type")
+        raise ValueError("a setting on the way has an unexpected type")
     members = list(_members(text, start))
     index = {member.name: index for index, member in enumerate(members)}.get(steps[0])
     if index is None:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from loopstop.cli.setup.agents import Place, parsed, value_at
+from loopstop.cli.setup.agents import Place, parsed, read, value_at
 from loopstop.cli.setup.documents import Steps, with_value
 from loopstop.defaults import data_folder
 
@@ -72,8 +72,8 @@ class Record(Struct):
     def save(self) -> None:
         write(record_file(), msgspec.json.encode(self).decode())
 
-    def has_written(self, value: str) -> bool:
-        return any(change.value == value for edit in self.agent_edits for change in edit.changes)
+    def has_written(self, place: Place, value: object) -> bool:
+        return any(Change(place, value) in edit.changes for edit in self.agent_edits)
 
 
 def setup_folder() -> Path:
@@ -86,7 +86,10 @@ def record_file() -> Path:
 
 def read_record() -> Record | None:
     text = read(record_file())
-    return None if text is None else msgspec.json.decode(text, type=Record)
+    try:
+        return None if text is None else msgspec.json.decode(text, type=Record)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{record_file()}, the record of what setup changed, is damaged: {error}") from None
 
 
 def edit_of(file: Path, found: str | None, original: str | None, changes: Iterable[Change], heading: str = "") -> Edit:
@@ -97,8 +100,12 @@ def edit_of(file: Path, found: str | None, original: str | None, changes: Iterab
     for change in changes:
         steps: Steps = change.place
         if change.appends:
-            steps = (*steps, len(value_at(parsed(file, text), change.place) or ()))
-        text = with_value(file, text, steps, change.value)
+            members = value_at(parsed(file, text), change.place)
+            steps = (*steps, len(members) if isinstance(members, list) else 0)
+        try:
+            text = with_value(file, text, steps, change.value)
+        except ValueError as error:
+            raise ValueError(f"{'.'.join(change.place)} cannot be set in {file}: {error}") from None
     parsed(file, text)  # never write what cannot be read
     return Edit(str(file), found, original, text, changes)
 
@@ -110,13 +117,6 @@ def without_edits(file: Path, edits: list[Edit]) -> str | None:
         if edit.file == file:
             text = edit.undone(text)
     return text
-
-
-def read(file: Path) -> str | None:
-    try:
-        return file.read_bytes().decode()
-    except FileNotFoundError:
-        return None
 
 
 def _is_writable(file: Path) -> bool:

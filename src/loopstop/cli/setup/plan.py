@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import pointing
-from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, is_local, parsed, settings_file
-from loopstop.cli.setup.edits import Change, Edit, Record, edit_of, read, without_edits
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, is_local, parsed, read, settings_file
+from loopstop.cli.setup.edits import Change, Edit, Record, edit_of, without_edits
 from loopstop.cli.setup.pointing import Agent
-from loopstop.cli.setup.service import HOST, MANAGERS, Supervisor, is_serving
+from loopstop.cli.setup.service import MANAGERS, Supervisor, is_serving
 from loopstop.config import Config, ConfigError, Options, load
+from loopstop.defaults import HOST, PORT
 
 _PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex", GEMINI_CLI: "gemini"}
 _HEADING = "# Loopstop's settings. The proxy reloads them when you save, and `loopstop check` validates them.\n"
@@ -84,7 +85,7 @@ def _choose_port(wanted: int, record: Record, agents: list[Agent]) -> int:
     """Never one that an agent's own base URL names: its gateway may only be down for now."""
     if wanted == record.port and is_serving(wanted):
         return wanted
-    for port in range(wanted or 8787, 2**16):
+    for port in range(wanted or PORT, 2**16):
         if _is_free(port) and not any(is_local(agent.base_url, port) for agent in agents):
             return port
     raise ConfigError(f"no port from {wanted} up is free; set a lower one in the configuration")

@@ -9,15 +9,15 @@ from msgspec import Struct
 
 from loopstop.cli.setup import agents
 from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, GEMINI_CLI, GEMINI_URL, Settings, value_at
-from loopstop.cli.setup.edits import Change, Record, read, without_edits
-from loopstop.cli.setup.service import FORWARD_PROXIES, HOST, launcher
+from loopstop.cli.setup.edits import Change, Record, without_edits
+from loopstop.cli.setup.service import FORWARD_PROXIES, launcher
 from loopstop.config import Config, values
 from loopstop.config.providers import ANTHROPIC, OPENAI
 from loopstop.config.upstreams import agent_upstream_name
+from loopstop.defaults import HOST
 
 # What Claude Code may turn off behind another base URL, and a variable turns back on. A gateway may not support them.
 _CLAUDE_FEATURES = {"ENABLE_TOOL_SEARCH": "true", "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1"}
-_CODEX_SYSTEM_FILE = Path("/etc/codex/config.toml")
 
 
 class Agent(Struct, frozen=True):
@@ -46,10 +46,13 @@ def read_agent(name: str, record: Record, environment: Mapping[str, str]) -> Age
     file = agents.settings_file(name, environment)
     settings = agents.parsed(file, without_edits(file, record.agent_edits) or "")
     if name == CLAUDE_CODE:
-        older = Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
-        variables = {**environment, **_variables_in(_settings_in(older)), **_variables_in(settings)}
-        url = variables.get("ANTHROPIC_BASE_URL", "")
-        if not url or record.has_written(url):  # a shell that Claude Code has started has the URL that setup wrote
+        # A shell that Claude Code has started has the variables that setup wrote.
+        variables = {key: value for key, value in environment.items() if not record.has_written(("env", key), value)}
+        variables |= agents.variables_in(agents.settings_in(agents.older_claude_file(environment)))
+        variables |= agents.variables_in(settings)
+        url, place = variables.get("ANTHROPIC_BASE_URL", ""), agents.base_url_place(name, settings)
+        # A user who has deleted the URL that setup wrote has also left the gateway behind it.
+        if not url and record.has_written(place, agents.base_url(name, environment)):
             url = record.base_urls.get(str(file), "")
     else:
         variables, url = dict(environment), str(value_at(settings, agents.base_url_place(name, settings)) or "")
@@ -89,8 +92,8 @@ def _check_codex(agent: Agent) -> None:
         raise ValueError(f'its provider "{provider}" has no base_url that can be changed')
     if agent.base_url:
         return
-    if _settings_in(_CODEX_SYSTEM_FILE).keys() & {"openai_base_url", "model_provider"}:
-        raise ValueError(f"{_CODEX_SYSTEM_FILE} chooses its provider")
+    if agents.settings_in(agents.CODEX_SYSTEM_FILE).keys() & {"openai_base_url", "model_provider"}:
+        raise ValueError(f"{agents.CODEX_SYSTEM_FILE} chooses its provider")
     if agent.variables.get("OPENAI_BASE_URL"):
         raise ValueError(
             "OPENAI_BASE_URL is set, which only older versions of Codex read; "
@@ -132,6 +135,8 @@ def notes_on(agent: Agent, has_hook: bool) -> Iterator[str]:
             yield "Behind another base URL, it turns off Remote Control and settings managed on Anthropic's server."
             yield "It may also assume a smaller context window. For the full one, choose a model with [1m] in /model."
         yield "An ANTHROPIC_BASE_URL in your shell will have no effect. One in a project's settings bypasses Loopstop."
+        if has_hook and agent.settings.get("disableAllHooks"):
+            yield "You have turned its hooks off, so after a reboot it cannot connect until you run setup again."
         if "statusLine" in agent.settings:
             yield "Your status line stays. To add Loopstop's, have it call `loopstop status --line`."
     elif agent.name == GEMINI_CLI:
@@ -147,12 +152,3 @@ def notes_on(agent: Agent, has_hook: bool) -> Iterator[str]:
 
 def _command(arguments: list[str]) -> dict[str, str]:
     return {"type": "command", "command": shlex.join(arguments)}
-
-
-def _settings_in(file: Path) -> Settings:
-    return agents.parsed(file, read(file) or "")
-
-
-def _variables_in(settings: Settings) -> dict[str, str]:
-    variables = settings.get("env")
-    return {name: str(value) for name, value in variables.items()} if isinstance(variables, dict) else {}

@@ -20,9 +20,8 @@ import click
 from loopstop.cli.probe import health_at
 from loopstop.cli.setup import supervisor
 from loopstop.cli.setup.edits import read_record, setup_folder
-from loopstop.defaults import config_home
+from loopstop.defaults import HOST, config_home
 
-HOST = "127.0.0.1"
 START_SECONDS = 30  # that setup waits for the service
 HOOK_SECONDS = 10  # that the start of a session waits for it
 FORWARD_PROXIES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")

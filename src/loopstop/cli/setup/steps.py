@@ -12,11 +12,11 @@ import click
 
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.setup import service
-from loopstop.cli.setup.agents import agents_using
-from loopstop.cli.setup.edits import Edit, Record, read, read_record, setup_folder, without_edits, write
+from loopstop.cli.setup.agents import agents_using, read, settings_file
+from loopstop.cli.setup.edits import Edit, Record, read_record, setup_folder, without_edits, write
 from loopstop.cli.setup.plan import Plan, make_plan
 from loopstop.cli.setup.service import MANAGERS, Manager
-from loopstop.defaults import config_file
+from loopstop.defaults import PORT, config_file
 
 LOG_LINES = 5  # shown if the service does not start
 
@@ -60,8 +60,7 @@ def set_up(ask: bool) -> None:
             _remove_service(record)
         raise
     for pointing in plan.pointings:
-        if pointing.agent.base_url:
-            record.base_urls[str(pointing.agent.file)] = pointing.agent.base_url
+        record.base_urls[str(pointing.agent.file)] = pointing.agent.base_url or ""
         for edit in pointing.edits:
             _make(edit, record.agent_edits, record)
     click.secho(f"Loopstop is running on port {plan.port}.", bold=True)
@@ -73,7 +72,8 @@ def set_up(ask: bool) -> None:
 def undo() -> None:
     """It needs neither the proxy nor a valid configuration."""
     if not (record := read_record()):
-        click.echo("There is nothing to undo.")
+        click.echo(f"There is nothing to undo: {setup_folder()} has no record of a setup.")
+        _name_agents_using(PORT)
         return
     if not _restore(record.agent_edits):
         raise click.ClickException(
@@ -81,8 +81,12 @@ def undo() -> None:
         )
     _remove_service(record)
     click.echo("Removed the service, and kept the recorded runs. Restart any open session of your agents.")
-    for name in agents_using(record.port, ENVIRONMENT):
-        click.echo(f"{name} still points at port {record.port}, by a setting that setup did not write.")
+    _name_agents_using(record.port)
+
+
+def _name_agents_using(port: int) -> None:
+    for name in agents_using(port, ENVIRONMENT):
+        click.echo(f"{name} still points at port {port}. Change its base URL in {settings_file(name, ENVIRONMENT)}.")
 
 
 def _show(plan: Plan, manager: Manager, must_start: bool) -> None:
