@@ -15,6 +15,7 @@ from tests.admin import ask
 from tests.commands import loopstop
 from tests.guard.scripts import prose, word
 from tests.provider import Call, Reply
+from tests.provider.script import declaring
 
 KEYS = {"with opinions": "sk-ant-test", "on a subscription": "sk-ant-oat01-one"}
 on_both = pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
@@ -141,6 +142,56 @@ async def test_a_few_agents_that_only_delegate_are_no_runaway(provider, proxy, t
     provider.script = working(1)
     assert await tree.grow(23) is None
     assert [each.is_passed for each in checkpoints_in(proxy)] == [True]
+
+
+async def test_many_leads_whose_workers_have_only_just_begun_are_no_runaway(provider, proxy, team):
+    provider.script, tree = working(1), team(proxy, KEYS["on a subscription"])
+    await tree.begin()
+    provider.script, leads = delegating, [tree.subagent() for _ in range(18)]
+    await asyncio.gather(*(lead.run(brief_for(number), limit=1) for number, lead in enumerate(leads)))
+    for _ in range(2):
+        await asyncio.gather(*(lead.step() for lead in leads))
+
+    provider.script = working(2)
+    ends = await asyncio.gather(*(tree.subagent().run(brief) for brief in tree.started))
+    assert {heard.text for heard in ends} == {"Here is my report."}
+    assert checkpoints_in(proxy)[0].is_passed
+
+
+async def test_a_declared_batch_passes_a_checkpoint_of_its_tree(provider, proxy, team):
+    def deleting(asked):
+        if asked.step == 90 or "delete" not in asked.tools:
+            return Reply("All are gone.")
+        return Reply(calls=[Call("delete", {"query": f"tmp/{word(100 + asked.step)}"})], input_tokens=1_200_000)
+
+    provider.script, tree = working(1), team(proxy, KEYS["on a subscription"])
+    main = await tree.begin()
+    await tree.subagent().run(brief_for(1))
+    provider.script, main.tools["delete"] = declaring(deleting), lambda _: "ok"
+    while (await main.step()).calls:
+        pass
+
+    assert main.heard[-1].text == "All are gone."
+    assert [(each.has_subagents, each.is_passed) for each in checkpoints_in(proxy)] == [(True, True)]
+
+
+@pytest.mark.parametrize("by", ["a resume", "a person's message"])
+async def test_a_subagent_of_a_failed_tree_can_be_sent_back_to_work(provider, start_proxy, team, db, by):
+    provider.script, tree = delegating, team(await start_proxy(db=db))
+    main, subagent = tree.agent(), tree.subagent()
+    await main.run("Survey our rivals.", limit=2)
+    await subagent.run(brief_for(0), limit=1)
+    await tree.grow(60)
+    assert all(["32 sub-agents" in (await agent.step()).text for agent in (subagent, main)])
+    with pytest.raises(anthropic.APIStatusError, match="32 sub-agents"):
+        await subagent.run("Read the pages yourself.")
+
+    provider.script = working(9)
+    if by == "a resume":
+        await loopstop("resume", str(tree.proxy.records[0].run), "--db", tree.proxy.db)
+    else:
+        await main.run("Have the first agent read the pages itself.", limit=1)
+    assert (await subagent.step()).calls
 
 
 async def test_rounds_count_for_the_whole_tree_and_time_by_the_clock(provider, proxy, team, http, capfd):

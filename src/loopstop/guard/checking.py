@@ -48,8 +48,13 @@ class Checking:
         request, root = self._linked.request, self.tree.root
         if not (root or (request.agent and request.traits.has_tools)):
             return
-        if found := (yield FindTree(root, (*filter(None, [request.parent_session]), self._position.session.id))):
-            self.tree, self.is_new_subagent = found, not root
+        sessions = (*filter(None, [request.parent_session]), self._position.session.id)
+        found = yield FindTree(root, sessions)
+        if found and found.reason and root and request.agent and not self._position.run.tree:
+            # It has a new task, which may come from a run that a person has begun since its tree failed.
+            found = yield FindTree(0, sessions)
+        if found:
+            self.tree, self.is_new_subagent = found, found.root != root
 
     def _decide(
         self, checkpoint: Checkpoint, were_progress: Sequence[int], ask: AskOpinion

@@ -91,6 +91,8 @@ class Evidence:
             self._begin_run(assessment)  # so that the run's own signals see its task
         else:
             assessment = assess_step(item, self.steps + 1, policy, self._seen)
+            if self.confirmation.offers.declarations:
+                assessment = replace(assessment, follows_declaration=True)
         for signal in self._active(policy):
             try:
                 if (texts := signal.to_embed(item, assessment)) and (vectors := (yield Embed(texts))) is not None:
@@ -177,9 +179,8 @@ class Evidence:
             moved = assessment.kind <= StepKind.DETAIL if is_task else assessment.progress is Progress.PROGRESS
             self.has_moved = moved or (self.has_moved and not is_task)
             self.steps = assessment.number
-            # In a batch, a bare "ok" cannot show progress. A new call does, if the model has declared the batch.
-            moved = moved or bool(self.confirmation.offers.declarations and assessment.is_new_work)
-            self.were_progress = b"" if is_task else self.were_progress[1 - RECENT_STEPS :] + bytes([moved])
+            flag = bytes([assessment.counts_at_checkpoint])
+            self.were_progress = b"" if is_task else self.were_progress[1 - RECENT_STEPS :] + flag
             self.judgments += assessment.judgment if assessment.number > 1 else ""
             self.latest += [assessment] if assessment.is_step or assessment.traces else []
         self.confirmation.add(assessment)

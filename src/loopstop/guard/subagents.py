@@ -39,12 +39,15 @@ class Member(Struct, frozen=True):
 
 def progress_of(members: Sequence[Member]) -> list[bool]:
     """Whether each step was progress, in the order in which they were taken."""
-    steps = sorted((turn, step.progress is Progress.PROGRESS) for member in members for turn, step in member.steps)
+    steps = sorted((turn, step.counts_at_checkpoint) for member in members for turn, step in member.steps)
     return [was_progress for _, was_progress in steps]
 
 
 def only_delegate(members: Sequence[Member]) -> bool:
-    """Whether more sub-agents have only handed their task on than have done any work of their own."""
+    """Whether more sub-agents have only handed their task on than have done any work of their own.
+
+    Those that were begun before any had handed a task on are the main agent's own. Their workers may not have begun.
+    """
     subagents = [member for member in members if member.is_subagent]
     brief_words = {code for member in subagents for code in unpacked(member.task_words)}
     # For each call with its result, and for each word of a result: how many agents have had it.
@@ -63,10 +66,12 @@ def only_delegate(members: Sequence[Member]) -> bool:
         has_own_words = sum(words[code] == 1 for code in unpacked(step.names)) >= OWN_WORDS
         return step.progress is Progress.PROGRESS and (has_own_call or has_own_words)
 
-    workers = delegators = 0
+    workers, handed_on_at = 0, {}  # by run: the turn with its first brief
     for member in subagents:
         if any(is_own_work(step) for _, step in member.steps):
             workers += 1
-        elif any(is_brief(trace) for _, step in member.steps for trace in step.traces):
-            delegators += 1
+        elif turns := [turn for turn, step in member.steps if any(map(is_brief, step.traces))]:
+            handed_on_at[member.run] = min(turns)
+    first_brief = min(handed_on_at.values(), default=0)
+    delegators = sum(run > first_brief for run in handed_on_at)  # a run has the id of its first turn
     return delegators >= MIN_DELEGATORS and delegators > workers

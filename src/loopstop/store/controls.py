@@ -38,7 +38,7 @@ async def stop_session(store: Store, session: str, now: float, *, enforced: bool
 
 
 async def resume_session(store: Store, session: str, now: float) -> bool:
-    """Only its stopped runs start afresh. One that is live goes on as it was."""
+    """Only its stopped runs start afresh. One that is live goes on as it was, even in a tree that had failed."""
 
     async def work(tx: Transaction) -> bool:
         await tx.fetch(
@@ -46,6 +46,8 @@ async def resume_session(store: Store, session: str, now: float) -> bool:
             AND (state = {State.STOPPED:d} OR stop_pending = 1) AND followed_by IS NULL AND resumed_at IS NULL""",
             *(now, session),
         )
+        sql = "UPDATE trees SET reason = '', finding = '' WHERE root IN (SELECT tree FROM runs WHERE session = ?)"
+        await tx.fetch(sql, session)
         return await tx.change("UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ?", now, session)
 
     return await store.write(work)

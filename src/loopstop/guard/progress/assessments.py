@@ -172,6 +172,7 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     lost_calls: bool = False  # see `Step.lost_calls`
     declaration: Declaration = Declaration.NONE  # with `opinion`, if it stands in for one
     confirmed_by: ConfirmedBy = ConfirmedBy.NONE
+    follows_declaration: bool = False
 
     @property
     def is_step(self) -> bool:
@@ -194,6 +195,11 @@ class StepAssessment(Struct, frozen=True, array_like=True):
     def is_new_work(self) -> bool:
         """Whether a new call with something new in it went through, whatever came back."""
         return not self.failed and any(trace.is_novel for trace in self.traces)
+
+    @property
+    def counts_at_checkpoint(self) -> bool:
+        """In a batch, a bare "ok" cannot show progress. A new call does, if the model has declared the batch."""
+        return self.progress is Progress.PROGRESS or (self.follows_declaration and self.is_new_work)
 
     @property
     def may_have_changed_things(self) -> bool:
