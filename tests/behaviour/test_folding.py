@@ -48,6 +48,14 @@ async def test_a_model_that_copies_its_loop_gets_out_of_it(provider, proxy, make
     assert not any(b"Loopstop notice" in body for body in agent.sent)
 
 
+@pytest.mark.parametrize(("dialect", "state"), HISTORIES)
+async def test_the_count_of_a_long_loop_is_of_all_its_steps(provider, proxy, make_agent, dialect, state):
+    provider.script, agent = stubborn(), make_agent(proxy, dialect, state=state)
+    provider.opinion = lambda _: Reply("WORKING" if len(agent.heard) < 15 else "STUCK")
+    await agent.run()
+    assert any(f"made {len(agent.heard) - 1} times in all" in notice for notice in provider.asked[-1].notices)
+
+
 async def test_without_folding_it_is_stopped(provider, start_proxy, make_agent, dialect):
     provider.script, agent = copying, make_agent(await start_proxy(policy={"fold": False}), dialect)
     assert "[loopstop]" in (await agent.run()).text

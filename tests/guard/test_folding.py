@@ -2,6 +2,7 @@ import random
 from itertools import product
 
 import pytest
+from msgspec.structs import replace
 
 from loopstop.guard.folding import fold_of_history
 from loopstop.guard.history.steps import Message, Role
@@ -19,6 +20,11 @@ def fold(steps, uses_tools=True):
 def test_one_copy_stays_and_the_count_is_of_all():
     found = fold([READ, *[SAME] * 6])
     assert (found.steps, found.messages, found.reach, found.counts) == (5, 10, 12, (("search", 6),))
+
+
+def test_the_count_is_of_the_call_whatever_came_back():
+    paid, queued = (step("charge", {}, text) for text in ("The card was charged.", "It waits in a queue."))
+    assert fold([paid, *[queued] * 4]).counts == (("charge", 5),)
 
 
 def test_noise_does_not_keep_a_repeat_in():
@@ -64,6 +70,12 @@ def test_a_fold_does_not_reach_past_a_message(between):
 
 def test_a_persons_message_is_never_left_out_even_if_it_repeats():
     assert fold([[*SAME, Message(Role.USER, "Again.")]] * 6) is None
+
+
+def test_a_persons_words_in_the_clients_own_tags_are_no_noise():
+    notes = [f"<reminder>The user says: {words}</reminder>" for words in ("use tabs", "skip tests", "never push")]
+    answer, result = SAME
+    assert fold([SAME, *([answer, replace(result, text=note)] for note in notes)]) is None
 
 
 def test_a_clients_clock_beside_each_result_is_left_out_with_it():

@@ -4,7 +4,6 @@ A step is left out only if its calls and results equal those of one that stays, 
 as the whole did: after "edit, undo, edit", the model must not be left with "edit, undo".
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise, takewhile
 
@@ -43,14 +42,14 @@ def fold_of_history(history: Sequence[Message], policy: Policy, *, uses_tools: b
     for number, step in enumerate(steps, 1):
         assessments.append(assess_step(step if isinstance(step, Step) else step.as_step(), number, policy, seen))
         seen.add(assessments[-1])
-    keys = [(key, _system_text(messages)) for key, (_, messages) in zip(_keys(assessments), found, strict=True)]
+    keys = [(key, _other_text(messages)) for key, (_, messages) in zip(_keys(assessments), found, strict=True)]
     if (staying := _staying(keys)) == len(keys):
         return None
     latest_copies = {key: at for at, key in enumerate(keys[:staying])}
     earliest = min(latest_copies[key] for key in keys[staying:])
     return Fold(
         steps=len(keys) - staying,
-        counts=_counts(keys, assessments, staying),
+        counts=_counts(assessments, staying),
         messages=len(history) - found[staying][0],
         reach=len(history) - found[earliest][0],
     )
@@ -66,7 +65,7 @@ def fold_of_chain(steps: Sequence[Step], assessments: Sequence[StepAssessment]) 
     last, kept = found[-1][0], found[staying - 1][0]
     return Fold(
         steps=len(keys) - staying,
-        counts=_counts(keys, [assessment for _, assessment in found], staying),
+        counts=_counts([assessment for _, assessment in found], staying),
         handle=kept.handle,
         call_ids={call.id: same.id for call, same in zip(last.answer.calls, kept.answer.calls, strict=True)},
     )
@@ -93,9 +92,12 @@ def _has_only_results(step: Step, assessment: StepAssessment) -> bool:
     return bool(step.handle) and not step.reply and 0 < len(step.answer.calls) == len(assessment.calls)
 
 
-def _system_text(messages: Sequence[Message]) -> bytes:
-    """Without digits, since clients put a clock or a count of tokens there."""
-    texts = (encoded(message.text) for message in messages if message.role is Role.SYSTEM)
+def _other_text(messages: Sequence[Message]) -> bytes:
+    """System text, and text beside results. A client may pass on a person's words there, so no word is noise.
+
+    It is without digits, since clients put a clock or a count of tokens there.
+    """
+    texts = (encoded(each.text) for each in messages if each.text and each.role in (Role.SYSTEM, Role.TOOL))
     return b"\0".join(texts).translate(None, b"0123456789")
 
 
@@ -124,9 +126,12 @@ def _staying(keys: Sequence[Hashable]) -> int:
     return next(count for count in range(len(keys) + 1) if list(dict.fromkeys(reversed(keys[:count]))) == order)
 
 
-def _counts(
-    keys: Sequence[Hashable], assessments: Sequence[StepAssessment], staying: int
-) -> tuple[tuple[str, int], ...]:
-    times, repeated = Counter(keys), dict(zip(keys[staying:], assessments[staying:], strict=True))
+def _counts(assessments: Sequence[StepAssessment], staying: int) -> tuple[tuple[str, int], ...]:
+    """A call may have had its effect each time, so each time counts: with another result, and before these steps."""
+    keys = [tuple(trace.intent for trace in step.traces) for step in assessments]
+    times: dict[tuple[int, ...], int] = {}
+    for key, step in zip(keys, assessments, strict=True):
+        times[key] = times.get(key, min((trace.times for trace in step.traces), default=0)) + 1
+    repeated = dict(zip(keys[staying:], assessments[staying:], strict=True))
     tools = {key: ", ".join(dict.fromkeys(call.tool for call in step.calls)) for key, step in repeated.items()}
     return tuple((tools[key], times[key]) for key in repeated)
