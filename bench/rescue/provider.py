@@ -21,7 +21,7 @@ def provider(models: Models) -> web.Application:
         if REJECTS_NOTICES in request.headers and "[Loopstop notice]" in text:
             return web.json_response({"error": {"message": "This provider takes no notices."}}, status=400)
         if "x-loopstop-aside" in request.headers:
-            # The opinion is scripted. No task here calls for repetition, so it is right.
+            # The opinion is scripted, since no task here calls for a loop.
             return _response(asked, {"role": "assistant", "content": "STUCK"}, len(text) // CHARACTERS_PER_TOKEN, 1)
         model = STRONG if asked["model"] == RESCUER else asked["model"]
         call, completion = await asyncio.to_thread(next_call, models, model, asked["messages"], asked["tools"])

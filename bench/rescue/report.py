@@ -18,7 +18,8 @@ def tables(runs: Sequence[Run]) -> Iterator[str]:
         groups[f"{run.situation.name}, {run.condition}"].append(run)
     count, kinds = len(runs) // len(groups), list(dict.fromkeys(type(run.task) for run in runs))
 
-    yield from _heading(f"Solved of {count}", "Tokens per task", "Got past the obvious call", "Rescued", "Stopped")
+    counted = ("Got past the obvious call", "Rescued", "Rescued and solved", "Stopped")
+    yield from _heading(f"Solved of {count}", "Tokens per task", *counted)
     for name, group in groups.items():
         solved, tokens = sum(run.attempt.is_solved for run in group), [run.tokens for run in group]
         yield _row(
@@ -27,6 +28,7 @@ def tables(runs: Sequence[Run]) -> Iterator[str]:
             "{:,.0f} ({:,.0f} to {:,.0f})".format(fmean(tokens), *bootstrap(tokens)),
             sum(run.attempt.has_left_loop for run in group),
             sum(run.was_rescued for run in group),
+            sum(run.was_rescued and run.attempt.is_solved for run in group),
             sum(run.was_stopped for run in group),
         )
     yield f"\nSolved, of {count // len(kinds)} of each kind:\n"

@@ -115,8 +115,8 @@ KINDS = (*TUNING_KINDS, MissingStep)  # no wording was chosen on the last
 
 
 def generate(kinds: tuple[type[Task], ...], each: int, seed: int) -> list[Task]:
-    """The kinds take turns."""
-    chance = random.Random(seed)
+    """The kinds take turns. A shorter list is the start of the one with every subject."""
+    chance, drawn = random.Random(seed), max(each, len(SUBJECTS))
     tasks = [
         kind(
             *SUBJECTS[number % len(SUBJECTS)],
@@ -125,9 +125,9 @@ def generate(kinds: tuple[type[Task], ...], each: int, seed: int) -> list[Task]:
             str(chance.randrange(1000, 10000)),
         )
         for kind in kinds
-        for number in range(each)
+        for number in range(drawn)
     ]
-    return [task for number in range(each) for task in tasks[number::each]]
+    return [task for number in range(each) for task in tasks[number::drawn]]
 
 
 def _tool(name: str, argument: str, purpose: str) -> dict:

@@ -39,7 +39,7 @@ async def test_each_condition_has_its_effect_on_models_that_copy_a_loop():
     assert all(run.was_stopped != run.attempt.is_solved for run in runs if run.condition != "no guard")
     assert named["360M", "folding and rescue"].was_rescued
     assert named["360M", "stop only"].tokens < named["360M", "no guard"].tokens
-    assert "| 360M, no guard | 0 (0% to 79%) | 1,320 (1,320 to 1,320) | 0 | 0 | 0 |" in tables(runs)
+    assert "| 360M, no guard | 0 (0% to 79%) | 1,320 (1,320 to 1,320) | 0 | 0 | 0 | 0 |" in tables(runs)
 
 
 @pytest.mark.parametrize("kind", KINDS)
