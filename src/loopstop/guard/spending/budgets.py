@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import partial
 from math import ceil, inf
 
 from msgspec import Struct
@@ -39,13 +40,17 @@ def _duration(seconds: float) -> str:
     return f"{round(seconds / size, 1):g} {unit}"
 
 
+def _counted(noun: str, number: float) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 AMOUNTS: dict[Reason, Callable[[float], str]] = {
-    Reason.ROUNDS: "{:,} rounds".format,
-    Reason.TOOL_CALLS: "{:,} tool calls".format,
-    Reason.TOKENS: "{:,} tokens".format,
+    Reason.ROUNDS: partial(_counted, "round"),
+    Reason.TOOL_CALLS: partial(_counted, "tool call"),
+    Reason.TOKENS: partial(_counted, "token"),
     Reason.DOLLARS: _dollars,
     Reason.TIME: _duration,
-    Reason.SUBAGENTS: "{:,} sub-agents".format,
+    Reason.SUBAGENTS: partial(_counted, "sub-agent"),
 }
 
 
