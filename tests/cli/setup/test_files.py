@@ -218,6 +218,13 @@ def test_run_again_in_claude_codes_own_shell_it_changes_nothing(home, setup, mon
     assert "nothing to change" in setup("--yes")
 
 
+def test_a_key_in_a_gateways_url_goes_only_into_a_private_file(home, setup):
+    (config := home.write(CONFIG, "")).chmod(0o644)
+    home.write(CODEX, f'openai_base_url = "{GATEWAY}?token=secret"')
+    setup("--yes")
+    assert "secret" in config.read_text() and config.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_gateway_that_the_user_has_removed_does_not_come_back(home, setup):
     home.write(CLAUDE, json.dumps({"env": {"ANTHROPIC_BASE_URL": GATEWAY}}))
     setup("--yes")

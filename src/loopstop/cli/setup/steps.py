@@ -52,6 +52,8 @@ def set_up(ask: bool) -> None:
     record.port = plan.port
     try:
         if edit := plan.config_edit(excerpts):
+            if edit.found is not None and any("?" in str(change.value) for change in edit.changes):
+                edit.file.chmod(0o600)  # a gateway's URL may have a key in its query
             _make(edit, record.config_edits, record)
         if must_start:
             _start(manager, files, record)
