@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from loopstop.cli.run.bypasses import agent_bypasses
-from loopstop.cli.run.environment import environment_for, redirect, with_flags
+from loopstop.cli.run.environment import environment_for, redirect
+from loopstop.cli.run.flags import with_flags
 from loopstop.config import ConfigError, Options, load
 from loopstop.config.upstreams import AGENT_UPSTREAM
 
@@ -202,6 +203,24 @@ def test_codex_is_left_alone_with_a_warning_if_its_key_may_be_a_gateways(home, c
     redirection = redirect(Options(), load(Options()), environment, [command])
     [warning] = agent_bypasses([command], redirection, environment)
     assert "codex" not in redirection.programs and str(file) in warning
+
+
+@pytest.mark.parametrize(
+    ("program", "name"),
+    [("codex", "CODEX_HOME"), ("codex", "HOME"), ("claude", "ANTHROPIC_BASE_URL"), ("claude", "CLAUDE_CONFIG_DIR")],
+)
+def test_a_script_that_chooses_another_upstream_keeps_it_and_is_warned(home, program, name):
+    home.write(".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": OTHER}}))
+    (real := home.write(f"bin/{program}", '#!/bin/sh\necho "$@"')).chmod(0o700)
+    environment, command = {"PATH": str(real.parent)}, ["/bin/sh", "-c", f"{program} a; {name}=other {program} b"]
+
+    redirection = redirect(Options(), load(Options()), environment, command)
+    arguments, given = with_flags(command, redirection, ORIGIN, environment, home.path)
+    ran = subprocess.run(arguments, env=given, text=True, capture_output=True, check=True)
+
+    told, untold = ran.stdout.splitlines()
+    assert ORIGIN in told and untold == "b"
+    assert ran.stderr == f"loopstop: warning: {program} may not be guarded, because the command has changed ${name}.\n"
 
 
 def test_a_users_own_wrapper_still_finds_the_real_program(home, codex):

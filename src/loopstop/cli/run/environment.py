@@ -1,8 +1,5 @@
 """Points a command's base URLs at the proxy, and makes their former values the proxy's upstreams."""
 
-import json
-import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +10,7 @@ from msgspec.structs import replace
 
 from loopstop.cli.run import codex
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
-from loopstop.cli.run.clouds import CLOUD_URLS, clouds_in
+from loopstop.cli.run.clouds import clouds_in
 from loopstop.cli.setup.agents import (
     CLAUDE_CODE,
     GEMINI_CLI,
@@ -42,8 +39,6 @@ AZURE_URLS = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
 GEMINI_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
 _FORWARD_PROXIES = ("http_proxy", "all_proxy")
-# Takes a wrapper's folder off the PATH. A user's own wrapper that looks there for the real program would never end.
-_LEAVE_PATH = 'case $PATH in *"$own:"*) PATH=${PATH%%"$own:"*}${PATH#*"$own:"} ;; esac'
 
 
 class Redirection(Struct):
@@ -149,24 +144,6 @@ def environment_for(
     return changed
 
 
-def with_flags(
-    arguments: Sequence[str], redirection: Redirection, origin: str, environment: Mapping[str, str], folder: Path
-) -> tuple[list[str], dict[str, str]]:
-    """The command line and the environment. A script that starts such a program finds a wrapper in `folder`."""
-    (first, *rest), changed = arguments, dict(environment)
-    for program in redirection.programs:
-        flags, search_path = _flags(program, redirection, origin), environment.get("PATH", "")
-        if found := shutil.which(program, path=search_path):
-            wrapped = shlex.join([str(Path(found).absolute()), *flags])
-            lines = "#!/bin/sh", f"own={shlex.quote(str(folder))}", _LEAVE_PATH, f'exec {wrapped} "$@"'
-            (folder / program).write_text("\n".join(lines))
-            (folder / program).chmod(0o700)
-            changed["PATH"] = f"{folder}:{search_path}"
-        if Path(first).name == program:
-            first, rest = shutil.which(first, path=search_path) or first, [*flags, *rest]
-    return [first, *rest], changed
-
-
 def _for_sdks(options: Options, config: Config, given: Mapping[str, str], has_openai_key: bool) -> Redirection:
     if options.upstream:
         return Redirection(options, dict.fromkeys(OPENAI_URLS, "/v1") | dict.fromkeys(ANTHROPIC_URLS, ""))
@@ -225,15 +202,6 @@ def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
     files = Path(".claude/settings.json"), Path(".claude/settings.local.json")
     own = settings_file(CLAUDE_CODE, environment).resolve()  # in the home folder, that is the first of them
     return [file for file in files if file.resolve() != own]
-
-
-def _flags(program: str, redirection: Redirection, origin: str) -> list[str]:
-    """Claude Code's settings win over its environment, and Codex reads no variable."""
-    url = origin + redirection.programs[program]
-    if program == "codex":
-        return ["-c", f"{redirection.codex_setting}={json.dumps(url)}"]
-    cloud_urls = {name: origin + path for name, path in redirection.paths.items() if name in CLOUD_URLS.values()}
-    return ["--settings", json.dumps({"env": {"ANTHROPIC_BASE_URL": url} | cloud_urls})]
 
 
 def _service(environment: Mapping[str, str]) -> Config | None:

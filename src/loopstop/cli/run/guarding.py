@@ -19,7 +19,8 @@ from loopstop.cli.exit_status import NOTHING_GUARDED, OUTLIVED, STOPPED, cannot_
 from loopstop.cli.run.agents import AGENTS
 from loopstop.cli.run.bypasses import agent_bypasses, other_bypasses, warn_of_format, warn_of_silence
 from loopstop.cli.run.child import AgentProcess
-from loopstop.cli.run.environment import Redirection, environment_for, redirect, with_flags
+from loopstop.cli.run.environment import Redirection, environment_for, redirect
+from loopstop.cli.run.flags import with_flags
 from loopstop.cli.run.summary import Summary
 from loopstop.config import Options, load, values
 from loopstop.config.policies import LIMIT_FIELDS
