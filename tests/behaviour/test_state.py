@@ -31,7 +31,8 @@ async def test_a_loop_is_ended_and_the_conversation_goes_on(provider, proxy, mak
     last = await agent.run(QUESTION)
     assert (last.text, last.action) == ("Paris.", "pass")
     results = [said.text for said in provider.asked[-1].history if said.role == "tool"]
-    assert results == ["No results found."] * (len(agent.heard) - 2)
+    stays_folded = state == "reference"  # a chain goes on from the last answer that the client took from the model
+    assert results == ["No results found."] * (1 if stays_folded else len(agent.heard) - 2)
     assert (await agent.run("And of Spain?")).action == "pass"
 
 

@@ -15,7 +15,7 @@ async def test_an_operator_finds_a_stop_reads_why_resumes_and_reviews_it(provide
     provider.script = stubborn()
     agent = make_agent(proxy, headers={"x-loopstop-session": "stuck"})
     await agent.run()
-    notices = provider.asked[-1].notices
+    notices = [*dict.fromkeys(notice for asked in provider.asked for notice in asked.notices)]  # folded ones too
     for _ in range(2):  # three stops in a row lock the session
         await agent.run("Try again.")
 
