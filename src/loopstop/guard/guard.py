@@ -6,7 +6,9 @@ command = commands.send(reply)                         # until that is an `Endin
 outcome = outcome_of(guard, delivery, ...)
 """
 
+import weakref
 from collections.abc import Generator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -100,7 +102,9 @@ class Guard:
         self.rescues = self.before.rescue if position.run.spend.rounds else RescueState()
         may_rescue = (policy.rescue.model or self.rescues.is_active) and not position.side
         rescue = Rescue(self.rescues, policy.rescue.steps, self._request.rescue_model) if may_rescue else None
-        self.steering = Steering(policy, evidence, position.run_state, traits, rescue, self._find_fold)
+        # A reference cycle would keep each whole request in memory until the garbage collector runs.
+        find_fold = partial(Guard._find_fold, weakref.proxy(self))
+        self.steering = Steering(policy, evidence, position.run_state, traits, rescue, find_fold)
         percent = policy.plan_reserve
         self.plan_reserve = PlanReserve(percent, self.linked, position, plan) if plan and percent else None
         self.checking = Checking(policy, self.linked, position, self.estimate.credit)
