@@ -39,10 +39,6 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def count(number: int) -> str:
     """Writes a number in full below 10,000, and from there with three digits: 12.3k, 4.56M."""
     if number < 10_000:

@@ -17,6 +17,7 @@ from loopstop.analysis.reports.timeline.rows import rows_of
 from loopstop.dashboard import charts
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.spending.budgets import NEARLY_SPENT
+from loopstop.guard.wording import plural
 from loopstop.telemetry.urls import ROOT
 
 AnyRequest = Request[Any, Any, Any]
@@ -56,6 +57,6 @@ def _environment() -> Environment:
     environment.globals.update(link=link, charts=charts, rows_of=rows_of, sentences=sentences, LONG_RUN=LONG_RUN)
     environment.globals.update(REASONS=wording.REASONS, WINDOW=WINDOW, CONTEXT=CONTEXT, MAX_KEYS=MAX_KEYS)
     environment.globals.update(MAX_CALLS=MAX_CALLS, NEARLY_SPENT=NEARLY_SPENT)
-    formats = (wording.amount, wording.count, wording.dollars, wording.duration, wording.plural)
+    formats = (wording.amount, wording.count, wording.dollars, wording.duration, plural)
     environment.filters.update({each.__name__: each for each in formats}, ago=_ago)
     return environment

@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from loopstop.analysis.wording import plural
+from loopstop.guard.wording import plural
 from loopstop.mcp.messages import MAX_MESSAGE
 
 MAY_HAVE_RUN = "The action may still have taken effect, so check before you repeat it."

@@ -13,11 +13,12 @@ from loopstop.analysis.reports.rescues import Rescues
 from loopstop.analysis.reports.runs import Run, Status
 from loopstop.analysis.reports.sessions import Session
 from loopstop.analysis.reports.units import Totals
-from loopstop.analysis.wording import REASONS, ago, amount, count, dollars, plural
+from loopstop.analysis.wording import REASONS, ago, amount, count, dollars
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
+from loopstop.guard.wording import plural
 
 MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
 

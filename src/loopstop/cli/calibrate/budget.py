@@ -13,13 +13,14 @@ from loopstop.analysis.calibration import RunHealth, RunLimits, Sample, Streak
 from loopstop.analysis.limit_values import as_toml
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
-from loopstop.analysis.wording import count, dollars, plural
+from loopstop.analysis.wording import count, dollars
 from loopstop.cli.opening import with_existing_store
 from loopstop.cli.reading import Transcripts
 from loopstop.config import Config, Options, load
 from loopstop.config.spelling import LIMIT_SETTINGS
 from loopstop.config.tables import dotted
 from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.wording import plural
 
 
 def print_budget(

@@ -10,13 +10,13 @@ from pathlib import Path
 import click
 import uvloop
 
-from loopstop.analysis.wording import plural
 from loopstop.cli.demo.agent import MAX_STEPS, AgentStep, work
 from loopstop.cli.demo.model import HEALTHY_TASK, LOOPING_TASK, NAME, STRONGER, demo_script, scripted_model
 from loopstop.cli.serve.process import dashboard_address
 from loopstop.config import Options
 from loopstop.guard.history.excerpts import clip
 from loopstop.guard.records import Action, Record
+from loopstop.guard.wording import plural
 from loopstop.proxy.routing.keys import sha256_of
 from loopstop.proxy.server import serving
 from loopstop.telemetry.log import configure_logging

@@ -18,9 +18,10 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.observed import Observed, Tally
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.tools import ToolCalls, Tools
-from loopstop.analysis.wording import REASONS, amount, count, duration, plural
+from loopstop.analysis.wording import REASONS, amount, count, duration
 from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.terminal import json_option, note, paragraph, table, write_json
+from loopstop.guard.wording import plural
 
 _TOOL_COUNTS = ("Calls", "Timeouts", "Retries", "Outages", "Breakers opened", "Refused")
 # The columns that are aligned to the right.

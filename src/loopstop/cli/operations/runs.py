@@ -11,12 +11,13 @@ from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.overview import MAX_DAYS
 from loopstop.analysis.reports.runs import MAX_PAGE, Run, RunFilter, Status, list_runs
 from loopstop.analysis.reports.search import MAX_ID
-from loopstop.analysis.wording import ago, plural
+from loopstop.analysis.wording import ago
 from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations import terminal
 from loopstop.cli.options import key_option
 from loopstop.guard.history.excerpts import clip
 from loopstop.guard.verdicts import Reason
+from loopstop.guard.wording import plural
 
 LIMIT = 20
 NAME_LENGTH = 48  # characters of a name that are shown

@@ -12,7 +12,7 @@ from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.timeline import Timeline, TimelineStep, read_timeline
 from loopstop.analysis.reports.timeline.rows import TimelineEvent, TimelineRow, rows_of
-from loopstop.analysis.wording import ago, duration, plural, printable
+from loopstop.analysis.wording import ago, duration, printable
 from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.target import find_run, id_argument
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
@@ -21,6 +21,7 @@ from loopstop.guard.lineage.position import MAX_STOPS
 from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import CallOutcome, Progress
 from loopstop.guard.verdicts import Reason
+from loopstop.guard.wording import plural
 from loopstop.store.controls import Mark, mark_stop
 
 INDENT = 6  # the columns of a step's number

@@ -18,9 +18,10 @@ from rich.progress import Progress
 from loopstop.analysis.recording import at_current_prices
 from loopstop.analysis.transcripts import Transcript, UnreadablePart
 from loopstop.analysis.transcripts.files import File, files_in
-from loopstop.analysis.wording import plural, printable
+from loopstop.analysis.wording import printable
 from loopstop.cli.reading.workers import Job, ReaderPool
 from loopstop.config import Config
+from loopstop.guard.wording import plural
 
 T = TypeVar("T")
 

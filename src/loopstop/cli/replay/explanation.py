@@ -7,11 +7,12 @@ import click
 
 from loopstop.analysis.recording import RecordedTurn
 from loopstop.analysis.replay import ReplayedAnswer
-from loopstop.analysis.wording import plural, printable
+from loopstop.analysis.wording import printable
 from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Judgment, Role, Step, Task
 from loopstop.guard.progress.assessments import Progress, StepAssessment
 from loopstop.guard.records import Action
+from loopstop.guard.wording import plural
 
 LINE = 110  # characters of each thought, call and result
 

@@ -8,9 +8,10 @@ import click
 
 from loopstop.analysis.outcomes import Play
 from loopstop.analysis.savings import Amount, Savings, TouchedRun
-from loopstop.analysis.wording import REASONS, count, dollars, plural, printable
+from loopstop.analysis.wording import REASONS, count, dollars, printable
 from loopstop.guard.policy import Policy
 from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.wording import plural
 
 LONG_LIST = 8  # runs; after more, the summary names the largest savings again
 LARGEST = 3

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from loopstop.analysis.wording import count, dollars, duration, plural, printable
+from loopstop.analysis.wording import count, dollars, duration, printable
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action, Gap, Record
 from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.wording import plural
 
 MAX_STOPS_SHOWN = 5
 

@@ -11,6 +11,7 @@ from msgspec.structs import astuple, replace
 from loopstop.guard.policy import Limits, Scope
 from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, dollars_of
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
+from loopstop.guard.wording import plural
 
 MAX_GAP = 600.0  # seconds: the most that the wait between two requests counts for
 ASSUMED_OUTPUT = 4096  # tokens reserved for an answer whose request states no limit
@@ -40,17 +41,13 @@ def _duration(seconds: float) -> str:
     return f"{round(seconds / size, 1):g} {unit}"
 
 
-def _counted(noun: str, number: float) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 AMOUNTS: dict[Reason, Callable[[float], str]] = {
-    Reason.ROUNDS: partial(_counted, "round"),
-    Reason.TOOL_CALLS: partial(_counted, "tool call"),
-    Reason.TOKENS: partial(_counted, "token"),
+    Reason.ROUNDS: partial(plural, noun="round"),
+    Reason.TOOL_CALLS: partial(plural, noun="tool call"),
+    Reason.TOKENS: partial(plural, noun="token"),
     Reason.DOLLARS: _dollars,
     Reason.TIME: _duration,
-    Reason.SUBAGENTS: partial(_counted, "sub-agent"),
+    Reason.SUBAGENTS: partial(plural, noun="sub-agent"),
 }
 
 

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from loopstop.analysis.reports.rescues import OBSTACLES, RescueTurn
 from loopstop.analysis.reports.sentences import RESCUE_ENDS
 from loopstop.analysis.reports.timeline import Decision, ReachedCheckpoint, Timeline, TimelineStep
-from loopstop.analysis.wording import dollars, plural
+from loopstop.analysis.wording import dollars
 from loopstop.guard.history.excerpts import Excerpt, made_readable
 from loopstop.guard.progress.assessments import ConfirmedBy, Declaration, Opinion
 from loopstop.guard.records import ENDINGS, Action, Failure
 from loopstop.guard.rescue import RescueEnd
+from loopstop.guard.wording import plural
 
 FAILURES = {  # a tool's own failure is shown on its step
     Failure.UPSTREAM_STATUS: "The provider answered with an error",
