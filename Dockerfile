@@ -11,7 +11,8 @@ WORKDIR /build
 COPY LICENSE README.md hatch_build.py pins.txt pyproject.toml ./
 COPY src src
 RUN python -m venv /opt/loopstop \
- && case "$EMBEDDER" in "" | off | Xenova/all-MiniLM-L6-v2) extras=postgres ;; *) extras=postgres,sentence-transformers ;; esac \
+ && extras=aws,otel,postgres \
+ && case "$EMBEDDER" in "" | off | Xenova/all-MiniLM-L6-v2) ;; *) extras=$extras,sentence-transformers ;; esac \
  && /opt/loopstop/bin/pip install --no-cache-dir --constraint pins.txt ".[$extras]"
 RUN /opt/loopstop/bin/python -c "\
 from loopstop.config import Options, load; \
