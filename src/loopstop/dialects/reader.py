@@ -64,6 +64,8 @@ class Reader(ABC):
 
     usage: Usage | None = None  # the provider's last word so far
     model: str = ""
+    id: str = ""
+    finish_reason: str = ""  # in the provider's words, for the choice that ended last
     written: int = 0  # characters of text, reasoning and arguments so far, over all choices
     events: int = 0  # of a stream so far, not counting comments
     ended: bool = False  # the model has finished writing; usage may still follow

@@ -25,6 +25,7 @@ class _ChunkChoice(Struct, gc=False):
 
 class _CompletionChoice(Struct, gc=False):
     message: ChatMessage | None = None
+    finish_reason: Any = None
     error: Any = None
 
 
@@ -81,7 +82,6 @@ class ChatReader(Reader):
         super().__init__(writer.framing, streamed)
         self._writer = writer
         self._hides_usage = hides_usage
-        self._id = ""
         self._tier: Any = None
         self._drafts: dict[int, _Draft] = {}
         self._finished: set[int] = set()
@@ -97,18 +97,19 @@ class ChatReader(Reader):
 
     def _rest(self, shown: dict[int, ChatSnapshot], ending: Answer, usage: Usage) -> Rendered:
         written = {index: "".join(draft.text) for index, draft in self._drafts.items()}
-        return self._writer.rest(self._id, shown, written, ending, usage)
+        return self._writer.rest(self.id, shown, written, ending, usage)
 
     def _snapshot(self) -> dict[int, ChatSnapshot]:
         return {index: ChatSnapshot("".join(draft.text), draft.has_role) for index, draft in self._drafts.items()}
 
     def _read_body(self, body: bytes) -> None:
         completion = read(_COMPLETION, body) or _Completion()
-        self.model = string(completion.model)
+        self.id, self.model = string(completion.id), string(completion.model)
         self.usage = openai_usage(completion.usage, completion.service_tier)
         self.broken, self.ended = bool(completion.error), bool(completion.choices)
         for choice in completion.choices or ():
             self.broken |= bool(choice.error)
+            self.finish_reason = string(choice.finish_reason)
             if message := choice.message:
                 self._answers.append(answer := message.answer())
                 self._write_whole(answer)
@@ -117,7 +118,7 @@ class ChatReader(Reader):
     def _read_event(self, data: bytes) -> Event:
         """The quick way, for an event that does no more than bring a token."""
         draft = self._drafts.get(0)
-        if draft is None or not self._id or self.ended:
+        if draft is None or not self.id or self.ended:
             return self._read_chunk(data)
         try:
             delta = decode_token(data).choices[0].delta
@@ -144,8 +145,8 @@ class ChatReader(Reader):
             return Event.OTHER
         if not data or (chunk := read(_CHUNK, data)) is None:
             return Event.OTHER
-        if not self._id:  # Azure's first chunk has blanks
-            self._id, self.model = string(chunk.id), string(chunk.model) or self.model
+        if not self.id:  # Azure's first chunk has blanks
+            self.id, self.model = string(chunk.id), string(chunk.model) or self.model
         if chunk.error:
             self._hold()
             self.broken = True
@@ -168,6 +169,7 @@ class ChatReader(Reader):
     def _finish(self, choice: _ChunkChoice) -> None:
         self._hold()
         self._finished.add(choice.index or 0)
+        self.finish_reason = string(choice.finish_reason)
         self.ended = self.ended or len(self._finished) >= self._writer.choices
         self.broken = self.broken or bool(choice.error) or choice.finish_reason == "error"
 

@@ -34,6 +34,7 @@ class _Chunk(Struct, gc=False, rename="camel"):
     candidates: list[_Candidate] | None = None
     usage_metadata: Raw = ABSENT
     model_version: Any = None
+    response_id: Any = None
     prompt_feedback: Any = None
     error: Any = None
 
@@ -92,7 +93,7 @@ class GeminiReader(Reader):
     def _read_chunk(self, chunk: _Chunk) -> None:
         if chunk.usage_metadata is not ABSENT:
             self._reported = chunk.usage_metadata
-        self.model = string(chunk.model_version) or self.model
+        self.id, self.model = string(chunk.response_id) or self.id, string(chunk.model_version) or self.model
         for candidate in chunk.candidates or ():
             self._read_candidate(candidate)
         if chunk.error:
@@ -117,7 +118,7 @@ class GeminiReader(Reader):
                 choice.calls.append(part)
                 self._write([], encode(call).decode())
         if candidate.finish_reason:
-            choice.is_finished = True
+            choice.is_finished, self.finish_reason = True, string(candidate.finish_reason)
         if candidate.finish_reason or self.ended:
             self.ended = all(each.is_finished for each in self._choices.values())
 

@@ -25,6 +25,7 @@ class _BlockDelta(Struct, gc=False):
     partial_json: str | None = None
     content: Any = None
     container: Any = None
+    stop_reason: Any = None
     safeguard_results: Any = None
 
 
@@ -57,7 +58,7 @@ class MessagesReader(Reader):
     def __init__(self, writer: MessagesWriter, streamed: bool) -> None:
         super().__init__(writer.framing, streamed)
         self._writer = writer
-        self._id, self._started = "", False
+        self._started = False
         self._blocks: dict[int, _Block] = {}
         self._reported: Json = {}
         self._safeguard_results: Any = None
@@ -75,10 +76,10 @@ class MessagesReader(Reader):
 
     def _snapshot(self) -> MessagesSnapshot:
         if not self._blocks:
-            return MessagesSnapshot(self._id, self._started)
+            return MessagesSnapshot(self.id, self._started)
         last = max(self._blocks)
         open_block = string(self._blocks[last].start.get("type")) if self._blocks[last].open else None
-        return MessagesSnapshot(self._id, self._started, self.answers()[0].text, last + 1, open_block)
+        return MessagesSnapshot(self.id, self._started, self.answers()[0].text, last + 1, open_block)
 
     def _read_body(self, body: bytes) -> None:
         message = object_of(body)
@@ -111,6 +112,7 @@ class MessagesReader(Reader):
             self._read_usage(event.usage)
             self._add_summary_handle()
             if delta := event.delta:
+                self.finish_reason = string(delta.stop_reason)
                 self.stored_ids |= {id_of(delta.container)}
                 self._safeguard_results = delta.safeguard_results or self._safeguard_results
         elif kind == "error" or event.error:
@@ -123,9 +125,9 @@ class MessagesReader(Reader):
         blocks = list(mappings(message.get("content")))
         if any(block.get("type") == "tool_use" for block in blocks):
             self._hold()
-        self._id, self._started = string(message.get("id")), True
-        self.handles = self._writer.handles(self._id)
-        self.model = string(message.get("model"))
+        self.id, self._started = string(message.get("id")), True
+        self.handles = self._writer.handles(self.id)
+        self.model, self.finish_reason = string(message.get("model")), string(message.get("stop_reason"))
         self.stored_ids |= {id_of(message), id_of(message.get("container"))}
         self._read_usage(message.get("usage"))
         for index, block in enumerate(blocks):
@@ -134,7 +136,7 @@ class MessagesReader(Reader):
 
     def _add_summary_handle(self) -> None:
         if len(self._blocks) == 1 and (summary := compaction_in([each.assembled() for each in self._blocks.values()])):
-            self.handles = (*self._writer.handles(self._id), summary)
+            self.handles = (*self._writer.handles(self.id), summary)
 
     def _read_usage(self, usage: Any) -> None:
         """Counts are running totals, and one that is left out keeps its earlier value."""

@@ -71,7 +71,6 @@ class ResponsesReader(Reader):
     def __init__(self, writer: ResponsesWriter, streamed: bool) -> None:
         super().__init__(writer.framing, streamed)
         self._writer = writer
-        self._id = ""
         self._created: Raw | None = None
         self._sequence = -1
         self._items: dict[int, _OutputItem] = {}
@@ -140,13 +139,13 @@ class ResponsesReader(Reader):
     def _read_response(self, data: bytes | Raw) -> _Response:
         response = read(_RESPONSE, data) or _Response()
         self._output = list(mappings(response.output))
-        self._id = string(response.id) or self._id
+        self.id = string(response.id) or self.id
         self.model = string(response.model) or self.model
         self.usage = openai_usage(response.usage, response.service_tier) or self.usage
         self.pending = response.status in ("queued", "in_progress")
         self.broken = self.broken or bool(response.error) or response.status == "failed"
         items = [*(item.fields for item in self._items.values()), *self._output]
-        self.handles = self._writer.handles(self._id, items)
+        self.handles = self._writer.handles(self.id, items)
         self.handles += tuple(filter(None, [compaction_in(items)]))
-        self.stored_ids |= {self._id, *(string(item.get(field)) for item in items for field in ("id", "container_id"))}
+        self.stored_ids |= {self.id, *(string(item.get(field)) for item in items for field in ("id", "container_id"))}
         return response
