@@ -1,8 +1,8 @@
 """The configuration: one optional TOML file, with the command line laid over it.
 
-`schema` lists every setting, and `tables` and `values` check what was typed. `policies` layers the policies, and
-`upstreams` builds the upstreams from what `providers` knows. `loader` makes the `Config` of `settings` from it all, and
-`source` keeps that current while the proxy runs. `spelling` writes a policy back as TOML.
+`schema` lists every setting, and `tables` and `values` check what was typed. `policies` layers the policies, `owners`
+has teams and end users, and `upstreams` builds the upstreams from what `providers` knows. `loader` makes the `Config`
+of `settings` from it all, and `source` keeps that current while the proxy runs. `spelling` writes a policy as TOML.
 `network` has what all outgoing connections share, such as the environment's forward proxy and certificates.
 """
 

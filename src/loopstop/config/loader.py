@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from loopstop import defaults
 from loopstop.config import schema
+from loopstop.config.owners import Owners
 from loopstop.config.policies import layered
 from loopstop.config.settings import (
     DEFAULT_MODEL,
@@ -117,6 +118,7 @@ def _config(settings: Table) -> Config:
         policy=policy,
         keys=keys,
         keys_by_sha256=_by_sha256(keys),
+        owners=Owners(settings.get("teams", {}), settings.get("users", {})),
         unknown_keys=settings.get("unknown_keys", "refuse" if holds_keys else "forward"),
         upstreams=upstreams,
         upstream=upstream,

@@ -8,10 +8,13 @@ from msgspec.structs import replace
 from loopstop.config.tables import Table, merged, specificity
 from loopstop.guard.policy import (
     BALANCED,
+    NO_PERIOD_LIMITS,
     POLICY_SCOPES,
     PROFILES,
     BreakerPolicy,
     JudgePolicy,
+    Limits,
+    PeriodLimits,
     Policy,
     ToolPolicy,
     split_pattern,
@@ -25,6 +28,7 @@ def layered(*layers: Table) -> Policy:
     """Later layers win, and whatever is written wins over the profile."""
     settings: Table = reduce(merged, layers, {})
     profile = PROFILES[settings.get("profile", BALANCED.profile)]
+    settings["waives_price"] = settings.get("needs_price") is False
     settings.setdefault(
         "needs_price", any(settings.get(scope, {}).get("dollars") is not None for scope in POLICY_SCOPES)
     )
@@ -32,8 +36,8 @@ def layered(*layers: Table) -> Policy:
         LIMIT_FIELDS.get(name, name) for name in settings.get("run", ())
     }
     for scope in POLICY_SCOPES:
-        limits = {LIMIT_FIELDS.get(name, name): limit for name, limit in settings.get(scope, {}).items()}
-        settings[scope.value] = replace(profile.limits(scope), **limits)
+        settings[scope.value] = _limits(settings.get(scope, {}), profile.limits(scope))
+    settings["user"] = period_limits(settings.get("user", {}))
     if "judge" in settings:
         judge = dict(settings["judge"])
         settings["judge"] = JudgePolicy(**judge) if judge.pop("enabled", True) else None
@@ -44,6 +48,14 @@ def layered(*layers: Table) -> Policy:
     patterns = sorted(settings.get("tools", ()), key=_tool_specificity, reverse=True)
     settings["tools"] = tuple((pattern, _tool(pattern, layers)) for pattern in patterns)
     return replace(profile, **settings)
+
+
+def period_limits(settings: Table, below: PeriodLimits = NO_PERIOD_LIMITS) -> PeriodLimits:
+    return PeriodLimits(_limits(settings.get("day", {}), below.day), _limits(settings.get("month", {}), below.month))
+
+
+def _limits(settings: Table, below: Limits) -> Limits:
+    return replace(below, **{LIMIT_FIELDS.get(name, name): limit for name, limit in settings.items()})
 
 
 def _tool(pattern: str, layers: tuple[Table, ...]) -> ToolPolicy:

@@ -33,6 +33,8 @@ LIMITS: dict[str, Shape] = {
     "time": or_none(duration),
 }
 
+PERIODS: dict[str, Shape] = {"day": LIMITS, "month": LIMITS}
+
 TOOL: dict[str, Shape] = {
     "attempts": count(1),
     "backoff": duration,
@@ -49,11 +51,13 @@ POLICY: dict[str, Shape] = {
     "profile": choice(*PROFILES),
     "enforce": flag,
     **{scope.value: LIMITS for scope in POLICY_SCOPES},
+    "user": PERIODS,
     "needs_price": flag,
     "tell_budget": flag,
     "plan_reserve": or_none(values.percent),
     "contract": choice("when_needed", "always"),
     "on_stop": choice("answer", "error"),
+    "stop_message": or_none(values.paragraph),
     "terminal_tool": or_none(text),
     "stop_word": or_none(text),
     "useless_streak": count(1),
@@ -104,6 +108,8 @@ FILE: dict[str, Shape] = {
     "on_alert": values.program,
     "policy": POLICY,
     "keys": Named({"sha256": values.sha256, "upstream": text, "policy": POLICY}),
+    "teams": Named({"keys": each(text), **PERIODS}),
+    "users": Named(PERIODS),
     "upstreams": Named(UPSTREAM),
     "mcp": Named({"url": values.url}),
     "prices": Named(PRICE),

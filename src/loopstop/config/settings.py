@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from loopstop import defaults
+from loopstop.config.owners import Owners
 from loopstop.config.providers import GOOGLE, provider_at
 from loopstop.guard.policy import Policy
 
@@ -105,6 +106,7 @@ class Config(Struct, frozen=True, kw_only=True):
     policy: Policy
     keys: Mapping[str, KeySettings]  # by name
     keys_by_sha256: Mapping[str, KeySettings]
+    owners: Owners
     unknown_keys: Literal["forward", "refuse"]
     upstreams: Mapping[str, Upstream]  # by name
     upstream: Upstream  # for OpenAI-style requests of a key without one of its own

@@ -19,7 +19,9 @@ _DURATIONS = ("seconds", "backoff", "timeout", "window", "cooldown")
 
 def policy_as_toml(policy: Policy, place: SettingPath = ("policy",)) -> str:
     fields = asdict(policy)
-    del fields["written_limits"]  # no setting: writing a limit is what changes it
+    del fields["written_limits"], fields["waives_price"]  # no settings: they tell what was written
+    if not (policy.needs_price or policy.waives_price):  # written down, it would hold for end users and teams too
+        del fields["needs_price"]
     tools = dict(fields.pop("tools"))
     tools.setdefault("*", DEFAULT_TOOL)
     lines = [f"[{dotted(place)}]", *_assignments(fields)]

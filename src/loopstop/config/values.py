@@ -54,6 +54,12 @@ def text(value: object) -> str:
     return value.strip()
 
 
+def paragraph(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected text in quotes")
+    return value.strip()
+
+
 def flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("expected true or false, without quotes")

@@ -131,6 +131,10 @@ class Envelope(Struct, kw_only=True):
     user: Any = None
     metadata: Raw = ABSENT
 
+    def end_user(self) -> str:
+        name = string(self.safety_identifier) or string(self.user)
+        return name if name or self.metadata is ABSENT else string(object_of(self.metadata).get("user_id"))
+
 
 E = TypeVar("E", bound=Envelope)
 
@@ -291,9 +295,7 @@ class Request(ABC):
         self.model = string(envelope.model)
         self.stream = envelope.stream is True
         self.service = service_in(partial(getattr, envelope))
-        self.user = string(envelope.safety_identifier) or string(envelope.user)
-        if not self.user and envelope.metadata is not ABSENT:
-            self.user = string(object_of(envelope.metadata).get("user_id"))
+        self.user = envelope.end_user()
         self._tools, self._tool_choice = envelope.tools, envelope.tool_choice
         self.has_tools = is_filled(envelope.tools)
         self.choice = choice_of(envelope.tool_choice)

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -11,14 +12,15 @@ from msgspec.structs import replace
 from loopstop.engine.caller import Caller
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
-from loopstop.guard.policy import Scope
-from loopstop.guard.records import Alert, AlertKind, Record, RunLabel
+from loopstop.guard.policy import NO_PERIOD_LIMITS, PeriodLimits, Scope
+from loopstop.guard.records import Alert, Record, RunLabel
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, ReservationState, allow
 from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
-from loopstop.store import accounts, turns
-from loopstop.store.accounts import Payer
+from loopstop.store import accounts, budget_alerts, spend_days, teams, turns
 from loopstop.store.base import Transaction, new_id
+from loopstop.store.payers import Payer
+from loopstop.store.spend_days import Charge
 
 T = TypeVar("T")
 
@@ -27,15 +29,34 @@ MAX_NAME_LENGTH = 200  # characters of a model's or a session's name that are ke
 
 
 class Bill:
-    def __init__(self, engine: Engine, caller: Caller, dialect: str, model: str) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        caller: Caller,
+        dialect: str,
+        model: str,
+        user: str = "",
+        user_limits: PeriodLimits = NO_PERIOD_LIMITS,
+    ) -> None:
         self.id, self.at, self.model = new_id(), engine.clock.time(), model
-        self.payer = Payer(self.id, caller.key, caller.name, caller.policy, caller.issued, caller.rotates)
+        self.payer = Payer(
+            self.id,
+            caller.key,
+            caller.name,
+            caller.policy,
+            caller.issued,
+            caller.rotates,
+            caller.teams,
+            user,
+            user_limits,
+        )
         self.prompt = 0  # tokens, as estimated for the next round
         self.metered = NOTHING
         self.rescue = NOTHING  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
         self.label = RunLabel()
         self.on_close: Callable[[], None] | None = None
+        self._charges: list[Charge] = []
         self._estimated = self._closed = False
         self._paid_money = self._unpriced_tokens = 0
         self._started = engine.clock.monotonic()  # which stands still while the machine sleeps
@@ -54,8 +75,10 @@ class Bill:
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T | None:
         """The result of `work`, or None if there is no store to be had and this key may go on from memory."""
+        for team in self.payer.teams:
+            await self._engine.ledger.catch_up_with(team)
         result = await self._engine.ledger.attempt(work)
-        if result is None and self.payer.has_key_budget and self.payer.policy.enforce:
+        if result is None and self.payer.periods(self.at) and self.payer.policy.enforce:
             if not self._engine.ledger.is_down:
                 message = "Loopstop could not check this key's budget for this request. Its log has the cause."
                 raise DeniedError(500, "store_error", message)
@@ -77,6 +100,7 @@ class Bill:
         # Where only the run's own budget applies, what was read with the run is enough.
         from_memory = tx is None or (alone and all(account.scope is Scope.RUN for account in found))
         if tx and not from_memory:
+            await accounts.lock(tx, payer)
             found = await accounts.read(tx, payer, found, now)
         found = [replace(each, spent=each.spent + unsettled) for each in found if not (from_memory and each.begins)]
         if command:
@@ -119,14 +143,27 @@ class Bill:
 
         return await self.transact(work) or await self.weigh(None, self.payer, estimate)
 
-    def add(self, usage: Usage, rounds: int = 0, *, is_paid: bool = False) -> Spend:
-        """`usage` has its money, unless that is not known. `is_paid` says that it went on a key that we hold."""
+    async def left(self) -> list[dict[str, object]]:
+        """What is left under each limit for a day or a month, as the key's holder is told. Raises `DeniedError`."""
+        periods = self.payer.periods(self.at)
+        found = await self.transact(partial(accounts.read, payer=self.payer, accounts=periods, now=self.at))
+        if found is None and periods:
+            raise DeniedError(503, "store_unavailable", "Loopstop's store is down. Try again shortly.")
+        return [bound.as_fields() for account in found or () for bound in account.bounds()]
+
+    def add(self, usage: Usage, rounds: int = 0, *, model: str = "", is_paid: bool = False) -> Spend:
+        """`usage` has its money, unless that is not known. `model` is given where it is not the client's own.
+
+        `is_paid` says that it went on a key that we hold.
+        """
         added = Spend(rounds, 0, min(usage.input + usage.output, MAX_TOKENS), min(usage.money or 0, MAX_MONEY))
         self.metered += added
         self.last = usage if rounds else self.last
         self._paid_money += added.money if is_paid else 0
         self._unpriced_tokens += added.tokens if usage.money is None else 0
         self._estimated |= usage.estimated
+        kinds = usage.money is not None, usage.estimated, self._caller.is_subscription and not is_paid
+        self._charges.append(Charge(model[:MAX_NAME_LENGTH], rounds, added.tokens, added.money, *kinds))
         return added
 
     def record(self, spend: Spend = NOTHING, **others: Any) -> Record:
@@ -138,6 +175,8 @@ class Bill:
             session=payer.session.id if payer.session else "",
             key=payer.key,
             key_name=payer.key_name,
+            user=payer.user,
+            teams=tuple(team.name for team in payer.teams) if payer.teams else (),
             dialect=self._dialect,
             model=self.model[:MAX_NAME_LENGTH],
             at=self.at,
@@ -174,11 +213,15 @@ class Bill:
             is_due, now = alerts is not None, time.time()
             if alerts is None:
                 return ()
-            await accounts.settle(tx, self.payer, record, now)
+            payer = self.payer
+            await accounts.settle(tx, payer, record, now)
+            await spend_days.add(tx, payer, record.model, record.spend, self._charges, now)
+            for team in payer.teams:
+                await teams.charge(tx, team, record.spend, now)
             if owed:
-                await accounts.reserve(tx, self.payer, kept, ReservationState.OWED, now)
-            if exhausted and await accounts.is_first_exhaustion(tx, self.payer, exhausted, now):
-                alerts = [*alerts, Alert.about(record, AlertKind.KEY_BUDGET)]
+                await accounts.reserve(tx, payer, kept, ReservationState.OWED, now)
+            if payer.periods(now):
+                alerts = [*alerts, *await budget_alerts.claim(tx, payer, record, exhausted, now)]
             return [await turns.named(tx, alert) for alert in alerts]
 
         await self._engine.ledger.post(posting)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from loopstop.config.owners import Team
 from loopstop.guard.policy import Policy
 
 
@@ -13,6 +14,7 @@ class Caller(Struct, frozen=True):
     upstream: str | None = None
     account: str | None = None  # for a token that rotates: what stays the same
     is_subscription: bool = False
+    teams: tuple[Team, ...] = ()
 
     @property
     def rotates(self) -> bool:

@@ -4,21 +4,28 @@ import asyncio
 
 from msgspec.structs import replace
 
+from loopstop import frameworks
 from loopstop.engine.bill import MAX_NAME_LENGTH, MAX_WAIT, Bill
 from loopstop.engine.billing import prices
 from loopstop.engine.billing.prices import Rate, Target
 from loopstop.engine.billing.unlisted import Trial, name_at
 from loopstop.engine.errors import DeniedError
 from loopstop.engine.ports import Context
+from loopstop.guard.policy import PeriodLimits
 from loopstop.guard.spending.spend import NOTHING, UNSPECIFIED, Service, Spend, Usage
 
 
 class Meter:
-    def __init__(self, context: Context, dialect: str, model: str, service: Service = UNSPECIFIED) -> None:
-        self.bill = Bill(context.engine, context.caller, dialect, model)
-        self.trial: Trial | None = None  # while it is open whether the upstream reports this model's cost
-        self.needs_price = context.caller.policy.enforce and context.caller.policy.needs_price
+    def __init__(
+        self, context: Context, dialect: str, model: str, service: Service = UNSPECIFIED, user: str = ""
+    ) -> None:
+        """`user` is the end user that the request's body names."""
+        caller, user = context.caller, frameworks.end_user(user, context.headers)
         self._config, self._target, self._unlisted = context.config, context.source.target, context.engine.unlisted
+        self._policy = caller.policy
+        self.bill = Bill(context.engine, caller, dialect, model, user, self.limits_of(user))
+        self.trial: Trial | None = None  # while it is open whether the upstream reports this model's cost
+        self.needs_price = caller.policy.enforce and self.bill.payer.needs_price
         self._has_unpriced = False
         self.rate = self.rate_of(model, service)
 
@@ -27,6 +34,9 @@ class Meter:
         """Whether the upstream may be a gateway that knows the cost better than we do."""
         is_gateway = self._target.base_url in self._unlisted.gateways
         return bool(self.trial) or (is_gateway and (self.rate is None or self.rate.estimated))
+
+    def limits_of(self, user: str) -> PeriodLimits:
+        return self._config.owners.limits_of(user, self._policy.user)
 
     def rate_of(self, model: str, service: Service = UNSPECIFIED, at: Target | None = None) -> Rate | None:
         """A dollar budget that somebody has set never relies on a price that is guessed from the model's name."""
@@ -78,7 +88,9 @@ class Meter:
                 self.rate = self._unlisted.learned_rate(self._target, self.bill.model)
                 self._end_trial()
 
-    def add(self, usage: Usage | None, rate: Rate | None, rounds: int = 0, *, is_paid: bool = False) -> Spend:
+    def add(
+        self, usage: Usage | None, rate: Rate | None, rounds: int = 0, *, model: str = "", is_paid: bool = False
+    ) -> Spend:
         """Returns what it has added."""
         if not usage:
             return NOTHING
@@ -86,7 +98,7 @@ class Meter:
             money, estimated = prices.cost_of(usage, rate.as_served(usage), self._rate_after_use)
             usage = replace(usage, money=money, estimated=usage.estimated or estimated)
         self._has_unpriced |= usage.money is None and usage.tokens > 0
-        return self.bill.add(usage, rounds, is_paid=is_paid)
+        return self.bill.add(usage, rounds, model=model, is_paid=is_paid)
 
     def _rate_after_use(self, model: str, service: Service) -> Rate | None:
         """Once the tokens are spent, a guess is better than no price."""

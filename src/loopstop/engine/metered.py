@@ -24,13 +24,12 @@ from loopstop.guard.history.fingerprints import digest, without_text
 from loopstop.guard.lineage.matching import digest_of_answer, session_id
 from loopstop.guard.lineage.rotation import Rotation
 from loopstop.guard.lineage.stored import StoredSession
-from loopstop.guard.policy import Policy
 from loopstop.guard.records import Action, Alert, Failure, Gap, Record
 from loopstop.guard.spending.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.spending.spend import Usage, tokens_in
 from loopstop.guard.verdicts import Verdict
 from loopstop.guard.wording.partial import error
-from loopstop.store import links, turns
+from loopstop.store import accounts, links, turns
 from loopstop.store.base import Transaction
 
 DIALECT = "other"  # in records
@@ -56,7 +55,7 @@ async def relay_metered(
     """
     path, sink, plain = context.path, context.sink, body if isinstance(body, bytes) else b""
     request = read_request(path_kind, path, plain)
-    meter = Meter(context, DIALECT, request.model, request.service)
+    meter = Meter(context, DIALECT, request.model, request.service, request.user)
     # A conversation that could not be read gets the provider's own error.
     if bool(request.model) if dialect_at(path) else path_kind is not PathKind.UNKNOWN:
         await meter.require_price(may_try=path_kind in (PathKind.EMBEDDING, PathKind.TEXT) or meter.asks_for_cost)
@@ -69,7 +68,9 @@ async def relay_metered(
                 verdict = await _reserve(meter, path_kind, request)
                 if refusal := verdict if context.caller.policy.enforce else None:
                     status = frameworks.error_status(None, context.headers)
-                    message = frameworks.final_message(error(refusal.finding), context.headers)
+                    message = frameworks.final_message(
+                        error(refusal.finding, bill.payer.policy.stop_message), context.headers
+                    )
                     raise DeniedError(status, "budget_exceeded", message)
                 if isinstance(body, bytes):
                     await asked.run(
@@ -98,7 +99,7 @@ async def relay_metered(
         record = replace(record, gap=_gap(meter, path_kind, usage))
     if refusal:
         record = replace(record, action=Action.STOP, reason=refusal.reason, finding=str(refusal.finding))
-    write = partial(_link_compaction, context, plain, rest, bill.at) if asked.reader and is_compaction(path) else None
+    write = partial(_link_compaction, context, plain, rest, bill) if asked.reader and is_compaction(path) else None
     await bill.settle(record, refusal.scope if refusal else None, write)
     return Metered(rest, problem, record)
 
@@ -106,7 +107,7 @@ async def relay_metered(
 async def _reserve(meter: Meter, path_kind: PathKind, request: MeteredRequest) -> Verdict | None:
     """Reserve for the request, or say which budget or stop refuses it."""
     bill = meter.bill
-    if path_kind is PathKind.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill.payer.policy))).refusal):
+    if path_kind is PathKind.UNKNOWN and (refusal := (await bill.try_to_reserve(_margin(bill))).refusal):
         return refusal
     prompt, output = request.prompt, _most_output(request)
     if path_kind is PathKind.TRANSCRIPTION:  # a guess from a file's size is good enough to reserve, but not to refuse
@@ -122,9 +123,9 @@ def _most_output(request: MeteredRequest) -> int:
     return request.answers * (ASSUMED_OUTPUT if request.output is None else request.output)
 
 
-def _margin(policy: Policy) -> CostEstimate:
+def _margin(bill: Bill) -> CostEstimate:
     """What must be left for a request of unknown cost. Other requests stop just short of a limit, and not at it."""
-    budgets = (policy.session, policy.day, policy.month)
+    budgets = [bill.payer.policy.session, *(account.limits for account in bill.payer.periods(bill.at))]
     tokens = int(NEGLIGIBLE * min((each.tokens for each in budgets if each.tokens), default=0)) or 1
     money = NEGLIGIBLE * min((each.money for each in budgets if each.money), default=0)
     return CostEstimate(tokens, 0, money / tokens, may_wait=False)
@@ -147,7 +148,7 @@ def _usage(asked: Round, path_kind: PathKind, request: MeteredRequest, path: str
 
 def _gap(meter: Meter, path_kind: PathKind, usage: Usage | None) -> Gap | None:
     """What Loopstop could not do for a request that was served: count its cost, or watch it for loops."""
-    lacks_price = meter.bill.payer.policy.needs_price and not meter.rate
+    lacks_price = meter.bill.payer.needs_price and not meter.rate
     if usage is None or (lacks_price and usage.money is None):
         return Gap.UNMETERED
     may_converse = path_kind is PathKind.CONVERSATION or (path_kind is PathKind.UNKNOWN and usage.output)
@@ -155,12 +156,12 @@ def _gap(meter: Meter, path_kind: PathKind, usage: Usage | None) -> Gap | None:
 
 
 async def _link_compaction(
-    context: Context, body: bytes, answer: bytes, now: float, tx: Transaction
+    context: Context, body: bytes, answer: bytes, bill: Bill, tx: Transaction
 ) -> Sequence[Alert]:
     """The answer replaces the history, so its item becomes a handle of the turn that the request continues."""
     try:
         request = DIALECTS["responses"].read(context.path, body)
-        matcher = matcher_for(context, request, now)
+        matcher = matcher_for(context, request, bill)
     except (UnreadableError, TooDeepError):
         return ()
     if context.caller.rotates:
@@ -200,7 +201,11 @@ async def _collect(meter: Meter, handle: int, reader: Reader) -> None:
             return None
         state = replace(link.state, planned=without_text(answer.calls), prompt=usage.input, output=usage.output)
         await turns.complete(tx, replace(link, answer_digest=digest_of_answer(record.key, answer), state=state), record)
-        bill.payer = replace(bill.payer, turn=link.turn, session=link.session)  # so that its reservation is freed
+        # The request that began it pays, and its reservation is freed.
+        user = await accounts.user_of(tx, link.turn)
+        bill.payer = replace(
+            bill.payer, turn=link.turn, session=link.session, user=user, user_limits=meter.limits_of(user)
+        )
         return ()
 
     await bill.settle(record, write=write)

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from loopstop.dialects.base import Choice, Request
 from loopstop.frameworks.agents import CODEX, agent_of
 from loopstop.frameworks.conventions import convention_of
+from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import Role
 
 # The first that is present names the session.
@@ -22,6 +23,7 @@ SESSION_HEADERS = (
 )
 
 USER_HEADER = "x-loopstop-user"
+MAX_USER_LENGTH = 256  # characters; any e-mail address fits
 
 # (a header that only a sub-agent sends, the header with its name)
 SUBAGENT_HEADERS = (
@@ -62,7 +64,12 @@ _BEFORE_STATUS_END = re.compile(r"(?<=42)(?=9)|(?<=5[02])(?=\d)")
 def session_name(headers: Mapping[str, str]) -> str | None:
     """The name that the client gives its session. Header names are in lower case, and values are read as Latin-1."""
     name = next(filter(None, map(headers.get, SESSION_HEADERS)), None)
-    if name is None or (name.isascii() and "%" not in name):
+    return name and _name_in(name)
+
+
+def _name_in(name: str) -> str:
+    """What the value of a header stands for."""
+    if name.isascii() and "%" not in name:
         return name
     if header_for(unquote(name)) == name:  # it is our own response header, sent back
         return unquote(name)
@@ -92,9 +99,11 @@ def header_named_by(key: str) -> str:
     return found[1].replace("_", "-") if (found := _HEADER_IN_MESSAGE.fullmatch(key)) else ""
 
 
-def end_user(request: Request, headers: Mapping[str, str]) -> str:
-    """The end user that the request names, if any."""
-    return headers.get(USER_HEADER) or ("" if _DEVICE_AND_SESSION.match(request.user) else request.user)
+def end_user(in_body: str, headers: Mapping[str, str]) -> str:
+    """The end user that a request names, if any. Two long names stay apart when they are shortened."""
+    name = _name_in(headers[USER_HEADER]).strip() if USER_HEADER in headers else ""
+    name = name or (in_body.strip() if in_body and not _DEVICE_AND_SESSION.match(in_body) else "")
+    return name if len(name) <= MAX_USER_LENGTH else f"{name[: MAX_USER_LENGTH - 17]}…{digest(name) % 2**64:016x}"
 
 
 def subagent_name(headers: Mapping[str, str]) -> str:

@@ -114,7 +114,7 @@ class Guard:
     def shown(self) -> Shown:
         action = self.steering.action if self.policy.enforce else Action.PASS
         reason = Reason.NONE if action is Action.PASS else self.steering.run_state.reason
-        return Shown(action, reason, self.position.session.name)
+        return Shown(action, reason, self.position.session.name, self.position.run.id)
 
     def _steps(self) -> list[Step]:
         """The run's steps, as far as their text is at hand. A rebuilt history has only fragments, and so none."""
@@ -170,7 +170,9 @@ class Guard:
             if not self._has_asked:
                 forbidden = self.position.verdict or allowance.refusal
                 going_on = next_steps(self.position.run.id, is_barred=True)
-                yield commands.Fail(f"{error(forbidden.finding)} {going_on}") if forbidden else Ask()
+                yield (
+                    commands.Fail(error(forbidden.finding, self.policy.stop_message, going_on)) if forbidden else Ask()
+                )
             yield Release()
 
     def _reserve_again(self) -> Generator[Command, Any, Allowance]:
@@ -192,12 +194,15 @@ class Guard:
     def _worded(self, ending: Ending) -> Ending:
         """A stop says how to go on. Without closing words from the model, it gives an account of the steps."""
         going_on = next_steps(self.position.run.id, is_barred=self.steering.is_barred)
+        stop_message = self.policy.stop_message
         if isinstance(ending, commands.Fail):
-            return commands.Fail(f"{ending.message} {going_on}")
+            return commands.Fail(error(ending.message, stop_message, going_on))
         if not (isinstance(ending, commands.Synthesize) and ending.mark and self.policy.enforce):
             return ending
         if self.position.side:  # our text would pass for a summary or a title
-            return commands.Fail(f"{error(self.steering.run_state.finding)} {going_on}")
+            return commands.Fail(error(self.steering.run_state.finding, stop_message, going_on))
+        if stop_message:
+            return replace(ending, mark=stop_message)
         return replace(ending, mark=f"{ending.mark}\n{going_on}", text=ending.text or summary_of_steps(self._steps()))
 
     def _is_ending(self, allowance: Allowance) -> bool:

@@ -15,12 +15,16 @@ from loopstop.guard.spending.spend import DOLLAR
 
 
 class Scope(StrEnum):
-    """What a budget belongs to. Days and months are a key's, in UTC."""
+    """What a budget belongs to. Days and months are in UTC, and a key's unless they name another owner."""
 
     RUN = "run"
     SESSION = "session"
     DAY = "day"
     MONTH = "month"
+    USER_DAY = "user.day"
+    USER_MONTH = "user.month"
+    TEAM_DAY = "team.day"
+    TEAM_MONTH = "team.month"
     COMMAND = "command"  # everything that one `loopstop run` relays
 
 
@@ -42,6 +46,16 @@ LimitName = Literal["rounds", "tool_calls", "tokens", "money", "seconds"]
 
 DEFAULT_RUN = Limits(rounds=500, tool_calls=2_000, tokens=100_000_000, money=50 * DOLLAR, seconds=4 * 3600.0)
 FINAL_CHECKPOINT = 10
+
+
+class PeriodLimits(Struct, frozen=True):
+    """The budgets of an end user or a team."""
+
+    day: Limits = UNLIMITED
+    month: Limits = UNLIMITED
+
+
+NO_PERIOD_LIMITS = PeriodLimits()
 
 
 @lru_cache(maxsize=256)
@@ -123,12 +137,15 @@ class Policy(Struct, frozen=True):
     session: Limits = UNLIMITED
     day: Limits = UNLIMITED
     month: Limits = UNLIMITED
+    user: PeriodLimits = NO_PERIOD_LIMITS  # for each end user
     needs_price: bool = False  # the operator set a dollar budget, so a model without a price is refused
+    waives_price: bool = False  # `needs_price = false` was written, which holds for end users and teams too
     written_limits: frozenset[LimitName] = frozenset()  # those of `run` that a setting or the profile has set
     tell_budget: bool = False
     plan_reserve: float | None = None  # percent of each of a subscription's windows
     contract: Literal["when_needed", "always"] = "when_needed"
     on_stop: Literal["answer", "error"] = "answer"
+    stop_message: str | None = None
     terminal_tool: str | None = None
     stop_word: str | None = None
     useless_streak: int = 5

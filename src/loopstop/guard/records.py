@@ -31,6 +31,7 @@ class Shown(Struct, frozen=True):
     action: Action
     reason: Reason
     session: str  # its name
+    run: int
 
 
 class Failure(StrEnum):
@@ -81,6 +82,8 @@ class Record(Struct, frozen=True, kw_only=True):
     session: str
     key: str  # the key's SHA-256
     key_name: str  # its name in the configuration or the store, or ""
+    user: str = ""  # the end user that the request names
+    teams: tuple[str, ...] = ()  # the key's
     dialect: str
     model: str
     at: float  # when the request arrived, in seconds since the epoch
@@ -126,7 +129,10 @@ class Record(Struct, frozen=True, kw_only=True):
 
 class AlertKind(StrEnum):
     STOP = "stop"
+    BUDGET_WARNING = "budget_warning"
     KEY_BUDGET = "key_budget"
+    USER_BUDGET = "user_budget"
+    TEAM_BUDGET = "team_budget"
     PLAN_WINDOW = "plan_window"
     BREAKER = "breaker"
     STALLED = "stalled"
@@ -141,6 +147,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     key_name: str
     session: str
     run: int
+    user: str = ""
     agent: str = ""  # this and `folder`: see `RunLabel`
     folder: str = ""
     reason: Reason = Reason.NONE
@@ -155,6 +162,7 @@ class Alert(Struct, frozen=True, kw_only=True):
             key_name=record.key_name,
             session=record.session,
             run=record.run,
+            user=record.user,
             reason=record.reason,
             enforced=record.enforced,
         )

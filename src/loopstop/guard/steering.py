@@ -122,7 +122,7 @@ class Steering:
         if self.run_state.state >= (State.STOPPED if self._can_tell else State.FINISHING):
             self.told.clear()
             stop = self.stop()
-            return stop if self._traits.has_work else Fail(partial.error(self.run_state.finding))
+            return stop if self._traits.has_work else Fail(self.run_state.finding)
         may_tell = self.weighing.verdicts or self.run_state.state or self.evidence.confirmation.offers.is_due
         if self._can_tell and (may_tell or self._has_contract_always):
             self._tell(before)

@@ -3,21 +3,21 @@
 import time
 import unicodedata
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from loopstop.guard.history.fingerprints import digest
-from loopstop.guard.lineage.stored import StoredRun, StoredSession
-from loopstop.guard.policy import UNLIMITED, Policy, Scope
+from loopstop.guard.lineage.stored import StoredSession
 from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.budgets import Account, Reservation, ReservationState
-from loopstop.guard.spending.spend import NOTHING, Spend
+from loopstop.guard.spending.spend import Spend
 from loopstop.store import rotations
-from loopstop.store.base import Transaction, first_id_at
+from loopstop.store.base import Transaction, among, first_id_at
 from loopstop.store.links import SPEND
+from loopstop.store.payers import OF_TEAM, OF_USER, Payer
 
 DAY = 86_400.0  # seconds
 LEASE = 30.0  # seconds that a reservation outlives the last sign of life from its process
@@ -47,40 +47,7 @@ _CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enfo
     last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
 
 
-class Payer(Struct, frozen=True):
-    """Whose budgets a request counts against."""
-
-    turn: int
-    key: str
-    key_name: str
-    policy: Policy
-    is_issued: bool = False  # its day and month then belong to its name, with those of revoked keys
-    rotates: bool = False  # its day and month are shared by the tokens that it has rotated through
-    session: StoredSession | None = None
-    run: StoredRun | None = None
-    gap: float = 0.0  # seconds before the request that count as its own
-
-    @property
-    def has_key_budget(self) -> bool:
-        return self.policy.day != UNLIMITED or self.policy.month != UNLIMITED
-
-    def accounts(self, now: float) -> list[Account]:
-        """Those that have limits, from the innermost owner outwards. Only `read` knows the spend of a period."""
-        policy, found = self.policy, []
-        for scope, limits, owner in (
-            (Scope.RUN, policy.final_run, self.run),
-            (Scope.SESSION, policy.session, self.session),
-        ):
-            if owner and limits != UNLIMITED:
-                found.append(Account(scope, limits, owner.spend, owner=owner.id))
-        for scope, limits in ((Scope.DAY, policy.day), (Scope.MONTH, policy.month)):
-            if limits != UNLIMITED:
-                key, (begins, resets) = self.key_name if self.is_issued else self.key, _period(scope, now)
-                found.append(Account(scope, limits, NOTHING, owner=key, begins=str(begins), resets=str(resets)))
-        return found
-
-
-class _Keys(Struct, frozen=True):
+class Keys(Struct, frozen=True):
     """The keys that share a day and a month."""
 
     condition: str  # in SQL, with a placeholder for `owner`
@@ -114,10 +81,16 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
+async def lock(tx: Transaction, payer: Payer) -> None:
+    """No other request of its key or its teams can reserve until the transaction ends."""
+    for team in payer.teams:  # always in this order, so that no two requests wait for each other
+        await tx.lock(digest("team", team.name))
+    await tx.lock(digest((await keys_of(tx, payer)).owner))
+
+
 async def read(tx: Transaction, payer: Payer, accounts: Sequence[Account], now: float) -> list[Account]:
-    """The payer's accounts as they are now. No other request of its key can reserve until the transaction ends."""
-    keys = await _keys_of(tx, payer)
-    await tx.lock(digest(keys.owner))
+    """The payer's accounts as they are now, with what other requests have reserved."""
+    keys = await keys_of(tx, payer)
     return [await _read(tx, payer, keys, account, now) for account in accounts]
 
 
@@ -128,47 +101,74 @@ async def is_stopped(tx: Transaction, session: StoredSession) -> bool:
 
 async def reserve(tx: Transaction, payer: Payer, spend: Spend, state: ReservationState, now: float) -> None:
     await tx.fetch(
-        """INSERT INTO reservations (turn, key, session, run, tokens, money, state, expires_at)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (turn) DO UPDATE
+        """INSERT INTO reservations (turn, key, end_user, teams, session, run, tokens, money, state, expires_at)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (turn) DO UPDATE
         SET run = excluded.run, tokens = excluded.tokens, money = excluded.money, state = excluded.state""",
-        *(payer.turn, payer.key, payer.session.id if payer.session else "", payer.run.id if payer.run else 0),
+        *(payer.turn, payer.key, payer.user, "".join(_listed(team.name) for team in payer.teams)),
+        *(payer.session.id if payer.session else "", payer.run.id if payer.run else 0),
         *(spend.tokens, spend.money, int(state), now + (OWED_FOR if state is ReservationState.OWED else LEASE)),
     )
 
 
-async def _keys_of(tx: Transaction, payer: Payer) -> _Keys:
+async def user_of(tx: Transaction, turn: int) -> str:
+    """The end user for whom this turn has reserved."""
+    rows = await tx.fetch("SELECT end_user FROM reservations WHERE turn = ?", turn)
+    return rows[0][0] if rows else ""
+
+
+def _listed(team: str) -> str:
+    """As `reservations.teams` lists it: a digest, which has no character that means something to LIKE."""
+    return f"({digest(team)})"
+
+
+async def keys_of(tx: Transaction, payer: Payer) -> Keys:
     if payer.is_issued:
-        return _Keys("key IN (SELECT sha256 FROM issued_keys WHERE name = ?)", payer.key_name)
+        return Keys("key IN (SELECT sha256 FROM issued_keys WHERE name = ?)", payer.key_name)
     first = await rotations.first_key(tx, payer.key) if payer.rotates else None
-    return _Keys(rotations.HAS_FIRST_KEY, first) if first else _Keys("key = ?", payer.key)
+    return Keys(rotations.HAS_FIRST_KEY, first) if first else Keys("key = ?", payer.key)
 
 
-async def _read(tx: Transaction, payer: Payer, keys: _Keys, account: Account, now: float) -> Account:
-    if account.begins:
-        belongs, account = keys.condition, replace(account, owner=keys.owner)
-        spent, period = f"SELECT {SUMS} FROM key_days WHERE {belongs} AND day >= ?", [account.begins]
-        first_turn = first_id_at(datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp())
+async def _read(tx: Transaction, payer: Payer, keys: Keys, account: Account, now: float) -> Account:
+    owners: tuple[object, ...]
+    if account.scope in OF_TEAM:
+        belongs, owners = "teams LIKE ?", (f"%{_listed(str(account.owner))}%",)
+    elif account.scope in OF_USER:
+        belongs, owners = f"{keys.condition} AND end_user = ?", (keys.owner, account.owner)
     else:
-        belongs, spent = f"{account.scope} = ?", f"SELECT {COLUMNS} FROM {account.scope}s WHERE id = ?"
-        first_turn, period = 0, []
+        belongs, owners = (
+            (keys.condition, (keys.owner,)) if account.begins else (f"{account.scope} = ?", (account.owner,))
+        )
+    begins = datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp() if account.begins else 0
     # Reservations first: a request that settles between the two reads is then counted twice, not missed.
     rows = await tx.fetch(
         f"""SELECT state, MIN(turn), COUNT(*), SUM(tokens), SUM(money) FROM reservations
         WHERE {belongs} AND turn <> ? AND expires_at > ? AND (state <> {ReservationState.OWED:d} OR turn >= ?)
         GROUP BY state, turn < ?""",
-        *(account.owner, payer.turn, now, first_turn, payer.turn),
+        *(*owners, payer.turn, now, first_id_at(begins), payer.turn),
     )
     others = [Reservation(ReservationState(row[0]), row[1], Spend(row[2], 0, row[3], row[4])) for row in rows]
-    rows = await tx.fetch(spent, account.owner, *period)
-    return replace(account, spent=Spend(*rows[0]) if rows else account.spent).with_reservations(others, payer.turn)
+    return (await with_spend(tx, keys, account, now)).with_reservations(others, payer.turn)
 
 
-def _period(scope: Scope, now: float) -> tuple[date, date]:
-    """The first day of this day or month, and of the next."""
-    today = datetime.fromtimestamp(now, UTC).date()
-    if scope is Scope.DAY:
-        return today, today + timedelta(days=1)
-    return today.replace(day=1), (today.replace(day=28) + timedelta(days=4)).replace(day=1)
+async def with_spend(tx: Transaction, keys: Keys, account: Account, now: float) -> Account:
+    """With what has been charged to it."""
+    if account.scope in OF_TEAM:
+        rows = await tx.fetch(
+            f"SELECT {SUMS} FROM team_days WHERE team = ? AND day >= ?", account.owner, account.begins
+        )
+    elif account.scope in OF_USER:
+        # The table is in the order of its days, so naming each one passes over the other end users.
+        today = day_of(now)
+        days = [f"{today[:8]}{day:02}" for day in range(int(account.begins[8:]), int(today[8:]) + 1)]
+        sql = f"SELECT {SUMS} FROM spend_days WHERE day {among(days)} AND {keys.condition} AND end_user = ?"
+        rows = await tx.fetch(sql, *days, keys.owner, account.owner)
+    elif account.begins:
+        rows = await tx.fetch(
+            f"SELECT {SUMS} FROM key_days WHERE {keys.condition} AND day >= ?", keys.owner, account.begins
+        )
+    else:
+        rows = await tx.fetch(f"SELECT {COLUMNS} FROM {account.scope}s WHERE id = ?", account.owner)
+    return replace(account, spent=Spend(*rows[0])) if rows else account
 
 
 async def renew(tx: Transaction, turns: list[int], now: float) -> None:
@@ -190,22 +190,7 @@ async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> N
         await tx.fetch(_CHARGE_SESSION, session.id, payer.key, *names, now, int(record.enforced), *charged)
     await tx.fetch("DELETE FROM reservations WHERE turn = ?", payer.turn)
     failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
-    # Last, because all the key's other requests wait for this row until the commit.
+    # Late, because all the key's other requests wait for this row until the commit.
     await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *charged)
     if gap := record.gap:
         await tx.fetch(f"UPDATE key_days SET {gap} = {gap} + 1 WHERE key = ? AND day = ?", payer.key, day_of(now))
-
-
-async def is_first_exhaustion(tx: Transaction, payer: Payer, scope: Scope, now: float) -> bool:
-    """If the key's day or month is used up, note that. True only for the first request of the day to find it so."""
-    account = next((each for each in payer.accounts(now) if each.scope is scope and each.begins), None)
-    if not account:
-        return False
-    keys = await _keys_of(tx, payer)
-    noted = f"SELECT 1 FROM key_days WHERE {keys.condition} AND day = ? AND exhausted = 1"
-    if not (await _read(tx, payer, keys, account, now)).is_nearly_spent or await tx.fetch(
-        noted, keys.owner, day_of(now)
-    ):
-        return False
-    sql = "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ? AND exhausted = 0"
-    return await tx.change(sql, payer.key, day_of(now))

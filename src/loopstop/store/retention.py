@@ -1,17 +1,21 @@
 """Deletes what is older than the retention period, in transactions so small that requests hardly wait.
 
 It deletes whole sessions, because a conversation that goes on needs its old turns: they hold its evidence
-and the notices to put back. Daily totals are kept for good. Any number of processes may prune at once.
+and the notices to put back. Daily totals are kept for good, but lose their end users' names.
+Any number of processes may prune at once.
 """
 
 import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
-from loopstop.store.base import Row, Store, Transaction, among, first_id_at
+from loopstop.store import spend_days
+from loopstop.store.accounts import day_of
+from loopstop.store.base import Row, Store, T, Transaction, Work, among, first_id_at
 
 GROUP = 50  # sessions, or runs, dealt with together
 BATCH = 200  # rows in a transaction
@@ -39,6 +43,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await pruner.delete("charges", "turn", "turn < ?", [first_id_at(now - CHARGE_RETENTION)])
     await pruner.delete("plan_windows", "key, name", "resets_at < ?", [cutoff])
     await pruner.delete("allowed_windows", "session, name", "resets_at < ?", [now])
+    await pruner.delete("budget_alerts", "digest", "resets < ?", [day_of(now)])
     runs, after = 0, ""
     while sessions := await store.read(
         f"""SELECT id, key, (SELECT MAX(name) FROM issued_keys WHERE sha256 = sessions.key)
@@ -48,7 +53,12 @@ async def prune(store: Store, config: Config, now: float) -> int:
     ):
         runs += await _prune_sessions(store, config, cutoff, sessions)
         after = sessions[-1][0]
-    await _forget_excerpts(store, cutoff)
+    await _forget(store, "turns", "excerpts IS NOT NULL", "excerpts = NULL", cutoff)
+    await _forget(store, "runs", f"end_user <> '' AND last_at < {cutoff}", "end_user = '', folded_user = NULL", cutoff)
+    # An end user's budget needs the whole of this month.
+    forgetting = partial(spend_days.forget_users, before=min(day_of(cutoff), f"{day_of(now)[:8]}01"), most=BATCH)
+    while await _gently(store, forgetting) == BATCH:
+        pass
     return runs
 
 
@@ -75,12 +85,19 @@ async def _prune_sessions(store: Store, config: Config, cutoff: float, sessions:
     return deleted
 
 
-async def _forget_excerpts(store: Store, cutoff: float) -> None:
-    """The old turns of a session that lives on stay, but the guard has no need of their text."""
-    old = f"SELECT id FROM turns WHERE id > ? AND id < ? AND excerpts IS NOT NULL ORDER BY id LIMIT {BATCH}"
-    turns = [0]
-    while turns := [row[0] for row in await store.read(old, turns[-1], first_id_at(cutoff))]:
-        await _Pruner(store, cutoff).change(f"UPDATE turns SET excerpts = NULL WHERE id {among(turns)}", turns)
+async def _forget(store: Store, table: str, condition: str, assignments: str, cutoff: float) -> None:
+    """The old rows of a session that lives on stay, but the guard has no need of their text."""
+    old = f"SELECT id FROM {table} WHERE id > ? AND id < ? AND {condition} ORDER BY id LIMIT {BATCH}"
+    ids = [0]
+    while ids := [row[0] for row in await store.read(old, ids[-1], first_id_at(cutoff))]:
+        await _Pruner(store, cutoff).change(f"UPDATE {table} SET {assignments} WHERE id {among(ids)}", ids)
+
+
+async def _gently(store: Store, work: Work[T]) -> T:
+    start = time.monotonic()
+    result = await store.write(work)
+    await asyncio.sleep(PAUSE_FACTOR * (time.monotonic() - start))
+    return result
 
 
 class _Pruner:
@@ -105,9 +122,6 @@ class _Pruner:
                 return None
             return await transaction.fetch(f"{sql} RETURNING 1", *arguments)
 
-        start = time.monotonic()
-        rows = await self._store.write(work)
-        await asyncio.sleep(PAUSE_FACTOR * (time.monotonic() - start))
-        if rows is None:
+        if (rows := await _gently(self._store, work)) is None:
             raise _RevivedError
         return len(rows)

@@ -11,7 +11,7 @@ from loopstop.guard.progress.assessments import Opinion, encode_assessments
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Record
 from loopstop.guard.verdicts import State
 from loopstop.store import trees
-from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, totals
+from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, folded, totals
 from loopstop.store.base import Transaction
 from loopstop.store.links import encode_turn_state
 
@@ -23,8 +23,9 @@ _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, openin
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
     VALUES ({", ".join("?" * 28)})"""
 _INSERT_RUN = f"""INSERT INTO runs (id, session, key, key_name, dialect, model, enforced, forked_from, started_at,
-    last_at, finished, steps, judgments, awaited_tool, due_at, failed_status, agent, folder, side, {TOTALS})
-    VALUES ({", ".join("?" * (19 + len(MEASURES)))})
+    last_at, finished, steps, judgments, awaited_tool, due_at, failed_status, agent, folder, side,
+    end_user, folded_user, {TOTALS})
+    VALUES ({", ".join("?" * (21 + len(MEASURES)))})
     ON CONFLICT (id) DO UPDATE SET last_at = excluded.last_at, side = runs.side * excluded.side, {adding("runs")}"""
 # A side request may be about an earlier step, and says nothing of whether the run has finished.
 _RUN_FOR_SIDE = f"{_INSERT_RUN}, steps = CASE WHEN excluded.steps > runs.steps THEN excluded.steps ELSE runs.steps END"
@@ -67,7 +68,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
         run.id, record.session, record.key, record.key_name, record.dialect, record.model, int(record.enforced),
         run.forked_from, record.at, link.run.last_at, int(record.finished), record.step, outcome.judgments,
         *(outcome.awaited or (None, None)), failed_status(record), record.label.agent, record.label.folder,
-        int(record.label.is_side and not outcome.is_stop), *astuple(spend), unpriced, notional,
+        int(record.label.is_side and not outcome.is_stop), record.user,
+        None if record.user.isascii() else folded(record.user), *astuple(spend), unpriced, notional,
     )
     # fmt: on
     if not record.status:

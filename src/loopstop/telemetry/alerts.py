@@ -12,7 +12,10 @@ _MAX_TEXT_LENGTH = 580  # Slack takes 3,000 characters in a section, and escapin
 # What happened, and what would have under `observe`.
 _HEADLINES = {
     AlertKind.STOP: ("Loopstop stopped a run", "Loopstop would have stopped a run"),
+    AlertKind.BUDGET_WARNING: ("A budget is nearly spent", "A budget is nearly spent, but not enforced"),
     AlertKind.KEY_BUDGET: ("A key's budget is used up", "A key's budget is used up, but not enforced"),
+    AlertKind.USER_BUDGET: ("An end user's budget is used up", "An end user's budget is used up, but not enforced"),
+    AlertKind.TEAM_BUDGET: ("A team's budget is used up", "A team's budget is used up, but not enforced"),
     AlertKind.PLAN_WINDOW: ("A subscription is near its limit", "A subscription is near its limit"),
     AlertKind.BREAKER: ("A tool's breaker opened", "A tool's breaker would have opened"),
     AlertKind.STALLED: ("A run is stalled", "A run is stalled"),
@@ -24,7 +27,8 @@ def headline_of(alert: Alert) -> str:
 
 
 def details_of(alert: Alert) -> str:
-    return _one_line(f"{run_name(alert.agent, alert.folder) or _key_of(alert)}: {alert.finding}")
+    name = "" if alert.user else run_name(alert.agent, alert.folder)
+    return _one_line(f"{name or _key_of(alert)}: {alert.finding}")
 
 
 def fields_of(alert: Alert, dashboard_origin: str) -> dict[str, object]:
@@ -34,6 +38,7 @@ def fields_of(alert: Alert, dashboard_origin: str) -> dict[str, object]:
         "enforced": alert.enforced,
         "name": run_name(alert.agent, alert.folder),
         "key": key_label(alert.key, alert.key_name),
+        "user": alert.user or None,
         "session": alert.session,
         "run": str(alert.run) if alert.run else None,
         "link": f"{dashboard_origin}{ROOT}/runs/{alert.run}" if alert.run and dashboard_origin else None,
@@ -54,7 +59,8 @@ def message_of(alert: Alert, dashboard_origin: str) -> dict[str, object]:
 
 
 def _key_of(alert: Alert) -> str:
-    return f"key {key_label(alert.key, alert.key_name)}"
+    key = f"key {key_label(alert.key, alert.key_name)}"
+    return f"user {alert.user}, {key}" if alert.user else key
 
 
 def _one_line(text: str) -> str:

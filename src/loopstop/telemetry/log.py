@@ -101,6 +101,7 @@ def log_decision(record: Record) -> None:
         "added_ms": round(record.added_seconds * 10**6) / 1000,
         "degraded": record.degraded,
         "key": key_label(record.key, record.key_name),
+        **({"user": record.user} if record.user else {}),
         "model": record.model,
         "dialect": record.dialect,
         "session": record.session,
@@ -139,6 +140,7 @@ def log_alert(alert: Alert) -> None:
         run=str(alert.run),
         name=run_name(alert.agent, alert.folder),
         key=key_label(alert.key, alert.key_name),
+        user=alert.user,
         session=alert.session,
         finding=alert.finding,
     )

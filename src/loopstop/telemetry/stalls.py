@@ -15,7 +15,7 @@ async def claim_stalls(store: Store, now: float) -> list[Alert]:
     if not await store.read(f"SELECT 1 FROM runs WHERE {_UNREPORTED} LIMIT 1", now - ACTIVE_FOR, now):
         return []
     claim = f"""UPDATE runs SET stall_reported = 1 WHERE {_UNREPORTED}
-        RETURNING id, session, key, key_name, enforced, awaited_tool, last_at, agent, folder"""
+        RETURNING id, session, key, key_name, enforced, awaited_tool, last_at, agent, folder, end_user"""
     rows = await store.write(lambda transaction: transaction.fetch(claim, now - ACTIVE_FOR, now))
     return [
         Alert(
@@ -25,10 +25,11 @@ async def claim_stalls(store: Store, now: float) -> list[Alert]:
             key_name=key_name,
             session=session,
             run=run,
+            user=user,
             agent=agent,
             folder=folder,
             reason=Reason.TIMEOUT,
             enforced=bool(enforced),
         )
-        for run, session, key, key_name, enforced, tool, last_at, agent, folder in rows
+        for run, session, key, key_name, enforced, tool, last_at, agent, folder, user in rows
     ]

@@ -6,8 +6,8 @@ from loopstop.guard.spending.budgets import CostEstimate, ReservationState, allo
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import State
 from loopstop.store import accounts
-from loopstop.store.accounts import Payer
 from loopstop.store.base import new_id
+from loopstop.store.payers import Payer
 
 
 def weigh(budget, turn):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from loopstop.config import Config, Options, Upstream, load
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.config.providers import ANTHROPIC
 from loopstop.config.spelling import policy_as_toml
-from loopstop.config.tables import SettingPath, dotted
+from loopstop.config.tables import SettingPath, dotted, quoted
 from loopstop.config.values import suggestion
 from loopstop.dialects.adapting.availability import may_serve, needs_responses
 from loopstop.embeddings.embedder import Embedder
@@ -72,6 +73,12 @@ def _policy_text(config: Config, key: str | None, issued: list[IssuedKey]) -> st
 def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckResult]:
     """Settings that are valid, but would do nothing."""
     in_use = {key.name for key in issued or () if key.revoked_at is None}
+    for team in config.owners.teams.values() if issued is not None else ():
+        for pattern in team.keys.entries:
+            if pattern != "*" and not any(
+                name == pattern or fnmatchcase(name, pattern) for name in (*config.keys, *in_use)
+            ):
+                yield _warning(("teams", team.name, "keys"), f"no configured or issued key is named {quoted(pattern)}")
     for name, key in config.keys.items():
         if issued is not None and key.sha256 is None and name not in in_use:
             yield _warning(

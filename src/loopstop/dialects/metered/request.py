@@ -20,7 +20,7 @@ IMAGE_TOKENS = {"low": 408, "medium": 1584, "high": 6240}
 AUDIO_TOKENS_PER_SECOND = 40
 AUDIO_BYTES_PER_SECOND = 16_000  # 128 kbit/s
 
-_FORM_FIELD = re.compile(rb'; ?name="?(model|n|quality)"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,200})\r\n')
+_FORM_FIELD = re.compile(rb'; ?name="?(model|n|quality|user)"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,200})\r\n')
 
 
 class _Fields(Envelope):
@@ -44,6 +44,7 @@ class MeteredRequest(Struct, frozen=True):
     prompt: int  # tokens, estimated
     answers: int  # choices or images, over all its prompts
     output: int | None  # the most tokens of each, if that is known
+    user: str
 
 
 def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
@@ -62,9 +63,8 @@ def read_request(path_kind: PathKind, path: str, body: bytes) -> MeteredRequest:
     prompts = sum(type(each) in (str, list) for each in fields.prompt) if type(fields.prompt) is list else 1
     answers = choices * max(prompts, 1)
     model = model_in(path) or string(fields.model)
-    return MeteredRequest(
-        model, service_in(partial(getattr, fields)), prompt, answers, _output(path_kind, fields, config)
-    )
+    service, output = service_in(partial(getattr, fields)), _output(path_kind, fields, config)
+    return MeteredRequest(model, service, prompt, answers, output, fields.end_user())
 
 
 def _output(path_kind: PathKind, fields: _Fields, config: dict[str, Any]) -> int | None:

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
+from weakref import WeakSet
 
 import structlog
 
+from loopstop.config.owners import Team
 from loopstop.guard.records import Alert
-from loopstop.store import accounts
+from loopstop.store import accounts, teams
 from loopstop.store.base import StatementError, Store, StoreError, Transaction
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Ledger:
         self.in_flight: set[int] = set()  # the turns whose reservations this process keeps alive
         self.on_alert = on_alert
         self._waiting: deque[Posting] = deque()
+        self._caught_up: WeakSet[Team] = WeakSet()  # each reload of the configuration makes its teams anew
 
     @property
     def is_down(self) -> bool:
@@ -44,6 +47,17 @@ class Ledger:
             return await self.store.write(work)
         except StoreError:
             return None
+
+    async def catch_up_with(self, team: Team) -> None:
+        """Before a team's cap is first checked, see that it counts what its keys have spent without it."""
+
+        async def work(tx: Transaction) -> bool:
+            if team not in self._caught_up:
+                await teams.catch_up(tx, team, time.time())
+            return True
+
+        if team not in self._caught_up and await self.attempt(work):
+            self._caught_up.add(team)
 
     async def post(self, posting: Posting) -> None:
         """Write now if the store is up, and otherwise as soon as it is."""

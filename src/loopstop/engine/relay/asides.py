@@ -140,7 +140,7 @@ async def _ask(context: Context, meter: Meter, aside: _Aside) -> Round:
         try:
             await asked.run(body, aside.reader, Ask(hold=True))
         finally:
-            meter.add(asked.usage(), rate, is_paid=aside.is_paid)
+            meter.add(asked.usage(), rate, model=aside.model, is_paid=aside.is_paid)
         return asked
 
     asked = await send(first := aside.body(source.target.address, None))

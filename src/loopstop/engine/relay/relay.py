@@ -16,7 +16,7 @@ from loopstop.dialects.base import Amendments, Choice, Request, TooDeepError, To
 from loopstop.dialects.codec import mapping
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.windows import windows_in
-from loopstop.engine.bill import MAX_NAME_LENGTH
+from loopstop.engine.bill import MAX_NAME_LENGTH, Bill
 from loopstop.engine.billing.prices import cache_saving, token_prices
 from loopstop.engine.cache import CachedLineage
 from loopstop.engine.errors import Cause, InterruptError, Problem, UpstreamError, problem_of
@@ -62,12 +62,12 @@ _NOTHING: frozenset[Fallback] = frozenset()
 async def begin(context: Context, request: Request) -> Turn:
     """Raises `DeniedError` or `TooDeepError`."""
     caller, headers, policy = context.caller, context.headers, context.caller.policy
-    meter = Meter(context, request.dialect.name, request.model, request.service)
+    meter = Meter(context, request.dialect.name, request.model, request.service, request.user)
     try:
         if meter.needs_price:
             await meter.require_price(stream=request.stream)
         relay, agent = Relay(context, request, meter), frameworks.subagent_name(headers)
-        matcher = matcher_for(context, request, meter.bill.at)
+        matcher = matcher_for(context, request, meter.bill)
         traits = RequestTraits(
             has_tools=request.has_tools,
             streamed=request.stream,
@@ -114,10 +114,8 @@ async def begin(context: Context, request: Request) -> Turn:
     return turn
 
 
-def matcher_for(context: Context, request: Request, now: float) -> Matcher:
-    return Matcher(
-        request, context.caller.key, context.session_name, frameworks.end_user(request, context.headers), now
-    )
+def matcher_for(context: Context, request: Request, bill: Bill) -> Matcher:
+    return Matcher(request, context.caller.key, context.session_name, bill.payer.user, bill.at)
 
 
 def account_of(context: Context, request: Request) -> str:
@@ -198,7 +196,8 @@ class Relay:
                         await sent.run(body, partial(request.reader, amendments), ask, stream=request.stream)
                 finally:
                     if ask.model:
-                        self._meter.bill.rescue += self._meter.add(sent.usage(), self.switching.rate, rounds=1)
+                        added = self._meter.add(sent.usage(), self.switching.rate, rounds=1, model=ask.model)
+                        self._meter.bill.rescue += added
                     else:
                         self._meter.add_round(sent.usage(), sent.reader.model if sent.reader else "")
         except (UpstreamError, InterruptError) as error:

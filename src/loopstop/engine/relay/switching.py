@@ -49,7 +49,7 @@ class Switching:
         obstacle = RescueEnd.NONE
         if request.stored or request.background:
             obstacle = RescueEnd.STORED
-        elif policy.needs_price and (rate is None or rate.missing):
+        elif self._meter.bill.payer.needs_price and (rate is None or rate.missing):
             obstacle = RescueEnd.NO_PRICE
         return RescueModel(name, partial(token_prices, rate), cache_saving(rate), obstacle)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from loopstop.guard.policy import Limits, Scope
-from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, dollars_of
+from loopstop.guard.spending.spend import DOLLAR, MAX_MONEY, MAX_TOKENS, NOTHING, Spend, dollars_of
 from loopstop.guard.verdicts import Finding, Reason, State, Verdict
 from loopstop.guard.wording import plural
 
@@ -18,9 +18,12 @@ ASSUMED_OUTPUT = 4096  # tokens reserved for an answer whose request states no l
 CLOSING_OUTPUT = 200  # tokens: a few sentences on what was found and what was not
 PROMPT_MARGIN = 2  # a prompt is estimated from its size, so twice the estimate is reserved
 NEGLIGIBLE = 0.01  # of what is left
-NEARLY_SPENT = 0.8  # the share of a budget after which `tell_budget` tells, and a refusal is worth an alert
+NEARLY_SPENT = 0.8  # the share of a budget after which `tell_budget` tells, and the operator is alerted
 
 Prices = Callable[[int], tuple[float, float]]  # for a prompt of this size, the money for a token of input and of output
+
+# In the order of `Spend` and `Limits`. Each value is the name of the setting.
+MEASURES = (Reason.ROUNDS, Reason.TOOL_CALLS, Reason.TOKENS, Reason.DOLLARS, Reason.TIME)
 
 SUBJECTS = {
     Scope.COMMAND: "The run's budget",
@@ -28,6 +31,10 @@ SUBJECTS = {
     Scope.SESSION: "The session's budget",
     Scope.DAY: "The key's daily budget",
     Scope.MONTH: "The key's monthly budget",
+    Scope.USER_DAY: "The end user's daily budget",
+    Scope.USER_MONTH: "The end user's monthly budget",
+    Scope.TEAM_DAY: "Team {owner}'s daily budget",
+    Scope.TEAM_MONTH: "Team {owner}'s monthly budget",
 }
 
 
@@ -72,9 +79,13 @@ class Account(Struct, frozen=True):
     limits: Limits
     spent: Spend
     reserved: Spend = Spend()  # by other requests in flight, and by those that wait ahead of this one
-    owner: str | int = ""  # the id of a run or a session; a key's hash, or its name if it was issued
+    owner: str | int = ""  # the id of a run or a session; a key's hash; the name of an issued key, user or team
     begins: str = ""  # the period's first day; empty if the account lasts as long as its owner
     resets: str = ""  # the first day of the next period
+
+    @property
+    def subject(self) -> str:
+        return SUBJECTS[self.scope].format(owner=self.owner)
 
     def with_reservations(self, others: Iterable[Reservation], turn: int) -> "Account":
         """As the request `turn` finds it."""
@@ -93,6 +104,10 @@ class Account(Struct, frozen=True):
             limit is not None and (used >= NEARLY_SPENT * limit or used + 2 * used / max(self.spent.rounds, 1) > limit)
             for limit, used in zip(astuple(self.limits), astuple(self.spent), strict=True)
         )
+
+    def bounds(self) -> list["Bound"]:
+        measured = zip(MEASURES, astuple(self.limits), astuple(self.spent), strict=True)
+        return [Bound(self, reason, limit, limit - used) for reason, limit, used in measured if limit is not None]
 
 
 class CostEstimate(Struct, frozen=True):
@@ -119,19 +134,40 @@ class CostEstimate(Struct, frozen=True):
 class Bound(Struct, frozen=True):
     """What is left under one limit."""
 
-    scope: Scope
+    account: Account
     reason: Reason
     limit: float
     left: float
-    resets: str = ""  # see `Account.resets`
 
     def verdict(self, state: State = State.STOPPED) -> Verdict:
-        amount, advised = AMOUNTS[self.reason], state is State.ADVISED
+        advised = state is State.ADVISED
         rest = "has {left} left" if advised else "is used up" if self.left <= 0 else "has too little left to go on"
-        facts = {"budget": SUBJECTS[self.scope], "limit": amount(self.limit), "left": amount(self.left)}
-        ending = ". It resets on {day} at 00:00 UTC." if self.resets and not advised else "."
-        finding = Finding("{budget} of {limit} " + rest + ending, facts | {"day": self.resets})
-        return Verdict(self.reason, state, finding, "Plan to finish within it." if advised else "", scope=self.scope)
+        finding, advice = self.finding(rest, with_reset=not advised), "Plan to finish within it." if advised else ""
+        return Verdict(self.reason, state, finding, advice, scope=self.account.scope)
+
+    def as_fields(self) -> dict[str, object]:
+        owner, _, period = self.account.scope.rpartition(".")
+        limit, left = (each / DOLLAR if self.reason is Reason.DOLLARS else each for each in (self.limit, self.left))
+        return {
+            "owner": owner or "key",
+            **({"name": self.account.owner} if owner else {}),
+            "period": period,
+            "measure": self.reason,
+            "limit": limit,
+            "left": max(left, 0),
+            "resets": f"{self.account.resets}T00:00:00Z",
+        }
+
+    def finding(self, predicate: str, *, with_reset: bool = True) -> Finding:
+        account, amount = self.account, AMOUNTS[self.reason]
+        facts = {
+            "budget": account.subject,
+            "limit": amount(self.limit),
+            "left": amount(self.left),
+            "day": account.resets,
+        }
+        ending = ". It resets on {day} at 00:00 UTC." if account.resets and with_reset else "."
+        return Finding("{budget} of {limit} " + predicate + ending, facts)
 
 
 class Cap(Struct, frozen=True):
@@ -194,14 +230,15 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
         ):  # fmt: skip
             if limit is None:
                 continue
-            bound = Bound(scope, reason, limit, left := limit - used, account.resets)
+            bound = Bound(account, reason, limit, left := limit - used)
             if left < start:
                 state = State.STOPPED
             elif left < go_on and (estimate.has_work or reason is Reason.TOOL_CALLS):
                 state = State.FINISHING if estimate.has_work else State.STOPPED
             else:
                 state = State.ADVISED if tell and estimate.has_work and used >= NEARLY_SPENT * limit else State.HEALTHY
-            if state > asked:
+            # Of several periods that are used up, the one that resets last says when the client can go on.
+            if state > asked or (cause and state is asked and "" < cause.account.resets < account.resets):
                 asked, cause = state, bound
             negligible &= wanted <= NEGLIGIBLE * left
             crowded |= estimate.may_wait and taken > 0 and wanted > left - taken

@@ -30,9 +30,9 @@ def mark(finding: str) -> str:
     return f"{MARK} This run was stopped before it was done. {finding}"
 
 
-def error(finding: object) -> str:
-    """The message for a request that is turned away."""
-    return f"{MARK} {finding}"
+def error(finding: object, stop_message: str | None, going_on: str = "") -> str:
+    """The message for a request that is turned away. A program reads it, so it always gives the cause."""
+    return f"{stop_message} {finding}" if stop_message else f"{MARK} {finding} {going_on}".rstrip()
 
 
 def next_steps(run: int, *, is_barred: bool) -> str:
@@ -48,7 +48,8 @@ def runs_named_in(text: str) -> tuple[int, ...]:
 
 def is_budget_stop(text: str) -> bool:
     """Reads our own mark in a saved answer: whether a budget ended the run."""
-    return any(subject in text.partition(MARK)[2].partition("\n")[0] for subject in (*SUBJECTS.values(), SUBJECT))
+    line = text.partition(MARK)[2].partition("\n")[0]
+    return any(subject.removeprefix("Team {owner}") in line for subject in (*SUBJECTS.values(), SUBJECT))
 
 
 def finish_text(answer: Answer) -> str:

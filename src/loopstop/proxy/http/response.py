@@ -124,5 +124,9 @@ class ClientResponse(KeptAlive):
 
 def _headers_for(shown: Shown) -> list[tuple[bytes, bytes]]:
     session = frameworks.header_for(shown.session)
-    headers = [(b"x-loopstop-action", shown.action.encode()), (b"x-loopstop-session", session.encode())]
+    headers = [
+        (b"x-loopstop-action", shown.action.encode()),
+        (b"x-loopstop-session", session.encode()),
+        (b"x-loopstop-run", b"%d" % shown.run),
+    ]
     return [*headers, (b"x-loopstop-reason", shown.reason.encode())] if shown.reason else headers

@@ -60,10 +60,12 @@ def _own_caller(hashes: list[str], config: Config) -> Caller:
     """A configured key keeps its budget, whatever is sent beside it."""
     for sha256 in hashes:
         if known := config.keys_by_sha256.get(sha256):
-            return Caller(sha256, known.name, known.policy, upstream=known.upstream)
+            return Caller(
+                sha256, known.name, known.policy, upstream=known.upstream, teams=config.owners.teams_of(known.name)
+            )
     if config.unknown_keys == "refuse":
         raise _unknown_key()
-    return Caller(hashes[0], "", config.policy)
+    return Caller(hashes[0], "", config.policy, teams=config.owners.teams_of(""))
 
 
 async def _issued_caller(sha256: str, config: Config, store: Store) -> Caller:
@@ -80,7 +82,8 @@ async def _issued_caller(sha256: str, config: Config, store: Store) -> Caller:
         raise DeniedError(401, "invalid_api_key", "This key has been revoked.") if issued else _unknown_key()
     last_seen[sha256] = issued
     upstream = config.upstream_of(sha256, issued.name) or issued.upstream
-    return Caller(sha256, issued.name, config.policy_of(sha256, issued.name), issued=True, upstream=upstream)
+    policy, teams = config.policy_of(sha256, issued.name), config.owners.teams_of(issued.name)
+    return Caller(sha256, issued.name, policy, issued=True, upstream=upstream, teams=teams)
 
 
 def _unknown_key() -> DeniedError:

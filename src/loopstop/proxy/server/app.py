@@ -14,6 +14,7 @@ from loopstop.engine.billing.ledger import Ledger
 from loopstop.engine.cache import LineageCache
 from loopstop.engine.engine import Engine
 from loopstop.guard.records import Record
+from loopstop.proxy import budget_route
 from loopstop.proxy.gateway import Gateway
 from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.proxy.http.upstream import UpstreamClient
@@ -86,7 +87,10 @@ async def running_app(
         async def app(scope: HTTPScope, receive: Receive, send: Send) -> None:
             path = scope["path"]
             if path in OPERATOR_PATHS or path.startswith("/loopstop/"):
-                await operator_routes(scope, receive, send)
+                if path == budget_route.PATH:
+                    await budget_route.serve(source, engine, store, scope, send)
+                else:
+                    await operator_routes(scope, receive, send)
                 return
             if not warm_up.is_done:
                 await warm_up.wait()

@@ -6,6 +6,12 @@ _WINDOW = """name TEXT NOT NULL,
     seen_at DOUBLE PRECISION NOT NULL,
     resets TEXT NOT NULL"""
 
+_SPEND = """rounds BIGINT NOT NULL,
+    tool_calls BIGINT NOT NULL,
+    tokens BIGINT NOT NULL,
+    money BIGINT NOT NULL,
+    seconds DOUBLE PRECISION NOT NULL"""
+
 STATEMENTS = (
     # The requests outside runs that have been charged; see `accounts.is_first_charge`.
     "CREATE TABLE charges (turn {id})",
@@ -19,18 +25,14 @@ STATEMENTS = (
     "ALTER TABLE runs ADD COLUMN passed TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN tree BIGINT",  # the root's id, in a run that has sub-agents or is one
     "CREATE INDEX runs_by_tree ON runs (tree, id) WHERE tree IS NOT NULL",
-    """CREATE TABLE trees (
-    root {id},
+    f"""CREATE TABLE trees (
+    root {{id}},
     last_at DOUBLE PRECISION NOT NULL,
     passed TEXT NOT NULL,
     subagents INTEGER NOT NULL DEFAULT 0,
     reason TEXT NOT NULL DEFAULT '',         -- this and finding: of the checkpoint that it failed
     finding TEXT NOT NULL DEFAULT '',
-    rounds BIGINT NOT NULL,
-    tool_calls BIGINT NOT NULL,
-    tokens BIGINT NOT NULL,
-    money BIGINT NOT NULL,
-    seconds DOUBLE PRECISION NOT NULL)""",
+    {_SPEND})""",
     # See `records.RunLabel`. A run that has had only side requests has `side`, unless an alert told of its stop.
     "ALTER TABLE runs ADD COLUMN agent TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN folder TEXT NOT NULL DEFAULT ''",
@@ -55,4 +57,24 @@ STATEMENTS = (
     """INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)
     SELECT '', owner, circuit, tool, outages, since, open_until, probing FROM tool_breakers""",
     "DROP TABLE tool_breakers",
+    # End users and teams.
+    "ALTER TABLE runs ADD COLUMN end_user TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN folded_user TEXT",  # as `sessions.folded`
+    "ALTER TABLE reservations ADD COLUMN end_user TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE reservations ADD COLUMN teams TEXT NOT NULL DEFAULT ''",
+    f"CREATE TABLE team_days (team TEXT NOT NULL, day TEXT NOT NULL, {_SPEND}, PRIMARY KEY (team, day))",
+    "CREATE TABLE budget_alerts (digest {id}, resets TEXT NOT NULL)",  # those that have been sent
+    f"""CREATE TABLE spend_days (
+    day TEXT NOT NULL,
+    key TEXT NOT NULL,
+    end_user TEXT NOT NULL,                  -- this and model: empty if it is not known
+    model TEXT NOT NULL,
+    key_name TEXT NOT NULL,
+    team TEXT NOT NULL,                      -- the key's teams when it was last charged, with ", " between them
+    requests BIGINT NOT NULL,                -- to a provider
+    estimated BIGINT NOT NULL,               -- of `money`
+    {_SPEND},
+    unpriced BIGINT NOT NULL,
+    notional BIGINT NOT NULL,
+    PRIMARY KEY (day, key, end_user, model))""",
 )

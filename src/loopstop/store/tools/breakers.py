@@ -11,8 +11,8 @@ from msgspec.structs import astuple
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.progress.assessments import CallAssessment
 from loopstop.guard.tools.breaker import Breaker, count_results, has_opened, with_probe
-from loopstop.store.accounts import Payer
 from loopstop.store.base import Store, Transaction
+from loopstop.store.payers import Payer
 
 Key = tuple[str, int]  # an owner and a circuit
 Change = Callable[[Breaker | None], Breaker | None]
