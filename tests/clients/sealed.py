@@ -36,12 +36,27 @@ class Ran:
         return body in self.sent or any(body == bytes(map(xor, frame[4:], cycle(frame[:4]))) for frame in frames)
 
 
+def sealed(command, port, channel):
+    """The command in a namespace of its own. The socket that listens on `port` in there comes out through `channel`."""
+    return (*UNSHARE, sys.executable, "-I", __file__, str(port), str(channel.fileno()), *command)
+
+
+async def open_door(listener, port, sent):
+    """A server that leads from the namespace's `listener` to a port outside, and adds what goes out to `sent`."""
+
+    async def forward(from_inside, to_inside):
+        from_outside, to_outside = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(_copy(from_inside, to_outside, sent), _copy(from_outside, to_inside, bytearray()))
+
+    return await asyncio.start_server(forward, sock=listener)
+
+
 async def run_sealed(command, url, *, cwd, env, seconds):
     port, ran = urlsplit(url).port, Ran()
     ours, theirs = socket.socketpair()
     with ours, theirs:
         process = await asyncio.create_subprocess_exec(
-            *(*UNSHARE, sys.executable, "-I", __file__, str(port), str(theirs.fileno()), *command),
+            *sealed(command, port, theirs),
             cwd=cwd,
             env=env,
             pass_fds=[theirs.fileno()],
@@ -54,11 +69,7 @@ async def run_sealed(command, url, *, cwd, env, seconds):
         _, descriptors, _, _ = await asyncio.to_thread(socket.recv_fds, ours, 1, 1)
     assert descriptors, f"no network namespace: {await process.stdout.read()}"
 
-    async def forward(from_inside, to_inside):
-        from_outside, to_outside = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(_copy(from_inside, to_outside, ran.sent), _copy(from_outside, to_inside, bytearray()))
-
-    door = await asyncio.start_server(forward, sock=socket.socket(fileno=descriptors[0]))
+    door = await open_door(socket.socket(fileno=descriptors[0]), port, ran.sent)
     output = asyncio.create_task(process.stdout.read())
     try:
         ran.status = await asyncio.wait_for(process.wait(), seconds)

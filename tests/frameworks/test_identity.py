@@ -23,6 +23,10 @@ def test_most_clients_get_402():
     assert error_status(request(), {"user-agent": "OpenAI/Python 3"}) == error_status(None, {}) == 402
 
 
+def test_a_litellm_proxy_gets_400():
+    assert error_status(request(), {"x-litellm-user_api_key_hash": "51758ef6"}) == 400
+
+
 def test_codex_gets_400():
     assert error_status(None, {"originator": "codex_cli_rs"}) == 400
 

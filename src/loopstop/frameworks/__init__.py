@@ -10,6 +10,7 @@ from loopstop.frameworks.agents import label_of
 from loopstop.frameworks.endings import acts_again, closing_text, ending, is_last_word
 from loopstop.frameworks.histories import as_it_happened, marked
 from loopstop.frameworks.identity import (
+    LITELLM_CALLER,
     end_user,
     error_status,
     final_message,
@@ -27,6 +28,7 @@ from loopstop.frameworks.identity import (
 from loopstop.frameworks.terminal import terminal_tool
 
 __all__ = [
+    "LITELLM_CALLER",
     "acts_again",
     "as_it_happened",
     "closing_text",

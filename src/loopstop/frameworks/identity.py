@@ -32,6 +32,9 @@ SUBAGENT_HEADERS = (
     ("x-parent-session-id", "x-session-id"),  # opencode
 )
 
+# How the names of the headers begin in which a LiteLLM proxy describes its own caller.
+LITELLM_CALLER = "x-litellm-user_api_key_"
+
 # How Claude Code and Codex mark what a stop hook said, and the news that work in the background has ended.
 STOP_HOOK_OPENING = "Stop hook feedback:"
 AUTOMATIC_ENDINGS = ("</hook_prompt>", "</task-notification>", "</subagent_notification>")
@@ -153,11 +156,14 @@ def may_be_mini(headers: Mapping[str, str]) -> bool:
 
 
 def error_status(request: Request | None, headers: Mapping[str, str]) -> int:
-    """The status for an error that is final: 402, unless this client would retry that."""
+    """The status for an error that is final: 402, unless this client would retry that, or pause its other users."""
     if is_codex(headers):  # it sends a request six times after a 402 or a 403, and hides the message of a 429
         return HTTPStatus.BAD_REQUEST.value
     convention = None if request is None else convention_of(request)
-    return (convention.status if convention else HTTPStatus.PAYMENT_REQUIRED).value
+    status = convention.status if convention else HTTPStatus.PAYMENT_REQUIRED
+    if status is HTTPStatus.PAYMENT_REQUIRED and f"{LITELLM_CALLER}hash" in headers:
+        return HTTPStatus.BAD_REQUEST.value  # after a 402, LiteLLM takes the deployment out of service for everyone
+    return status.value
 
 
 def final_message(message: str, headers: Mapping[str, str]) -> str:

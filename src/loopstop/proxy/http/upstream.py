@@ -11,6 +11,7 @@ from yarl import URL
 
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.engine.errors import UpstreamError
+from loopstop.frameworks import LITELLM_CALLER
 from loopstop.proxy.http.signing import signed
 from loopstop.proxy.routing.keys import CREDENTIAL_HEADERS
 from loopstop.proxy.routing.routes import Destination
@@ -31,6 +32,7 @@ _NOT_RETURNED_DECODED = HOP_BY_HOP | {b"content-encoding", b"content-length"}
 ERRORS = (aiohttp.ClientError, OSError, ValueError, RuntimeError)
 _NOT_SENT_ON = HOP_BY_HOP | {b"host", b"expect", b"x-loopstop-session", b"x-loopstop-user"}
 _NOT_SENT_ON_TO_READ = _NOT_SENT_ON | {b"content-length", b"accept-encoding"}
+_OF_CALLER = LITELLM_CALLER.encode()  # names, addresses and spend, which are not for the provider
 _CREDENTIALS = frozenset(name.encode() for name in CREDENTIAL_HEADERS)
 _CLOSING = aiohttp.ClientWSTimeout(ws_close=1.0)
 
@@ -187,7 +189,11 @@ class UpstreamClient:
     ) -> list[tuple[str, str]]:
         if destination.credentials is not None:
             dropped |= _CREDENTIALS
-        sent = [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
+        sent = [
+            (name.decode(), value.decode(errors="replace"))
+            for name, value in headers
+            if name not in dropped and not name.startswith(_OF_CALLER)
+        ]
         return [*sent, *(destination.credentials or {}).items(), ("via", self._via)]
 
 
