@@ -2,10 +2,10 @@ import asyncio
 import os
 import subprocess
 import sys
-import threading
 from importlib.util import find_spec
 
 import numpy as np
+import psutil
 import pytest
 from structlog.testing import capture_logs
 
@@ -32,26 +32,27 @@ def embedder():
 
 
 @pytest.fixture
-def scripted(monkeypatch, tmp_path):
-    """Makes an embedder whose model is the given function."""
-    made = []
+async def started(embedder, monkeypatch):
+    monkeypatch.setattr(embedder_module, "FIRST_RETRY", 0.02)
+    started = Embedder(EmbedderSettings())
+    started.start()
+    await reaches(started, "ready")
+    yield started
+    started.close()
 
-    def scripted(encoder):
-        monkeypatch.setattr(embedder_module, "FIRST_RETRY", 0.02)
-        monkeypatch.setattr(embedder_module, "encoder_in", lambda *_: encoder)
-        made.append(Embedder(EmbedderSettings(str(tmp_path))))
-        made[-1].start()
-        return made[-1]
 
-    yield scripted
-    for embedder in made:
-        embedder.close()
+def children():
+    return set(psutil.Process().children())
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 async def reaches(embedder, status):
-    async with asyncio.timeout(30):
-        while embedder.status != status:
-            await asyncio.sleep(0.01)
+    await until(lambda: embedder.status == status)
 
 
 async def test_a_paraphrase_is_near_and_another_subject_is_far(embedder):
@@ -73,9 +74,9 @@ def test_a_fetched_model_loads_without_any_connection_and_with_telemetry_off(emb
     script = """
 import os, sys
 from loopstop.config import EmbedderSettings
-from loopstop.embeddings.embedder import Embedder
+from loopstop.embeddings.encoders import encoder_in, model_folder
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(9))
-assert Embedder(EmbedderSettings()).load()
+encoder_in(model_folder(EmbedderSettings().model, "onnx", download=False), "onnx")
 from huggingface_hub.constants import HF_HUB_DISABLE_TELEMETRY
 assert HF_HUB_DISABLE_TELEMETRY and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """
@@ -91,32 +92,61 @@ async def test_a_missing_model_is_reported_once_and_taken_up_when_it_appears(emb
         await reaches(late, "missing")
         assert await late.embed(["plan"]) is None
         await asyncio.sleep(0.1)
-        (tmp_path / "model").symlink_to(model_folder(EmbedderSettings(), download=False))
+        (tmp_path / "model").symlink_to(model_folder(EmbedderSettings().model, "onnx", download=False))
         await reaches(late, "ready")
     assert (await late.embed(["plan"])).shape == (1, 384)
     late.close()
     assert sum("missing" in entry["event"] for entry in logs) == 1
 
 
-async def test_a_model_that_fails_gives_no_vectors_and_is_loaded_again(scripted):
-    embedder = scripted(lambda texts: np.ones((len(texts), 1)) * float(texts[0]))
-    await reaches(embedder, "ready")
-    assert await embedder.embed(["marker"]) is None
-    assert (embedder.status, embedder.problem) == ("failing", "embedding raised ValueError")
-    await reaches(embedder, "ready")
-    assert await embedder.embed(["1"]) == [[1]]
+async def test_a_model_that_fails_gives_no_vectors_and_is_loaded_again(started, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(embedder_module, "encodable", len)
+        assert await started.embed(["marker"]) is None
+    assert (started.status, started.problem) == ("failing", "embedding raised TypeError")
+    await reaches(started, "ready")
+    assert (await started.embed(["plan"])).shape == (1, 384)
 
 
-async def test_work_past_the_queues_limit_is_turned_away(scripted):
-    go = threading.Event()
-    embedder = scripted(lambda texts: go.wait() and np.ones((len(texts), 1)))
-    await reaches(embedder, "ready")
-    queued = asyncio.create_task(embedder.embed(["plan"] * embedder_module.MAX_WAITING))
+async def test_work_past_the_queues_limit_is_turned_away(embedder, monkeypatch):
+    monkeypatch.setattr(embedder_module, "MAX_WAITING", 4)
+    queued = asyncio.create_task(embedder.embed(["plan"] * 4))
     await asyncio.sleep(0)
     assert await embedder.embed(["one more"]) is None
-    go.set()
-    assert len(await queued) == embedder_module.MAX_WAITING
+    assert len(await queued) == 4
     assert embedder.status == "ready"
+
+
+async def test_the_model_runs_only_while_there_are_requests(embedder, monkeypatch):
+    monkeypatch.setattr(embedder_module, "FIRST_RETRY", 0.02)
+    others, idle = children(), Embedder(EmbedderSettings())
+    idle.start()
+    await until(lambda: idle.status == "ready" and children() == others)
+    idle.expect_requests()
+    await until(lambda: children() != others)
+    with monkeypatch.context() as patch:
+        patch.setattr(embedder_module, "MAX_IDLE", 0)
+        await until(lambda: children() == others)
+    assert np.array_equal(await idle.embed(["plan"]), embedder.embed_now(["plan"]))
+    idle.close()
+    assert children() == others
+
+
+async def test_a_model_whose_process_was_killed_is_started_again(embedder):
+    others, killed = children(), loaded(EmbedderSettings())
+    (process,) = children() - others
+    process.kill()
+    await until(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
+    assert (await killed.embed(["plan"])).shape == (1, 384)
+    killed.close()
+
+
+def test_a_module_in_the_current_folder_is_not_run(embedder, tmp_path, monkeypatch):
+    (tmp_path / "numpy.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    elsewhere = Embedder(EmbedderSettings())
+    assert elsewhere.load(download=False)
+    elsewhere.close()
 
 
 async def test_a_request_that_comes_while_a_cached_model_loads_gets_its_vectors(embedder):
@@ -157,4 +187,4 @@ def test_a_multilingual_model_tells_korean_paraphrases_from_other_plans(configur
 
 def test_the_default_model_is_taken_at_its_pinned_revision(embedder):
     settings = EmbedderSettings()
-    assert model_folder(settings, download=False).name == REVISIONS[settings.model]
+    assert model_folder(settings.model, "onnx", download=False).name == REVISIONS[settings.model]

@@ -1,1 +1,1 @@
-"""The embedding model: `encoders` run it, and the `embedder` loads it and keeps it off the event loop."""
+"""The embedding model: `encoders` run it in a `process` of its own, which the `embedder` starts and ends."""

@@ -1,17 +1,16 @@
 """The two ways to run an embedding model. Their libraries are heavy, so each is imported when it is needed."""
 
-import ctypes
 import os
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from loopstop.config import EmbedderSettings
-from loopstop.config.settings import DEFAULT_MODEL
-from loopstop.guard.signals.base import Vectors
+if TYPE_CHECKING:  # the model's process starts sooner without the rest of Loopstop
+    from loopstop.config import EmbedderSettings
+    from loopstop.guard.signals.base import Vectors
 
-Encoder: TypeAlias = Callable[[Sequence[str]], Vectors]
+Encoder: TypeAlias = Callable[[Sequence[str]], "Vectors"]
 
 MAX_INPUT = 128  # tokens; time and memory grow faster than the length
 ONNX_FILES = ("onnx/model_quantized.onnx", "tokenizer.json")
@@ -20,7 +19,7 @@ TRANSFORMER_FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]
 
 # Thresholds and stored fingerprints depend on the weights, so the models that the docs name are pinned.
 REVISIONS = {
-    DEFAULT_MODEL: "751bff37182d3f1213fa05d7196b954e230abad9",
+    "Xenova/all-MiniLM-L6-v2": "751bff37182d3f1213fa05d7196b954e230abad9",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
 }
 
@@ -38,7 +37,7 @@ _QUIET = {
 }
 
 
-def missing_library(settings: EmbedderSettings) -> str:
+def missing_library(settings: "EmbedderSettings") -> str:
     """Says which library these settings need and lack, if any. Imports none of them."""
     if settings.backend == "sentence-transformers" and find_spec("sentence_transformers") is None:
         return 'this model needs the "sentence-transformers" extra; install loopstop with it'
@@ -47,25 +46,21 @@ def missing_library(settings: EmbedderSettings) -> str:
     return ""
 
 
-def model_folder(settings: EmbedderSettings, *, download: bool) -> Path:
-    """The folder that the settings name, or the model's folder in Hugging Face's cache. Raises if it is absent."""
+def model_folder(model: str, backend: str, *, download: bool) -> Path:
+    """The folder that `model` names, or the model's folder in Hugging Face's cache. Raises if it is absent."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
-    if (folder := Path(settings.model)).is_absolute():
+    if (folder := Path(model)).is_absolute():
         return folder
-    revision, offline = REVISIONS.get(settings.model), not download
-    if settings.backend == "onnx" and revision and offline:
-        return _cached_snapshot(settings.model, revision)
+    revision, offline = REVISIONS.get(model), not download
+    if backend == "onnx" and revision and offline:
+        return _cached_snapshot(model, revision)
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    if settings.backend == "onnx":
-        files = [
-            hf_hub_download(settings.model, name, revision=revision, local_files_only=offline) for name in ONNX_FILES
-        ]
+    if backend == "onnx":
+        files = [hf_hub_download(model, name, revision=revision, local_files_only=offline) for name in ONNX_FILES]
         return Path(files[-1]).parent
-    return Path(
-        snapshot_download(settings.model, revision=revision, allow_patterns=TRANSFORMER_FILES, local_files_only=offline)
-    )
+    return Path(snapshot_download(model, revision=revision, allow_patterns=TRANSFORMER_FILES, local_files_only=offline))
 
 
 def _cached_snapshot(model: str, revision: str) -> Path:
@@ -78,12 +73,9 @@ def _cached_snapshot(model: str, revision: str) -> Path:
     return folder
 
 
-def encoder_in(folder: Path, settings: EmbedderSettings) -> Encoder:
-    encoder = _onnx(folder) if settings.backend == "onnx" else _sentence_transformer(folder)
+def encoder_in(folder: Path, backend: str) -> Encoder:
+    encoder = _onnx(folder) if backend == "onnx" else _sentence_transformer(folder)
     encoder(["A model that loads may still fail on its first text."])
-    # Loading leaves about 15 MB freed but resident, which glibc gives back only when asked.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
     return encoder
 
 
@@ -104,7 +96,7 @@ def _onnx(folder: Path) -> Encoder:
     session = onnxruntime.InferenceSession(model_file, options, providers=["CPUExecutionProvider"])
     wanted = [each.name for each in session.get_inputs()]
 
-    def encode_one(text: str) -> Vectors:
+    def encode_one(text: str) -> "Vectors":
         # One at a time: the int8 model scales by the whole batch, so a vector would depend on the other texts.
         ids = np.array([tokenizer.encode(text).ids], dtype=np.int64)
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

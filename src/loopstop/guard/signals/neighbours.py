@@ -55,7 +55,7 @@ class Neighbours(Signal):
         assessment = replace(assessment, signs=signs.tobytes())
         if not self._searches or len(self._searches[0][0]) != len(signs):
             return assessment
-        self._index = self._index or _new_index(len(signs) * 8)
+        self._index = self._index or load_faiss().IndexBinaryFlat(len(signs) * 8)
         for earlier, _, _ in self._searches[self._index.ntotal :]:
             self._index.add(np.frombuffer(earlier, np.uint8)[None])
         differing, found = self._index.search(signs[None], 1)
@@ -68,8 +68,8 @@ class Neighbours(Signal):
         )
 
 
-def _new_index(bits: int) -> Any:
+def load_faiss() -> Any:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # OpenMP's workers would spin between searches
     import faiss
 
-    return faiss.IndexBinaryFlat(bits)
+    return faiss

@@ -70,6 +70,7 @@ async def running_app(
 
         def publish(record: Record) -> None:
             telemetry.publish(record)
+            embedder.expect_requests()
             if on_record:
                 on_record(record)
 

@@ -1,6 +1,7 @@
-"""Periodic work: updating the metrics of health, reporting stalled runs, and retention."""
+"""Periodic work: updating the metrics of health, reporting stalled runs, retention, and giving memory back."""
 
 import asyncio
+import ctypes
 import time
 from collections.abc import Awaitable, Callable
 
@@ -15,6 +16,7 @@ from loopstop.telemetry.stalls import claim_stalls
 log = structlog.get_logger()
 
 WATCH_EVERY = 1.0  # seconds
+TRIM_EVERY = 10.0  # seconds
 PRUNE_EVERY = 3600.0  # seconds, or the retention period if that is shorter
 
 
@@ -33,6 +35,9 @@ async def run_housekeeping(source: ConfigSource, store: Store, telemetry: Teleme
     async with asyncio.TaskGroup() as jobs:
         jobs.create_task(_repeat(watch, lambda: WATCH_EVERY))
         jobs.create_task(_repeat(delete_old, lambda: min(PRUNE_EVERY, max(source.current.retention, WATCH_EVERY))))
+        # What large requests have freed stays resident, since glibc gives it back only when asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            jobs.create_task(_repeat(lambda: asyncio.to_thread(trim, 0), lambda: TRIM_EVERY))
 
 
 async def _repeat(job: Callable[[], Awaitable[None]], interval: Callable[[], float]) -> None:
