@@ -6,6 +6,9 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE
 from dataclasses import dataclass
 
+from click.testing import CliRunner
+
+from loopstop.cli import main
 from loopstop.cli.run.bypasses import KEYS
 
 LOOPSTOP = (sys.executable, "-m", "loopstop")
@@ -36,6 +39,11 @@ async def start(*arguments, stdin=DEVNULL, **variables):
 async def finish(process, typed=None):
     out, err = await process.communicate(typed)
     return Ran(process.returncode, out.decode(), err.decode())
+
+
+async def in_process(*arguments):
+    """All that a command writes. This is quicker, for one that works only on the store."""
+    return (await asyncio.to_thread(CliRunner().invoke, main, list(map(str, arguments)), catch_exceptions=False)).output
 
 
 async def loopstop(*arguments, **variables):

@@ -40,7 +40,7 @@ async def test_a_resumed_run_leads_to_the_run_that_followed(provider, proxy, mak
         if asks_while_stopped:
             await agent.step()
             agent.say("Go on.")
-        await press(page, "Resume session", "Its next request starts afresh")
+        await press(page, "Resume session", "it starts afresh")
         await agent.step()
         await agent.step()
         new = proxy.records[-1].run

@@ -8,7 +8,6 @@ import pytest
 from loopstop.proxy.routing.keys import new_key
 from loopstop.store import issued_keys
 from loopstop.store.issued_keys import IssuedKey
-from loopstop.store.turns import ACTIVE_FOR
 from tests.admin import named
 from tests.past import sha256
 from tests.provider import Call, Reply, diligent, stubborn
@@ -111,23 +110,6 @@ async def test_a_spent_budget_comes_first_until_it_is_raised(provider, start_pro
     await visit(proxy, "/review")
     assert "Budget spent" in await page.locator("#standing").inner_text()
     assert "has run out" not in await visit(await with_budget(6_000))
-
-
-async def test_a_run_whose_agent_was_killed_during_a_tool_becomes_idle(
-    provider, start_proxy, make_agent, past, page, visit
-):
-    proxy = await start_proxy(policy={"tools": {"read": {"timeout": "1ms"}}})
-    provider.script = diligent()
-    await make_agent(proxy).run(limit=1)
-    assert "Waiting for read" in await visit(proxy)
-
-    later = "UPDATE runs SET last_at = last_at - ?, due_at = due_at - ?"
-    await past.write(lambda tx: tx.fetch(later, ACTIVE_FOR, ACTIVE_FOR))
-
-    assert "No tool result is overdue" in await visit(proxy)
-    assert "The result of read never came" in await visit(proxy, f"/runs/{proxy.records[0].run}")
-    await visit(proxy, "/runs?status=idle")
-    assert await page.locator("tbody .status").all_inner_texts() == ["Idle"]
 
 
 async def test_open_breakers_name_their_tool_and_lead_to_their_sessions(provider, start_proxy, make_agent, page, visit):

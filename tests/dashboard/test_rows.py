@@ -87,7 +87,7 @@ async def test_a_rescue_stands_before_the_refusals_of_its_own_answers(provider, 
 
     kinds, page = await events(operator, proxy, len(agent.heard))
 
-    assert kinds[-7:] == ["refusal", "notice", "rescue", "refusal", "refusal", "rescue", "stop"]
+    assert kinds[-7:] == ["refusal", "notice", "rescue", "refusal", "refusal", "failure", "stop"]
     assert "Rescue ended: gpt-4o made no progress" in page
 
 

@@ -27,8 +27,10 @@ class RunQuery(RunFilter, frozen=True, kw_only=True):
     reason: FromQuery[Reason | None] = None
     key: Text = ""
     session: Text = ""
-    search: Text = ""
-    days: Annotated[int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Started in the last N days.")] = None
+    search: Annotated[str, QueryParameter(pattern=_TEXT)] = ""  # a stop's whole answer may be pasted
+    days: Annotated[
+        int | None, QueryParameter(ge=1, le=MAX_DAYS, description="Had a request or its stop in the last N days.")
+    ] = None
     asked: Annotated[bool, QueryParameter(description="Under observe, only an opinion would have been asked.")] = False
     finished: Annotated[bool, QueryParameter(description="The agent finished, whatever the status.")] = False
     rescue: Annotated[bool, QueryParameter(description="A rescue began, would have, or could not begin.")] = False

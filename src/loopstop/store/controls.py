@@ -6,9 +6,12 @@ from functools import partial
 
 from loopstop.guard.verdicts import OPERATORS_STOP, State
 from loopstop.store.base import Store, Transaction, among
-from loopstop.store.turns import ACTIVE_FOR, NOTE_PRIOR
+from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT, NOTE_PRIOR
 
 MARKED_AT_ONCE = 500  # so that requests never wait long for the store
+# A condition on `runs`: those that a resume lets start afresh.
+RESUMABLE = f"""stopped_at IS NOT NULL AND enforced = 1 AND (state = {State.STOPPED:d} OR stop_pending = 1)
+    AND followed_by IS NULL AND resumed_at IS NULL"""
 
 
 class Mark(StrEnum):
@@ -19,7 +22,10 @@ class Mark(StrEnum):
 
 
 async def stop_session(store: Store, session: str, now: float, *, enforced: bool) -> bool:
-    """Its live runs, and its latest one, count as stopped from now on, unless its key is only observed."""
+    """Its live runs, and its latest one, count as stopped from now on, unless its key is only observed.
+
+    It also takes back a resume that no agent has made use of.
+    """
 
     async def work(tx: Transaction) -> bool:
         # Runs before sessions, as a request takes them, so that the two cannot deadlock.
@@ -27,11 +33,14 @@ async def stop_session(store: Store, session: str, now: float, *, enforced: bool
             await tx.fetch(
                 f"""UPDATE runs SET stopped_at = ?, stopped_step = steps, stop_pending = 1, stop_scope = NULL,
                     enforced = 1, reason = ?, finding = ?, degraded = 0, review = NULL, {NOTE_PRIOR}
-                WHERE session = ? AND side = 0 AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
-                AND (COALESCE(due_at, last_at) > ?
+                WHERE session = ? AND side = 0 AND finished = 0 AND followed_by IS NULL
+                AND (stopped_at IS NULL OR enforced = 0 OR (reason = 'operator' AND resumed_at IS NOT NULL))
+                AND (last_at > ? OR {AWAITS_RESULT}
                     OR id = (SELECT MAX(id) FROM runs WHERE session = ? AND side = 0))""",
                 *(now, OPERATORS_STOP.reason.value, str(OPERATORS_STOP.finding), session, now - ACTIVE_FOR, session),
             )
+            sql = "UPDATE runs SET resumed_at = NULL WHERE session = ? AND resumed_at > 0 AND followed_by IS NULL"
+            await tx.fetch(sql, session)
         return await tx.change("UPDATE sessions SET held = 1 WHERE id = ?", session)
 
     return await store.write(work)
@@ -41,11 +50,7 @@ async def resume_session(store: Store, session: str, now: float) -> bool:
     """Only its stopped runs start afresh. One that is live goes on as it was, even in a tree that had failed."""
 
     async def work(tx: Transaction) -> bool:
-        await tx.fetch(
-            f"""UPDATE runs SET resumed_at = ? WHERE session = ? AND stopped_at IS NOT NULL AND enforced = 1
-            AND (state = {State.STOPPED:d} OR stop_pending = 1) AND followed_by IS NULL AND resumed_at IS NULL""",
-            *(now, session),
-        )
+        await tx.fetch(f"UPDATE runs SET resumed_at = ? WHERE session = ? AND {RESUMABLE}", now, session)
         sql = "UPDATE trees SET reason = '', finding = '' WHERE root IN (SELECT tree FROM runs WHERE session = ?)"
         await tx.fetch(sql, session)
         return await tx.change("UPDATE sessions SET held = 0, stops = 0, resumed_at = ? WHERE id = ?", now, session)

@@ -13,9 +13,13 @@ from loopstop.guard.verdicts import State
 from loopstop.store import trees
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, folded, totals
 from loopstop.store.base import Transaction
-from loopstop.store.links import encode_turn_state
+from loopstop.store.links import decode_turn_state, encode_turn_state
 
-ACTIVE_FOR = 600.0  # seconds without a request, or past a tool's timeout, after which an unfinished run is idle
+ACTIVE_FOR = 600.0  # seconds without a request after which an unfinished run is idle
+# A condition on `runs`. The result may have come with a request that is still under way, or that began another run.
+AWAITS_RESULT = """due_at IS NOT NULL AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
+    AND 0 = COALESCE((SELECT continued FROM turns WHERE run = runs.id AND turns.tool_calls > 0
+        ORDER BY turns.id + 0 DESC LIMIT 1), 0)"""
 NOTE_PRIOR = ", ".join(f"prior_{measure} = {measure}" for measure in MEASURES)
 
 
@@ -93,9 +97,7 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
         sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
         await tx.fetch(sql, record.step, run.id)
     if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(outcome):
-        sql = """UPDATE runs SET followed_by = ? WHERE id = (SELECT run FROM turns WHERE id = ?)
-            AND stopped_at IS NOT NULL AND enforced = 1 AND followed_by IS NULL"""
-        await tx.fetch(sql, run.id, outcome.parent)
+        await _note_follower(tx, outcome)
     if outcome.counts_stop or outcome.clears_stops:
         sql = """INSERT INTO sessions (id, key, name, last_at, stops) VALUES (?, ?, ?, 0, ?)
             ON CONFLICT (id) DO UPDATE SET stops = sessions.stops * ? + excluded.stops"""
@@ -114,8 +116,21 @@ async def named(tx: Transaction, alert: Alert) -> Alert:
 
 
 def _goes_on_from_another_run(outcome: Outcome) -> bool:
-    begins_run = outcome.run.id == outcome.record.turn and outcome.parent and not outcome.run.forked_from
-    return bool(begins_run) and outcome.record.state is not State.STOPPED
+    record = outcome.record
+    begins_run = outcome.run.id == record.turn and outcome.parent and not (outcome.run.forked_from or record.side)
+    return bool(begins_run) and outcome.delivery.answer is not None and record.state is not State.STOPPED
+
+
+async def _note_follower(tx: Transaction, outcome: Outcome) -> None:
+    """This run follows the stopped one that it continues, and any other of that lineage that has no follower."""
+    follower = outcome.run.id
+    follow = "UPDATE runs SET followed_by = ? WHERE stopped_at IS NOT NULL AND enforced = 1 AND followed_by IS NULL"
+    for run, lineage, trail in await tx.fetch("SELECT run, thread, trail FROM turns WHERE id = ?", outcome.parent):
+        # A sub-agent may begin with a copy of its parent's history.
+        is_same_agent = decode_turn_state(trail).agent == outcome.link.state.agent
+        if is_same_agent and await tx.change(f"{follow} AND id = ?", follower, run):
+            earlier = "session = ? AND id BETWEEN ? AND ? AND (SELECT thread FROM turns WHERE turns.id = runs.id) = ?"
+            await tx.fetch(f"{follow} AND {earlier}", follower, outcome.record.session, lineage, follower, lineage)
 
 
 async def give_handle(tx: Transaction, handle: int, turn: int, *, owed: bool = False) -> None:

@@ -4,10 +4,10 @@ from loopstop.analysis.wording import duration
 from loopstop.guard.records import Alert, AlertKind
 from loopstop.guard.verdicts import Reason
 from loopstop.store.base import Store
-from loopstop.store.turns import ACTIVE_FOR
+from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT
 
-# A run whose result is long overdue, as after a restart of the proxy, is idle by now.
-_UNREPORTED = "due_at BETWEEN ? AND ? AND stall_reported = 0 AND stopped_at IS NULL AND finished = 0"
+# A result that is long overdue, as after a restart of the proxy, is no news.
+_UNREPORTED = f"due_at BETWEEN ? AND ? AND stall_reported = 0 AND {AWAITS_RESULT}"
 
 
 async def claim_stalls(store: Store, now: float) -> list[Alert]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from loopstop.analysis.judgments import Chance, Delta, History, delta, finishing_by_streak
+from loopstop.analysis.reports.runs import in_period
 from loopstop.analysis.reports.units import first_day, midnight
-from loopstop.store.base import Row, Store, first_id_at
+from loopstop.store.base import Row, Store
 
 
 class Judgments(Struct, frozen=True):
@@ -20,9 +21,9 @@ class Judgments(Struct, frozen=True):
 async def read_judgments(store: Store, now: float, days: int) -> Judgments:
     """Forks are left out, since their first steps are their parents'."""
     rows = await store.read(
-        """SELECT judgments, finished, CASE enforced WHEN 1 THEN stopped_step END, COUNT(*) FROM runs
-        WHERE id >= ? AND judgments <> '' AND forked_from IS NULL GROUP BY 1, 2, 3""",
-        first_id_at(midnight(first_day(now, days))),
+        f"""SELECT judgments, finished, CASE enforced WHEN 1 THEN stopped_step END, COUNT(*) FROM runs
+        WHERE {in_period(midnight(first_day(now, days)))}
+        AND judgments <> '' AND forked_from IS NULL GROUP BY 1, 2, 3"""
     )
     return await asyncio.to_thread(_judgments_of, rows)
 

@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.search import MAX_ID
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.store.base import Store
@@ -34,20 +33,20 @@ class RescueTurn(Struct, frozen=True):
     dollars: float
 
 
-async def read_rescues(store: Store, *, first_run: int, last_run: int = MAX_ID) -> Rescues:
-    """Covers the runs whose ids are in this range."""
+async def read_rescues(store: Store, condition: str) -> Rescues:
+    """Covers the runs that meet an SQL condition."""
+    of_runs = f"FROM rescues WHERE EXISTS (SELECT 1 FROM runs WHERE runs.id = rescues.run AND {condition})"
     ((*sums, money, would_begin),) = await store.read(
-        """SELECT SUM(began), COUNT(*) FILTER (WHERE began > 0),
+        f"""SELECT SUM(began), COUNT(*) FILTER (WHERE began > 0),
             COUNT(*) FILTER (WHERE began > 0 AND finished = 1 AND stopped_at IS NULL),
             COUNT(*) FILTER (WHERE began > 0 AND stopped_at IS NOT NULL),
             SUM(own.steps), SUM(own.tokens), SUM(own.money), SUM(would_begin)
         FROM (SELECT run, SUM(began * enforced) AS began, SUM(began * (1 - enforced)) AS would_begin,
             SUM(steps) AS steps, SUM(tokens) AS tokens, SUM(money) AS money
-            FROM rescues WHERE run BETWEEN ? AND ? GROUP BY run) own JOIN runs ON runs.id = own.run""",
-        *(first_run, last_run),
+            {of_runs} GROUP BY run) own JOIN runs ON runs.id = own.run"""
     )
-    sql = "SELECT ended, COUNT(*) FROM rescues WHERE run BETWEEN ? AND ? GROUP BY ended ORDER BY ended"
-    given_up = {RescueEnd(end): count for end, count in await store.read(sql, first_run, last_run) if end in OBSTACLES}
+    sql = f"SELECT ended, COUNT(DISTINCT run) {of_runs} GROUP BY ended ORDER BY ended"
+    given_up = {RescueEnd(end): count for end, count in await store.read(sql) if end in OBSTACLES}
     rescues, runs, finished, stopped, steps, tokens = (int(each or 0) for each in sums)
     dollars = int(money or 0) / DOLLAR
     return Rescues(rescues, runs, finished, stopped, steps, tokens, dollars, int(would_begin or 0), given_up)

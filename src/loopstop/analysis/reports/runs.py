@@ -13,11 +13,12 @@ from loopstop.analysis.reports.units import Totals, each_totals, first_day, midn
 from loopstop.analysis.wording import run_name
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
+from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import Reason, State
 from loopstop.store import accounts
-from loopstop.store.base import Row, Store, first_id_at
-from loopstop.store.controls import Mark
-from loopstop.store.turns import ACTIVE_FOR
+from loopstop.store.base import Row, Store
+from loopstop.store.controls import RESUMABLE, Mark
+from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT
 
 PAGE = 50
 MAX_PAGE = 1_000
@@ -30,12 +31,11 @@ _DERIVED = {
     "session_name": "COALESCE((SELECT name FROM sessions WHERE sessions.id = runs.session), '')",
     "key_sha256": "key",
     "key": "key_name",
-    "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND began = 1 AND rescues.enforced = 1)",
-    # After a resume, an agent may well begin another conversation in its session.
-    "followed_by": f"""COALESCE(followed_by, CASE WHEN resumed_at IS NOT NULL THEN (
-        SELECT later.id FROM runs later WHERE later.session = runs.session AND later.side = 0
-        AND later.id > CAST(runs.resumed_at * {first_id_at(1)} AS BIGINT)
-        ORDER BY later.session, later.id LIMIT 1) END)""",
+    "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND rescues.steps > 0 AND rescues.enforced = 1)",
+    "rescue_end": """(SELECT ended FROM rescues WHERE run = runs.id AND rescues.enforced = 1
+        AND (ended <> '' OR rescues.steps > 0) ORDER BY turn + 0 DESC LIMIT 1)""",
+    "resumable": f"CASE WHEN {RESUMABLE} THEN 1 ELSE 0 END",
+    **{field: f"CASE WHEN {AWAITS_RESULT} THEN {field} END" for field in ("awaited_tool", "due_at")},
 }
 
 
@@ -72,13 +72,15 @@ class Run(Struct, frozen=True, kw_only=True):
     stop_scope: Scope | None  # of the budget that stopped it
     degraded: bool  # it was stopped without embeddings
     review: Mark | None
+    resumable: bool  # its stop still stands: it was not resumed, and its agent has not gone on
     resumed_at: datetime | None
     followed_by: str | None  # the run in which the agent went on after this one's stop
     asked_step: int | None  # under observe: where an opinion would first have been asked
     finished: bool  # the agent ended the run with its latest answer
     rescued: bool  # a stronger model has answered in it
+    rescue_end: RescueEnd | None  # of its latest rescue; empty while that goes on
     failed_status: int | None  # of its latest request, if the provider failed that
-    awaited_tool: str | None
+    awaited_tool: str | None  # this and `due_at`: while a call with a timeout is out
     due_at: datetime | None
     steps: int
     spend: Totals  # a fork's includes what its parent had spent
@@ -91,7 +93,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     key: str = ""  # its name, or the start of its SHA-256
     session: str = ""  # its id
     search: str = ""  # a run's id, a session's id, or part of the name of a run, session, key or model
-    days: int | None = None  # it started within this many days, today included
+    days: int | None = None  # it had a request or its stop within this many days, today included
     asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
     finished: bool = False  # by the agent's own choice, whatever its status
     rescue: bool = False  # a rescue began, would have begun, or could not be begun
@@ -105,16 +107,23 @@ class RunPage(Struct, frozen=True):
 _FIELDS = [field for field in Run.__struct_fields__ if field not in ("name", "spend", "saving")]
 
 
+def in_period(start: float) -> str:
+    """The SQL condition for the runs of a period that lasts until now, including those that began before it."""
+    return f"(last_at >= {start:f} OR stopped_at >= {start:f})"
+
+
+def overdue(now: float) -> str:
+    """The SQL condition for a run that waits past its tool's timeout. An agent that was killed looks the same."""
+    return f"due_at <= {now:f} AND {AWAITS_RESULT}"
+
+
 def status_conditions(now: float) -> dict[Status, str]:
     """The SQL condition for each status. A run meets exactly one; each begins with what rules out the most runs."""
     unended, quiet_since = "finished = 0 AND stopped_at IS NULL", now - ACTIVE_FOR
-    # An agent that is killed during a tool sends no word of it, so a stall ends by itself.
-    overdue = f"due_at BETWEEN {quiet_since:f} AND {now:f}"
-    not_overdue = f"(due_at IS NULL OR NOT {overdue})"
     return {
-        Status.ACTIVE: f"last_at > {quiet_since:f} AND {unended} AND {not_overdue}",
-        Status.STALLED: f"{overdue} AND {unended}",
-        Status.IDLE: f"{unended} AND {not_overdue} AND last_at <= {quiet_since:f}",
+        Status.ACTIVE: f"last_at > {quiet_since:f} AND {unended} AND NOT ({overdue(now)})",
+        Status.STALLED: f"{overdue(now)} AND stopped_at IS NULL",
+        Status.IDLE: f"{unended} AND last_at <= {quiet_since:f} AND NOT ({overdue(now)})",
         Status.FINISHED: "finished = 1 AND stopped_at IS NULL",
         Status.STOPPED: "stopped_at IS NOT NULL AND enforced = 1",
         Status.WOULD_STOP: "stopped_at IS NOT NULL AND enforced = 0",
@@ -139,7 +148,7 @@ async def list_runs(
     if before is not None:
         conditions.append(("id < ?", (before,)))
     if wanted.days:
-        conditions.append(("id >= ?", (first_id_at(midnight(first_day(now, wanted.days))),)))
+        conditions.append((in_period(midnight(first_day(now, wanted.days))), ()))
     if wanted.status:
         conditions.append((status_conditions(now)[wanted.status], ()))
     if wanted.asked:

@@ -13,6 +13,7 @@ Condition = tuple[str, tuple[object, ...]]
 
 MAX_ID = 2**63 - 1
 MAX_HASHES = 10_000  # the most keys that one search can match, since a statement takes only so many arguments
+MAX_NAME = 1_000  # characters that are compared with names; a longer text can still have a run's id
 MIN_HASH = 4  # characters: a shorter text, such as "cd", would be the start of some other key's hash
 
 _RUN_NAME = "CASE folder WHEN '' THEN agent ELSE agent || ' in ' || folder END"  # see `wording.run_name`
@@ -20,7 +21,7 @@ _RUN_NAME = "CASE folder WHEN '' THEN agent ELSE agent || ' in ' || folder END" 
 _NAMES_USED = "SELECT DISTINCT key, key_name FROM runs"
 # A run's id: alone, in the command that a stop names, or in a link. Punctuation is often copied along with it.
 _RUN_ID = re.compile(r"(?:^\W*|\bloopstop\s+\w+\s+|\b(?:show|run)\s+|/runs/)([0-9]{19})(?![\w-])", re.IGNORECASE)
-# The end of an id, as in "Run …123456", which is what the pages call a run whose session has no name.
+# The end of an id, as in "Run …123456", which is what the pages call a run that has no name.
 _END_OF_ID = re.compile(r"(?:run\s*)?[….]*([0-9]{6,18})", re.IGNORECASE)
 _SESSION_IN_LINK = re.compile(r"/loopstop/(?:runs\?(?:.*&)?session=|api/sessions/)([^&#/\s]+)")
 
@@ -41,6 +42,7 @@ def sessions_named(name: str, *, in_part: bool = False) -> Condition:
 
     A session last used before format 3 has no folded name, so the usual ways to write the name are tried too.
     """
+    name = name[:MAX_NAME]
     forms = dict.fromkeys((folded(name), name, name.lower(), name.upper(), name.title(), name.capitalize()))
     patterns = [f"%{_literal(form)}%" if in_part else _literal(form) for form in forms][: 1 if name.isascii() else None]
     return " OR ".join(["LOWER(COALESCE(folded, name)) LIKE LOWER(?) ESCAPE '!'"] * len(patterns)), tuple(patterns)
@@ -54,9 +56,10 @@ async def of_key(store: Store, config: Config | None, key: str, *, by_hash: bool
 async def matching(store: Store, config: Config | None, text: str) -> Condition:
     if (run := run_id_in(text)) is not None and await store.read("SELECT 1 FROM runs WHERE id = ?", run):
         return "id = ?", (run,)
-    keys, of_keys = await _of_keys(store, config, text, lambda name: folded(text) in folded(name))
+    sought = folded(text)
+    keys, of_keys = await _of_keys(store, config, text, lambda name: sought in folded(name))
     named, patterns = sessions_named(text, in_part=True)
-    end, part = _END_OF_ID.fullmatch(text), f"%{_literal(text)}%"
+    end, part = _END_OF_ID.fullmatch(text), f"%{_literal(text[:MAX_NAME])}%"
     by_id = f"id % {10 ** len(end[1])} = {int(end[1])}" if end else "1 = 0"
     return (
         f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys} OR {by_id}

@@ -30,13 +30,14 @@ STATUSES = {
     Status.STOPPED: "Stopped",
     Status.WOULD_STOP: "Would stop",
 }
-RESCUE_ENDS = {
+RESCUE_ENDS = {  # those of a rescue that failed
+    RescueEnd.NO_PROGRESS: "it made no progress",
     RescueEnd.BUDGET: "the budget could not pay for it",
     RescueEnd.NO_PRICE: "it has no price",
     RescueEnd.STORED: "the provider stores this conversation, so an answer cannot be taken back",
     RescueEnd.PROVIDER: "the provider rejected the request, or gave no answer",
 }
-_RANDOM_ID = re.compile(r"[0-9a-f-]{16,}|ses_\w{20,}")  # a UUID, one of ours, or one of opencode's
+_RANDOM_ID = re.compile(r"[0-9a-f-]{16,}|ses_\w{20,}")  # a UUID, one that we once gave, or one of opencode's
 _ADVICE = {
     401: "Check the key that is sent to it.",
     402: "Check the account's credit.",
@@ -103,8 +104,8 @@ def spent(spend: Totals) -> str:
 
 
 def name(run: Run) -> str:
-    """A session's name is left out if it is a random id, and there is something better."""
-    if run.name and _RANDOM_ID.fullmatch(run.session_name):
+    """A session's name is left out if it is only its id, or is random and there is something better."""
+    if run.session_name == run.session or (run.name and _RANDOM_ID.fullmatch(run.session_name)):
         return run.name
     return " · ".join(filter(None, (run.name, run.session_name)))
 
@@ -121,9 +122,13 @@ def why(run: Run) -> tuple[str, str]:
         return "Provider error", f"Its latest request failed with HTTP {run.failed_status}."
     if run.asked_step is not None:
         return "Might be stopped", f"An opinion would have been asked after step {run.asked_step}."
+    if run.rescue_end in RESCUE_ENDS:
+        return "Rescue failed", f"The stronger model did not help: {RESCUE_ENDS[run.rescue_end]}."
     if run.rescued:
-        return "Rescued", f"A stronger model took over. {run.finding}".strip()
-    return (f"{REASONS[run.reason]}, {run.state}", run.finding) if run.reason else ("", "")
+        label = "Rescued" if run.rescue_end or run.finished else "Rescue begun"
+        return label, f"A stronger model took over. {run.finding}".strip()
+    state = run.state if run.enforced else f"would be {run.state}"
+    return (f"{REASONS[run.reason]}, {state}", run.finding) if run.reason else ("", "")
 
 
 def verdict(run: Run) -> str:
@@ -154,7 +159,7 @@ def last_line(run: Run, now: datetime) -> str:
     if run.finished:
         return "The agent finished by its own choice."
     if run.reason is Reason.OPERATOR and run.stopped_at and run.stopped_at >= run.last_at:
-        return f"An operator stopped this session {ago(run.stopped_at, now)}."
+        return f"An operator stopped this run {ago(run.stopped_at, now)}."
     if run.status is Status.STOPPED and run.stopped_step == run.steps:
         return ""
     return f"The last request came {ago(run.last_at, now)}."
@@ -164,15 +169,15 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
     """What has become of a run, and what applies to it now."""
     if session and session.held:
         yield Note("bad", "An operator stopped this session.", hold(session))
-    resumed_at = run.resumed_at
-    if session and not resumed_at and not session.held and session.resumed_at and session.resumed_at > run.last_at:
+    if run.followed_by:
+        cause = f"This run was resumed {ago(run.resumed_at, now)}." if run.resumed_at else "A new message followed."
+        yield Note("info", cause, "The agent went on in run", run.followed_by)
+    elif run.resumed_at:
+        budget = "" if run.stop_scope in (None, Scope.RUN) else " The budget that stopped it still applies."
+        text = f"If its agent goes on, it starts afresh.{budget}"
+        yield Note("good", f"This session was resumed {ago(run.resumed_at, now)}.", text)
+    if session and session.resumed_at and session.resumed_at > run.last_at and not (session.held or run.resumed_at):
         yield Note("good", f"This session was resumed {ago(session.resumed_at, now)}.", "That did not change this run.")
-    if resumed_at:
-        text = "The agent went on in run" if run.followed_by else "Its next request starts afresh."
-        if run.followed_by or not (session and session.held):
-            yield Note("good", f"This session was resumed {ago(resumed_at, now)}.", text, run.followed_by)
-    elif run.followed_by:
-        yield Note("info", "A new message followed the stop.", "The agent went on in run", run.followed_by)
     if session and session.enforced != run.enforced:
         then = "When this run was stopped" if run.status is Status.STOPPED else "Earlier"
         if session.enforced:
@@ -183,7 +188,7 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
 
 
 def session_label(session: Session) -> str:
-    name = f'"{session.name}"' if session.name else session.id
+    name = f'"{session.name}"' if session.name not in ("", session.id) else session.id
     return f"session {name} of key {session.key}"
 
 
@@ -195,14 +200,12 @@ def hold(session: Session) -> str:
 
 
 def _trouble(run: Run, now: datetime) -> Iterator[Note]:
+    if run.due_at and run.due_at <= now:
+        cause = "The tool hangs, or the agent has ended. Only the MCP relay can interrupt a tool."
+        yield Note("warn", "Stalled.", f"The result of {run.awaited_tool} was due {ago(run.due_at, now)}. {cause}")
     if run.stopped_at:
         return
-    if run.status is Status.STALLED and run.due_at:
-        beyond = "The proxy cannot interrupt a tool. The MCP relay can, for one that is served over MCP."
-        yield Note("warn", "Stalled.", f"The result of {run.awaited_tool} was due {ago(run.due_at, now)}. {beyond}")
-    elif run.status is Status.IDLE and run.due_at and run.due_at < now:
-        yield Note("info", "Idle.", f"The result of {run.awaited_tool} never came, so the agent has probably ended.")
-    elif run.state != "healthy" and run.enforced and not run.finished:
+    if run.state != "healthy" and run.enforced and not run.finished:
         yield Note("warn", f"{run.state.capitalize()}.", run.finding)
     if run.failed_status:
         yield Note("bad", "Provider error.", f"{why(run)[1]} {_ADVICE.get(run.failed_status, '')}".strip())

@@ -27,7 +27,7 @@ async def command(source: Source, words: tuple[str, ...], as_json: bool) -> None
     name = sentences.session_label(session)
     if as_json:
         write_json(session)
-    elif before.held or before.stops:
+    elif before.resumable:
         goes_on = "A stopped run starts afresh at its next request. An agent that has exited must be started again."
         click.echo(paragraph(f"Resumed the {name}. {goes_on}"))
     else:

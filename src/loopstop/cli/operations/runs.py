@@ -36,7 +36,7 @@ _HEADINGS = ("Run", "Status", "Name", "Key", "Steps", "Cost", "Last request", "W
 )
 @key_option("List only the runs of this key.")
 @click.option(
-    "--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="List only runs started in the last N days (UTC)."
+    "--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="List only the runs of the last N days (UTC)."
 )
 @click.option(
     "--asked",

@@ -34,7 +34,9 @@ _COLOURS = {
     "declaration": "cyan",
     "checkpoint": "cyan",
     "refusal": "magenta",
-    "rescue": "green",
+    "rescue": "cyan",
+    "recovery": "green",
+    "failure": "yellow",
     "stop": "red",
 }
 
@@ -157,5 +159,4 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
 def _goes_on_with_a_message(run: Run, session: Session | None) -> bool:
     """No command to resume is named here, since the stopped agent may be the one that reads it."""
     is_barred = session is not None and (session.held or session.stops >= MAX_STOPS)
-    has_gone_on = run.followed_by or run.resumed_at or run.steps != run.stopped_step
-    return run.enforced and run.stop_scope in (None, Scope.RUN) and not (is_barred or has_gone_on)
+    return run.resumable and run.stop_scope in (None, Scope.RUN) and not is_barred

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
-from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
+from loopstop.analysis.reports.runs import Run, Status, in_period, select_runs, status_conditions
 from loopstop.cli.opening import with_existing_store
 from loopstop.cli.operations.runs import table_of
 from loopstop.cli.operations.terminal import paragraph, write_json
@@ -17,7 +17,7 @@ from loopstop.cli.probe import health_at
 from loopstop.cli.setup.agents import agents_using
 from loopstop.config import Config, Options, load
 from loopstop.store import Store, StoreError, controls
-from loopstop.store.base import among, first_id_at
+from loopstop.store.base import among
 from loopstop.telemetry.log import configure_logging
 
 MAX_LISTED = 20
@@ -29,7 +29,7 @@ class ProxyStatus(Struct, kw_only=True):
     up: bool
     health: dict[str, str]  # what /healthz says
     agents: list[str]  # those whose own settings lead here
-    agents_seen: list[str] = []  # those that began a run in the last day
+    agents_seen: list[str] = []  # those that had a run in the last day
     store_problem: str = ""
     running: list[Run] = []
     running_total: int = 0
@@ -56,11 +56,12 @@ def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
 async def _add_runs(status: ProxyStatus, store: Store, config: Config | None) -> None:
     now = time.time()
     conditions = status_conditions(now)
-    running = f"WHERE side = 0 AND (({conditions[Status.ACTIVE]}) OR ({conditions[Status.STALLED]}))"
+    stalled = f"due_at > {now - DAY:f} AND {conditions[Status.STALLED]}"  # after a day, its agent is taken to be gone
+    running = f"WHERE side = 0 AND (({conditions[Status.ACTIVE]}) OR ({stalled}))"
     ((status.running_total,),) = await store.read(f"SELECT COUNT(*) FROM runs {running}")
     status.running = await select_runs(store, config, now, f"{running} ORDER BY last_at DESC LIMIT {MAX_LISTED}")
-    seen = "SELECT DISTINCT agent FROM runs WHERE id >= ? AND agent <> '' ORDER BY agent"
-    status.agents_seen = [agent for (agent,) in await store.read(seen, first_id_at(now - DAY))]
+    seen = f"SELECT DISTINCT agent FROM runs WHERE {in_period(now - DAY)} AND agent <> '' ORDER BY agent"
+    status.agents_seen = [agent for (agent,) in await store.read(seen)]
     if stops := await controls.unseen_stops(store):
         latest, status.stopped_total = stops[:MAX_LISTED], len(stops)
         wanted = f"WHERE id {among(latest)} ORDER BY stopped_at DESC"

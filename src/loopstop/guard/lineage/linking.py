@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.lineage.bridges import Bridges
-from loopstop.guard.lineage.matching import Matcher, session_id
+from loopstop.guard.lineage.matching import Matcher, session_id, unnamed_session
 from loopstop.guard.lineage.position import IncomingRequest, RunPosition, locate
 from loopstop.guard.lineage.rotation import Rotation
 from loopstop.guard.lineage.stored import GIVEN_BACK, UNCLAIMED, Bridge, Continuation, Link, Links, Match, StoredSession
@@ -71,7 +71,7 @@ class Linker:
         if match and matcher.session in ("", match.link.session.id):
             session = match.link.session
         elif not session:
-            name = matcher.name or f"{turn:x}"
+            name = matcher.name or unnamed_session(matcher.key, turn)
             session = StoredSession(session_id(matcher.key, name), name)
         if match and match.link.continued != UNCLAIMED:
             is_retry = match.link.continued in (GIVEN_BACK, matcher.identity)

@@ -54,7 +54,18 @@ def _has_random_id(answer: Answer | Message) -> bool:
 
 
 def session_id(key: str, name: str) -> str:
-    return f"{digest(key, name) % 2**64:016x}"
+    """A name that `unnamed_session` gave this key is the id itself, so a client may send it back."""
+    return name if len(name) == 32 and name[16:] == _signed(key, name[:16]) else _signed(key, name)
+
+
+def unnamed_session(key: str, turn: int) -> str:
+    """Both the id and the name of a session that begins with this turn."""
+    start = f"{turn:016x}"
+    return start + _signed(key, start)
+
+
+def _signed(key: str, text: str) -> str:
+    return f"{digest(key, text) % 2**64:016x}"
 
 
 class History(Protocol):

@@ -10,7 +10,7 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_b
 from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.rescues import Rescues, read_rescues
-from loopstop.analysis.reports.runs import Run, Status, select_runs, status_conditions
+from loopstop.analysis.reports.runs import Run, Status, in_period, overdue, select_runs, status_conditions
 from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
@@ -34,7 +34,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     since: date
     until: datetime
     problems: Problems  # now, whatever the period
-    runs: int  # started in the period
+    runs: int  # that had a request or their stop in the period
     runs_kept_since: date | None  # set if the period has spend from before, whose runs may have been deleted
     by_status: dict[Status, int]
     spend: Totals
@@ -57,12 +57,11 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
     start = midnight(since)
     statuses = status_conditions(now)
     counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in statuses.values())
-    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE id >= ? AND side = 0", first_id_at(start))
+    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE {in_period(start)} AND side = 0")
     stops = await store.read(
-        """SELECT reason, SUM(enforced), SUM(1 - enforced), SUM(degraded) FROM runs
-        WHERE stopped_at >= ? AND started_at >= ? AND side = 0 GROUP BY reason ORDER BY COUNT(*) DESC, reason""",
-        start,
-        start,
+        f"""SELECT reason, SUM(enforced), SUM(1 - enforced), SUM(degraded) FROM runs
+        WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0
+        GROUP BY reason ORDER BY COUNT(*) DESC, reason"""
     )
     ((unmetered, unguarded, *spend),) = await store.read(
         f"SELECT COALESCE(SUM(unmetered), 0), COALESCE(SUM(unguarded), 0), {sums()} FROM key_days WHERE day >= ?",
@@ -72,8 +71,8 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
     older = await store.read("SELECT 1 FROM key_days WHERE day >= ? AND day < ? LIMIT 1", str(since), str(kept_since))
     names = await read_key_names(store, config)
     every_key = await read_keys(store, names, now, since)
-    latest_stops = "WHERE stopped_at >= ? AND side = 0 ORDER BY stopped_at DESC LIMIT ?"
-    stalled_runs = f"WHERE {statuses[Status.STALLED]} ORDER BY due_at DESC LIMIT ?"
+    latest_stops = f"WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0 ORDER BY stopped_at DESC LIMIT ?"
+    stalled_runs = f"WHERE {overdue(now)} ORDER BY due_at DESC LIMIT ?"
     return Overview(
         since=since,
         until=moment(now),
@@ -86,8 +85,8 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         unguarded=unguarded,
         stops=[Stops(Reason(reason), stopped, would_stop) for reason, stopped, would_stop, _ in stops],
         degraded_stops=sum(degraded for *_, degraded in stops),
-        latest_stops=await select_runs(store, config, now, latest_stops, start, LATEST),
-        rescues=await read_rescues(store, first_run=first_id_at(start)),
+        latest_stops=await select_runs(store, config, now, latest_stops, LATEST),
+        rescues=await read_rescues(store, in_period(start)),
         observed=await read_observed(store, config, names, now, first_id_at(start), keys),
         keys=await with_days(store, names, every_key[:keys], first_day(now, HISTORY_DAYS)),
         keys_total=len(every_key),

@@ -159,7 +159,7 @@ async def read_timeline(
             if number in assessments
         ],
         decisions=_decisions_of(turns, await read_rescue_turns(store, run_id)),
-        rescues=await read_rescues(store, first_run=run_id, last_run=run_id),
+        rescues=await read_rescues(store, f"rescues.run = {run_id:d}"),
         spend_after_stop=run.saving if run.stopped_at else None,
         remedy=await read_remedy(store, config, now, run),
     )

@@ -44,7 +44,7 @@ _HEADINGS = {
 
 
 class TimelineEvent(Struct, frozen=True):
-    kind: str  # notice, opinion, declaration, checkpoint, refusal, rescue, stop, failure, again or mode
+    kind: str  # notice, opinion, declaration, checkpoint, refusal, rescue, recovery, stop, failure, again or mode
     heading: str
     notice: str
     decision: Decision
@@ -104,14 +104,13 @@ def _rescue_answers(rescue: RescueTurn, *, enforced: bool) -> str:
     return f"{what}: {plural(rescue.steps, 'answer')} from {rescue.model}{price}" if rescue.steps else ""
 
 
-def _rescue_end(rescue: RescueTurn, *, enforced: bool) -> str:
+def _rescue_end(rescue: RescueTurn) -> tuple[str, str]:
+    """The event's kind and heading."""
     if rescue.end in OBSTACLES:
-        return f"{rescue.model} could not be used: {RESCUE_ENDS[rescue.end]}"
-    if not (rescue.end and enforced):
-        return ""
+        return "failure", f"{rescue.model} could not be used: {RESCUE_ENDS[rescue.end]}"
     if rescue.end is RescueEnd.PROGRESS:
-        return "Progress, so back to the run's own model"
-    return f"Rescue ended: {rescue.model} made no progress"
+        return "recovery", "Progress, so back to the run's own model"
+    return "failure", f"Rescue ended: {rescue.model} made no progress"
 
 
 def _fold_heading(heading: str, steps: int, decision: Decision) -> str:
@@ -151,8 +150,8 @@ def _events_of(decision: Decision) -> list[TimelineEvent]:
         after_notices = [at for at, each in enumerate(events, 1) if each.kind == "notice" and rescue.began]
         if heading := _rescue_answers(rescue, enforced=decision.enforced):
             events.insert(max(after_notices, default=0), TimelineEvent("rescue", heading, "", decision))
-        if heading := _rescue_end(rescue, enforced=decision.enforced):
-            events.append(TimelineEvent("rescue", heading, "", decision))
+        if rescue.end in OBSTACLES or (rescue.end and decision.enforced):
+            events.append(TimelineEvent(*_rescue_end(rescue), "", decision))
     before = [("checkpoint", _checkpoint_heading(decision.checkpoint))] if decision.checkpoint else []
     if Declaration.MISSED in decision.declarations:
         before.append(("declaration", _SECOND_MISS if decision.confirmed_by is ConfirmedBy.MISSED_OFFERS else _MISS))
