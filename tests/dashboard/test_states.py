@@ -280,3 +280,25 @@ async def test_a_run_is_found_by_its_whole_answer_however_long(provider, start_p
     assert run in await command(proxy, "runs", answer)
     assert run in await command(proxy, "show", answer)
     assert "No run matches" in await command(proxy, "runs", answer[:55_000])
+
+
+async def test_an_end_user_is_shown_and_found_by_name(provider, start_proxy, make_agent, db):
+    proxy, provider.script = await start_proxy(db=db), stubborn()
+    runs = {}
+    for user in ("Ann_1@example.com", "Bob <b>Ölçer</b>"):
+        await make_agent(proxy, user=user).run()
+        runs[user] = str(proxy.records[-1].run)
+
+    for user, run in runs.items():
+        assert (await run_of(proxy, run))["user"] == user
+        assert all(user in text for text in (await all_that_is_said(proxy, run))[:-1])
+    assert "Ann_1@example.com" in await command(proxy, "status")
+    ann, bob = ([run] for run in runs.values())
+    for wanted, expected in (
+        ({"search": "ANN_1@"}, ann),
+        ({"search": "öLÇ"}, bob),
+        ({"search": "nn%"}, []),
+        ({"user": "Ann_1@example.com"}, ann),
+        ({"user": "Ann"}, []),
+    ):
+        assert [run["id"] for run in (await ask(proxy, "/runs", params=wanted))["runs"]] == expected

@@ -31,6 +31,14 @@ async def test_the_report_and_the_dashboard_show_a_tools_timeouts_and_its_name_a
     assert "&lt;b&gt;search" in page and 'data-label="timeouts">17<' in page
 
 
+async def test_an_observed_breaker_is_listed_as_one(relay_to, http, db):
+    async with RawTestServer(is_down) as server:
+        relayed = await relay_to(str(server.make_url("/")), db=db, profile="observe", breaker={"outages": 1})
+        await http.post(relayed.url, json=call(1))
+
+    assert [each.enforced for each in await open_breakers(db, 1)] == [False]
+
+
 async def test_an_open_breaker_of_an_http_server_is_listed_once_for_all_its_clients(relay_to, http, db):
     async with RawTestServer(is_down) as server:
         relayed = await relay_to(str(server.make_url("/")), db=db, attempts=1, breaker={"outages": 1})

@@ -54,7 +54,7 @@ async def judgments(proxy: Proxy, days: Days = DAYS) -> Judgments:
 async def runs(
     proxy: Proxy, wanted: Wanted, before: Before = None, limit: Annotated[int, QueryParameter(ge=1, le=MAX_PAGE)] = PAGE
 ) -> RunPage:
-    """Runs, the newest first. `search` takes an id, or part of the name of a session, key or model."""
+    """Runs, the newest first. `search` takes an id, or part of the name of a session, key, end user or model."""
     return await list_runs(proxy.store, time.time(), wanted, before, limit, proxy.config)
 
 

@@ -26,6 +26,7 @@ class RunQuery(RunFilter, frozen=True, kw_only=True):
     status: FromQuery[Status | None] = None
     reason: FromQuery[Reason | None] = None
     key: Text = ""
+    user: Text = ""
     session: Text = ""
     search: Annotated[str, QueryParameter(pattern=_TEXT)] = ""  # a stop's whole answer may be pasted
     days: Annotated[

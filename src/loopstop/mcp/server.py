@@ -69,7 +69,8 @@ class Server:
             self._change(call, lambda breaker: breaker and without_probe(breaker, call.number, now))
         else:
             assessment = CallAssessment(call.tool[:MAX_NAME], 0, 0, call.circuit, outcome)
-            self._change(call, partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now))
+            counted = partial(after_result, call=assessment, run=call.number, policy=call.settings, now=now)
+            self._change(call, partial(counted, enforced=call.enforced))
 
     def _restart_unless_repeated(self, call: PendingCall) -> None:
         """The tool was reached, and waited for something in this call, so only the same call adds to the count."""

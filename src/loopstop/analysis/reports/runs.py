@@ -31,6 +31,7 @@ _DERIVED = {
     "session_name": "COALESCE((SELECT name FROM sessions WHERE sessions.id = runs.session), '')",
     "key_sha256": "key",
     "key": "key_name",
+    "user": "end_user",
     "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND rescues.steps > 0 AND rescues.enforced = 1)",
     "rescue_end": """(SELECT ended FROM rescues WHERE run = runs.id AND rescues.enforced = 1
         AND (ended <> '' OR rescues.steps > 0) ORDER BY turn + 0 DESC LIMIT 1)""",
@@ -61,6 +62,7 @@ class Run(Struct, frozen=True, kw_only=True):
     session_name: str
     key: str  # its name now, or the start of its SHA-256
     key_sha256: str
+    user: str  # the end user that its first request named
     dialect: str
     model: str
     enforced: bool  # at its stop, or else at its latest request
@@ -91,8 +93,9 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     status: Status | None = None
     reason: Reason | None = None
     key: str = ""  # its name, or the start of its SHA-256
+    user: str = ""  # an end user's whole name
     session: str = ""  # its id
-    search: str = ""  # a run's id, a session's id, or part of the name of a run, session, key or model
+    search: str = ""  # a run's id, a session's id, or part of the name of a run, session, key, user or model
     days: int | None = None  # it had a request or its stop within this many days, today included
     asked: bool = False  # under observe, an opinion would have been asked, and nothing would have ended it
     finished: bool = False  # by the agent's own choice, whatever its status
@@ -161,6 +164,8 @@ async def list_runs(
         conditions.append(("reason = ?", (wanted.reason.value,)))
     if wanted.key:
         conditions.append(await search.of_key(store, config, wanted.key))
+    if wanted.user:
+        conditions.append(("end_user = ?", (wanted.user,)))
     if wanted.session:
         conditions.append(("session = ?", (wanted.session,)))
     if text := wanted.search.strip():

@@ -63,8 +63,9 @@ async def matching(store: Store, config: Config | None, text: str) -> Condition:
     by_id = f"id % {10 ** len(end[1])} = {int(end[1])}" if end else "1 = 0"
     return (
         f"""session = ? OR LOWER(model) LIKE LOWER(?) ESCAPE '!' OR {keys} OR {by_id}
-        OR session IN (SELECT id FROM sessions WHERE {named}) OR LOWER({_RUN_NAME}) LIKE LOWER(?) ESCAPE '!'""",
-        (session_id_in(text), part, *of_keys, *patterns, part),
+        OR session IN (SELECT id FROM sessions WHERE {named}) OR LOWER({_RUN_NAME}) LIKE LOWER(?) ESCAPE '!'
+        OR (end_user <> '' AND LOWER(COALESCE(folded_user, end_user)) LIKE ? ESCAPE '!')""",
+        (session_id_in(text), part, *of_keys, *patterns, part, f"%{_literal(sought[:MAX_NAME])}%"),
     )
 
 

@@ -15,11 +15,13 @@ from loopstop.analysis.reports.sessions import Session
 from loopstop.analysis.reports.units import Totals
 from loopstop.analysis.wording import REASONS, ago, amount, count, dollars
 from loopstop.config import Config
+from loopstop.guard.history.excerpts import clip
 from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.guard.wording import plural
 
+NAME_LENGTH = 48  # characters of a name that a list shows
 MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
 
 STATUSES = {
@@ -108,6 +110,10 @@ def name(run: Run) -> str:
     if run.session_name == run.session or (run.name and _RANDOM_ID.fullmatch(run.session_name)):
         return run.name
     return " · ".join(filter(None, (run.name, run.session_name)))
+
+
+def whose(run: Run) -> str:
+    return f"user {clip(run.user, NAME_LENGTH)} · key {run.key}" if run.user else f"key {run.key}"
 
 
 def why(run: Run) -> tuple[str, str]:

@@ -164,6 +164,7 @@ def _key_row(key: KeySpend) -> Sequence[str]:
 
 def _breaker_row(breaker: OpenBreaker, now: datetime) -> Sequence[str]:
     probe = f"in {duration((breaker.open_until - now).total_seconds())}" if breaker.open_until > now else "due"
+    probe = probe if breaker.enforced else "Would be open"
     target = f"#{breaker.target}" if breaker.target else "any"
     return breaker.tool, target, breaker.key, str(breaker.outages), probe, sentences.shared_by(breaker)
 

@@ -20,9 +20,8 @@ from loopstop.guard.verdicts import Reason
 from loopstop.guard.wording import plural
 
 LIMIT = 20
-NAME_LENGTH = 48  # characters of a name that are shown
 
-_HEADINGS = ("Run", "Status", "Name", "Key", "Steps", "Cost", "Last request", "Why")
+_HEADINGS = ("Run", "Status", "Name", "User", "Key", "Steps", "Cost", "Last request", "Why")
 
 
 @click.command("runs")
@@ -35,6 +34,7 @@ _HEADINGS = ("Run", "Status", "Name", "Key", "Steps", "Cost", "Last request", "W
     help="List only runs that were stopped, or are under suspicion, for this reason, such as loop or dollars.",
 )
 @key_option("List only the runs of this key.")
+@click.option("--user", metavar="NAME", default="", help="List only the runs of this end user.")
 @click.option(
     "--days", type=click.IntRange(1, MAX_DAYS), metavar="N", help="List only the runs of the last N days (UTC)."
 )
@@ -71,7 +71,7 @@ async def command(
     """List runs, the newest first.
 
     SEARCH is a session's id, a run's id or its last six or more digits, or part of the name of an agent, folder,
-    session, key or model, in any letter case.
+    session, key, end user or model, in any letter case.
     """
     wanted = RunFilter(key=key or "", search=" ".join(words), **filters)
     page = await list_runs(source.store, time.time(), wanted, before, limit, source.config)
@@ -90,25 +90,18 @@ async def command(
 def table_of(runs: Sequence[Run]) -> str:
     now = datetime.now(UTC)
     rows, narrow = (_row(run, now) for run in runs), (_two_lines(run, now) for run in runs)
-    return terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow)
+    return terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow, optional=("User",))
 
 
 def _row(run: Run, now: datetime) -> Sequence[str]:
-    name, cost = clip(sentences.name(run), NAME_LENGTH), sentences.cost(run.spend)
-    return (
-        run.id,
-        sentences.STATUSES[run.status],
-        name,
-        run.key,
-        f"{run.steps:,}",
-        cost,
-        ago(run.last_at, now),
-        _why(run),
-    )
+    names = (clip(name, sentences.NAME_LENGTH) for name in (sentences.name(run), run.user))
+    used = f"{run.steps:,}", sentences.cost(run.spend)
+    return run.id, sentences.STATUSES[run.status], *names, run.key, *used, ago(run.last_at, now), _why(run)
 
 
 def _two_lines(run: Run, now: datetime) -> str:
-    facts = (_why(run), plural(run.steps, "step"), sentences.cost(run.spend), f"key {run.key}", ago(run.last_at, now))
+    used = plural(run.steps, "step"), sentences.cost(run.spend)
+    facts = _why(run), *used, sentences.whose(run), ago(run.last_at, now)
     heading = terminal.paragraph(f"{run.id}  {sentences.STATUSES[run.status]}  {sentences.name(run)}", bold=True)
     return f"{heading}\n{terminal.paragraph(' · '.join(filter(None, facts)), 2)}"
 

@@ -77,9 +77,8 @@ def _heading(timeline: Timeline, now: datetime) -> Iterator[str]:
     run, spend = timeline.run, timeline.run.spend
     name = f" ({run.name})" if run.name else ""
     yield paragraph(f"Run {run.id}{name}: {sentences.STATUSES[run.status]}", bold=True)
-    yield paragraph(
-        f"Session {run.session_name or run.session} · key {run.key} · {run.model} · started {ago(run.started_at, now)}"
-    )
+    session = f"Session {run.session_name or run.session}"
+    yield paragraph(f"{session} · {sentences.whose(run)} · {run.model} · started {ago(run.started_at, now)}")
     used = (plural(run.steps, "step"), plural(spend.rounds, "round"), sentences.spent(spend), duration(spend.seconds))
     yield paragraph(" · ".join(used))
 

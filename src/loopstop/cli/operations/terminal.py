@@ -51,9 +51,14 @@ def table(
     rows: Iterable[Sequence[str]],
     numbers: Collection[str] = (),
     narrow: Iterable[str] | None = None,
+    optional: Collection[str] = (),
 ) -> str:
-    """The last column wraps. If the others do not fit, each row becomes a few lines, which `narrow` may supply."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    """The last column wraps. If the others do not fit, each row becomes a few lines, which `narrow` may supply.
+
+    An `optional` column is left out if it is empty.
+    """
+    columns = [each for each in zip(headings, *rows, strict=True) if each[0] not in optional or any(each[1:])]
+    headings, *cells = [[printable(cell) for cell in row] for row in zip(*columns, strict=True)]
     widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     last_starts = sum(widths[:-1]) + len(_GAP) * (len(widths) - 1)
     if last_starts + min(widths[-1], NARROWEST) > width():

@@ -25,6 +25,7 @@ class Breaker(Struct, frozen=True):
     since: float  # when the first of these outages came
     open_until: float | None = None  # when a probe may go; None while it is closed
     probing: int = 0  # the run whose probe is out
+    enforced: bool = True  # at its latest outage; no decision rests on it
 
     @property
     def is_open(self) -> bool:
@@ -49,7 +50,7 @@ class Breaker(Struct, frozen=True):
 
 
 def after_result(
-    breaker: Breaker | None, call: CallAssessment, run: int, policy: ToolPolicy, now: float
+    breaker: Breaker | None, call: CallAssessment, run: int, policy: ToolPolicy, now: float, *, enforced: bool = True
 ) -> Breaker | None:
     """The breaker once this result is in. `None` is one that is closed and counts nothing."""
     rule = policy.breaker
@@ -61,9 +62,8 @@ def after_result(
         # It must find its settings again by this name, so a pattern for an argument is part of it.
         breaker = Breaker(call.circuit, call.rule if split_pattern(call.rule)[1] else call.tool, 0, now)
     outages = breaker.outages + 1
-    return replace(
-        breaker, outages=outages, open_until=now + rule.cooldown if outages >= rule.outages else None, probing=0
-    )
+    open_until = now + rule.cooldown if outages >= rule.outages else None
+    return replace(breaker, outages=outages, open_until=open_until, probing=0, enforced=enforced)
 
 
 def has_opened(before: Breaker | None, after: Breaker | None) -> bool:
@@ -86,6 +86,7 @@ def count_results(
     """The breakers, by circuit, once a step's results are in."""
     after = dict(breakers)
     for call in calls:
-        if breaker := after_result(after.pop(call.circuit, None), call, run, policy.tool(call.policy_name), now):
+        before, settings = after.pop(call.circuit, None), policy.tool(call.policy_name)
+        if breaker := after_result(before, call, run, settings, now, enforced=policy.enforce):
             after[call.circuit] = breaker
     return after

@@ -57,6 +57,7 @@ STATEMENTS = (
     """INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)
     SELECT '', owner, circuit, tool, outages, since, open_until, probing FROM tool_breakers""",
     "DROP TABLE tool_breakers",
+    "ALTER TABLE breakers ADD COLUMN enforced INTEGER NOT NULL DEFAULT 1",
     # End users and teams.
     "ALTER TABLE runs ADD COLUMN end_user TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN folded_user TEXT",  # as `sessions.folded`

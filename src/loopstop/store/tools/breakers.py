@@ -18,7 +18,7 @@ Key = tuple[str, int]  # an owner and a circuit
 Change = Callable[[Breaker | None], Breaker | None]
 
 RELAY = ""  # in place of a key's SHA-256
-_SELECT = "SELECT owner, circuit, tool, outages, since, open_until, probing FROM breakers"
+_SELECT = "SELECT owner, circuit, tool, outages, since, open_until, probing, enforced FROM breakers"
 
 
 def _owner(payer: Payer, tool: str) -> str:
@@ -88,5 +88,6 @@ async def _save(tx: Transaction, sha256: str, key: Key, breaker: Breaker | None)
     """None removes it."""
     await tx.fetch("DELETE FROM breakers WHERE owner = ? AND circuit = ?", *key)
     if breaker:
-        sql = "INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)"
-        await tx.fetch(f"{sql} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", sha256, key[0], *astuple(breaker))
+        sql = "INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing, enforced)"
+        *fields, enforced = astuple(breaker)
+        await tx.fetch(f"{sql} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", sha256, key[0], *fields, int(enforced))

@@ -26,22 +26,24 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
     session_name: str = ""
     server: str | None = None  # in an MCP relay: the server's name
     clients: int = 1  # in an MCP relay: how many processes or credentials have this breaker open
+    enforced: bool  # False under `observe`: it would be open, and refuses nothing
     outages: int
     open_until: datetime  # after this, one call may probe the tool
 
 
 async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: float) -> list[OpenBreaker]:
     """A breaker whose probe has long been due is left out: nobody is calling that tool."""
-    found: dict[tuple[str | None, str, int], OpenBreaker] = {}
+    found: dict[tuple[str | None, str, int, int], OpenBreaker] = {}
     for whose in ("key <> ?", "key = ?"):  # so that neither kind crowds the other out
         rows = await store.read(
-            f"""SELECT tool, circuit, key, owner, (SELECT name FROM sessions WHERE id = owner), outages, open_until
-            FROM breakers WHERE {whose} AND open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
+            f"""SELECT tool, circuit, breakers.key, owner, name, outages, open_until,
+                COALESCE(sessions.enforced, breakers.enforced) FROM breakers LEFT JOIN sessions ON id = owner
+            WHERE breakers.{whose} AND open_until > ? ORDER BY open_until DESC LIMIT {MAX_BREAKERS}""",
             *(RELAY, now - ACTIVE_FOR),
         )
-        for tool, circuit, key, owner, session_name, outages, open_until in rows:
+        for tool, circuit, key, owner, session_name, outages, open_until, enforced in rows:
             server = owner.partition("/")[2] if key == RELAY else None
-            place = server, owner if server is None else "", circuit  # a server's clients share one entry
+            place = server, owner if server is None else "", circuit, enforced  # a server's clients share one entry
             if latest := found.get(place):
                 found[place] = replace(latest, clients=latest.clients + 1)
                 continue
@@ -52,6 +54,7 @@ async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: f
                 session=None if key in (owner, RELAY) else owner,
                 session_name=session_name or "",
                 server=server,
+                enforced=bool(enforced),
                 outages=outages,
                 open_until=moment(open_until),
             )
