@@ -45,7 +45,8 @@ def _nothing_of_the_developer(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(programs), prepend=os.pathsep)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
-        patch.delenv("LOOPSTOP_CONFIG", raising=False)
+        for name in [name for name in os.environ if name == "LOOPSTOP_CONFIG" or name.startswith("OTEL_")]:
+            patch.delenv(name)
         yield
 
 

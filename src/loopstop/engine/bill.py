@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from loopstop.engine.caller import Caller
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
+from loopstop.engine.trace import Trace
 from loopstop.guard.policy import NO_PERIOD_LIMITS, PeriodLimits, Scope
 from loopstop.guard.records import Alert, Record, RunLabel
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, ReservationState, allow
@@ -55,6 +56,7 @@ class Bill:
         self.rescue = NOTHING  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
         self.label = RunLabel()
+        self.trace: Trace | None = None
         self.on_close: Callable[[], None] | None = None
         self._charges: list[Charge] = []
         self._estimated = self._closed = False
@@ -164,6 +166,8 @@ class Bill:
         self._estimated |= usage.estimated
         kinds = usage.money is not None, usage.estimated, self._caller.is_subscription and not is_paid
         self._charges.append(Charge(model[:MAX_NAME_LENGTH], rounds, added.tokens, added.money, *kinds))
+        if self.trace:
+            self.trace.charge(usage, added)
         return added
 
     def record(self, spend: Spend = NOTHING, **others: Any) -> Record:
@@ -230,6 +234,8 @@ class Bill:
                 command.settle(self.payer.turn, record.spend)
                 if owed:
                     command.reserve(self.payer.turn, kept, ReservationState.OWED)
+            if self.trace:
+                self.trace.record = record
             self._engine.publish(record)
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ class Meter:
         self._config, self._target, self._unlisted = context.config, context.source.target, context.engine.unlisted
         self._policy = caller.policy
         self.bill = Bill(context.engine, caller, dialect, model, user, self.limits_of(user))
+        self.bill.trace = context.trace
         self.trial: Trial | None = None  # while it is open whether the upstream reports this model's cost
         self.needs_price = caller.policy.enforce and self.bill.payer.needs_price
         self._has_unpriced = False

@@ -12,6 +12,7 @@ from loopstop.engine.caller import Caller
 from loopstop.engine.cancellation import CancelScope
 from loopstop.engine.engine import Engine
 from loopstop.engine.ownership import Ownership
+from loopstop.engine.trace import Trace
 from loopstop.guard.records import Shown
 
 
@@ -79,3 +80,4 @@ class Context(Struct, frozen=True):
     source: Source
     sink: Sink
     cancel_scope: CancelScope
+    trace: Trace | None

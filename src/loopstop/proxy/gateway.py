@@ -23,6 +23,7 @@ from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, InterruptError, 
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import begin
+from loopstop.engine.trace import Trace
 from loopstop.engine.turn import Turn
 from loopstop.proxy import unguarded
 from loopstop.proxy.http import bodies
@@ -65,6 +66,7 @@ class Gateway:
         response = ClientResponse(send, partial(keep_alive_for, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
+        trace = Trace(meant, headers, name) if self._engine.export_trace else None
         self._scopes.add(cancel_scope)
         try:
             if headers.get("upgrade", "").lower() == "websocket":  # a handshake that lost its `Connection` header
@@ -82,7 +84,17 @@ class Gateway:
             source = HttpSource(self._upstream, to, to.target, method, raw_headers, headers, plain, sent)
             name = name and name[:MAX_NAME_LENGTH]
             context = Context(
-                self._engine, self._ownership, config, caller, meant, headers, name, source, response, cancel_scope
+                self._engine,
+                self._ownership,
+                config,
+                caller,
+                meant,
+                headers,
+                name,
+                source,
+                response,
+                cancel_scope,
+                trace,
             )
             if posted and (turn := await begin_turn(context, posted, plain, query)):
                 delivery = (await turn.run()).delivery
@@ -94,13 +106,13 @@ class Gateway:
             else:
                 relayed = await unguarded.relay(context, source, response, kind, body.chunks() if is_upload else sent)
                 if relayed.problem:
-                    await _refuse(response, dialect, relayed.problem)
+                    await _refuse(response, dialect, relayed.problem, trace)
                     return
                 rest = relayed.rest
             with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
                 await response.end(rest)
         except REQUEST_ERRORS as error:
-            await _refuse(response, dialect, problem_of(error))
+            await _refuse(response, dialect, problem_of(error), trace)
         except bodies.ClientLeftError:
             pass
         finally:
@@ -108,6 +120,8 @@ class Gateway:
             body.close()
             cancel_scope.close()
             response.close()
+            if trace and self._engine.export_trace:
+                self._engine.export_trace(trace)
 
     async def drain(self) -> None:
         await self._scopes.drain(self._source.current.drain)
@@ -165,8 +179,10 @@ async def begin_turn(context: Context, dialect: Dialect, body: bytes, query: str
     return turn
 
 
-async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem) -> None:
+async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem, trace: Trace | None) -> None:
     """Once a response has begun, the server closes its connection, so that the client sees the break."""
+    if trace:
+        trace.problem = problem
     if not response.begun:
         response.fail(problem.status)
         await response.end(dialect.error_body(problem.status, problem.code, problem.message))

@@ -1,13 +1,15 @@
-"""Where records and alerts go: the `log`, the `metrics`, the `webhook` and `programs`. `alerts` words an alert.
+"""Where records and alerts go: the `log`, the `metrics`, the `webhook`, `programs` and `traces`.
 
 None of them is given a key or the text of a conversation, apart from a folder's name, and none can fail a request.
-`health` says what is degraded, `stalls` finds stalled runs, and `urls` has the proxy's own addresses.
+`alerts` words an alert, `health` says what is degraded, `stalls` finds stalled runs, `otlp` says whether traces are
+wanted, and `urls` has the proxy's own addresses.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -15,8 +17,13 @@ from loopstop.config import ConfigSource
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import Alert, Record
 from loopstop.store import Store
+from loopstop.telemetry import otlp
 from loopstop.telemetry.health import Health
 from loopstop.telemetry.log import log_alert, log_decision
+
+if TYPE_CHECKING:
+    from loopstop.engine.trace import Trace
+    from loopstop.telemetry.traces import Traces
 
 FAILED_OPINIONS = 3  # in a row, after which opinions count as failing
 FORGET_AFTER = 3600.0  # seconds: opinions are rare, so the one that would show a recovery may never come
@@ -34,6 +41,7 @@ class Telemetry:
         self.metrics = Metrics(self.health)
         self._webhook = Webhook(source, self.metrics.count_delivery)
         self._programs = AlertPrograms(source)
+        self.traces = _start_traces() if otlp.is_wanted() and not otlp.problem() else None
 
     def health(self) -> Health:
         is_failing = self._failed_opinions >= FAILED_OPINIONS and time.monotonic() - self._failed_at < FORGET_AFTER
@@ -60,8 +68,25 @@ class Telemetry:
         except Exception:
             _report_fault()
 
+    def export_trace(self, trace: "Trace") -> None:
+        try:
+            if self.traces:
+                self.traces.export(trace)
+        except Exception:
+            _report_fault()
+
     async def close(self) -> None:
-        await asyncio.gather(self._webhook.close(), self._programs.close())
+        await asyncio.gather(*(each.close() for each in (self._webhook, self._programs, self.traces) if each))
+
+
+def _start_traces() -> "Traces | None":
+    try:
+        from loopstop.telemetry.traces import Traces
+
+        return Traces()
+    except Exception as error:  # such as a number or a certificate that the SDK rejects
+        structlog.get_logger().error("no traces are exported: check the OTEL_* variables", cause=str(error))
+        return None
 
 
 def _report_fault() -> None:

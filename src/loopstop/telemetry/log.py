@@ -67,11 +67,14 @@ def _queue_at(descriptor: int) -> LineQueue:
 
 def log_decision(record: Record) -> None:
     """One for each request, so it goes straight to the output: structlog would copy its fields three times."""
-    if _output.level > logging.INFO:
-        return
+    if _output.level <= logging.INFO:
+        _output.write(str(_output.render(None, "info", {"event": "decision", **decision_fields(record)})))
+
+
+def decision_fields(record: Record) -> dict[str, object]:
+    """A turn's span has them too."""
     spend, run_spend = record.spend, record.run_spend
-    event = {
-        "event": "decision",
+    return {
         "action": str(record.action),
         "state": _LOWER_NAMES[record.state],
         "reason": str(record.reason),
@@ -108,7 +111,6 @@ def log_decision(record: Record) -> None:
         "turn": str(record.turn),
         "finding": record.finding,
     }
-    _output.write(str(_output.render(None, "info", event)))
 
 
 def _checkpoint_fields(checkpoint: Checkpoint) -> dict[str, object]:

@@ -30,6 +30,7 @@ from loopstop.guard.policy import Limits
 from loopstop.guard.records import Gap, Record
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
+from loopstop.telemetry import otlp
 from loopstop.telemetry.log import configure_logging, flush_log
 
 DRAIN_SECONDS = 1  # short, because no client is left once the command has exited
@@ -60,6 +61,8 @@ def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, check:
         _warn(warning)
     if problem := missing_library(settings.embedder):
         _say(f"embeddings are unavailable, so the guard only counts repeats: {problem}.")
+    if problem := otlp.problem():
+        _warn(problem)
     if unguarded and command in AGENTS and sys.stderr.isatty():
         time.sleep(READING_SECONDS)
     with TemporaryDirectory(prefix="loopstop-") as folder:

@@ -5,6 +5,7 @@ from functools import partial
 from urllib.parse import quote
 
 import click
+import structlog
 import uvloop
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
@@ -12,12 +13,15 @@ from loopstop.dashboard.token import admin_link
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
 from loopstop.proxy.server.workers import Workers
+from loopstop.telemetry import otlp
 from loopstop.telemetry.log import configure_logging
 from loopstop.telemetry.urls import ROOT
 
 
 def serve(options: Options, workers: int) -> None:
     configure_logging()
+    if problem := otlp.problem():
+        structlog.get_logger().warning(problem)
     serving.raise_file_limit()
     uvloop.run(_serve(options, workers))
 

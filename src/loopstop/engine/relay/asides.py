@@ -20,7 +20,7 @@ from loopstop.engine.billing.prices import token_prices
 from loopstop.engine.errors import DeniedError, UpstreamError
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context, Source
-from loopstop.engine.relay.rounds import Round
+from loopstop.engine.relay.rounds import Purpose, Round
 from loopstop.guard.commands import REJECTED, Ask, GetOpinion
 from loopstop.guard.history.steps import Judgment
 from loopstop.guard.policy import JudgePolicy
@@ -42,7 +42,7 @@ class _NotAskedError(Exception):
 
 class _Aside(Struct, frozen=True, kw_only=True):
     source: Source | None  # None with a subscription's sign-in
-    model: str
+    purpose: Purpose
     service: Service
     prompt: int  # tokens, as estimated
     output: int
@@ -71,7 +71,7 @@ async def opinion(context: Context, request: Request, meter: Meter, command: Get
         question = dialect.question(command.question, model, request if is_same else None)
         aside = _Aside(
             source=source,
-            model=model,
+            purpose=Purpose("opinion", model, dialect.name),
             service=question.service,
             prompt=prompt,
             output=MAX_OUTPUT,
@@ -107,7 +107,7 @@ async def judgment(
     amendments = replace(asked, no_tools=request.has_tools, max_output=JUDGES_OUTPUT, aside=True, model=policy.model)
     aside = _Aside(
         source=context.source.beside("judge", policy.model),
-        model=policy.model or request.model,
+        purpose=Purpose("judge", policy.model or request.model, request.dialect.name),
         service=request.service,
         prompt=meter.bill.prompt,
         output=JUDGES_OUTPUT,
@@ -128,19 +128,19 @@ async def _ask(context: Context, meter: Meter, aside: _Aside) -> Round:
     """Once, or twice where the upstream rejects a field that can be left out."""
     if (source := aside.source) is None:
         raise _NotAskedError("the key is a subscription's sign-in; name an upstream under [policy.opinion]")
-    rate = meter.rate_of(aside.model, aside.service, source.target)
-    meter.require(aside.model, rate)
+    rate = meter.rate_of(aside.purpose.model, aside.service, source.target)
+    meter.require(aside.purpose.model, rate)
     estimate = CostEstimate(aside.prompt, aside.output, *token_prices(rate, aside.prompt))
 
     async def send(body: bytes) -> Round:
         allowance = await meter.bill.try_to_reserve(estimate)
         if allowance.refusal or allowance.crowded or allowance.output.amount < aside.output:
             raise _NotAskedError("the budget has no room for it, or an operator has stopped the session")
-        asked = Round(context, source, meter, aside.prompt, is_aside=True)
+        asked = Round(context, source, meter, aside.prompt, aside.purpose)
         try:
             await asked.run(body, aside.reader, Ask(hold=True))
         finally:
-            meter.add(asked.usage(), rate, model=aside.model, is_paid=aside.is_paid)
+            meter.add(asked.usage(), rate, model=aside.purpose.model, is_paid=aside.is_paid)
         return asked
 
     asked = await send(first := aside.body(source.target.address, None))

@@ -1,10 +1,12 @@
 """One request to the upstream: sending it, reading and passing on its answer, and what it used."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Reader
@@ -12,8 +14,10 @@ from loopstop.dialects.usage import GATEWAY_HEADER, cost_in
 from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context, Reply, Source
+from loopstop.engine.trace import ProviderCall
 from loopstop.guard.commands import Ask
 from loopstop.guard.history.steps import Answer
+from loopstop.guard.records import Failure
 from loopstop.guard.spending.spend import Usage, tokens_in
 
 MAX_HELD = 256 * 2**20  # bytes of one answer
@@ -23,8 +27,18 @@ FIRST_READS = 8  # before a stream gets a task of its own, which costs more than
 SMALL_READ = 1024  # bytes read at a time near a budget's end, so that a burst is cut where it runs out
 
 
+class Purpose(Struct, frozen=True):
+    """Of an aside."""
+
+    kind: str
+    model: str
+    dialect: str
+
+
 class Round:
-    def __init__(self, context: Context, source: Source, meter: Meter, prompt: int, *, is_aside: bool = False) -> None:
+    def __init__(
+        self, context: Context, source: Source, meter: Meter, prompt: int, aside: Purpose | None = None
+    ) -> None:
         """`prompt` is an estimate in tokens. Nothing of an aside's answer reaches the client."""
         self.status = 0
         self.reply: Reply | None = None
@@ -34,13 +48,8 @@ class Round:
         self.fitted: Answer | None = None  # a rescue's first answer, in the form that the client asked for
         self.cost: int | None = None  # as the answer's headers report it
         self.was_cut = self.is_whole = self._abandoned = False
-        self._context, self._source, self._meter, self._prompt, self._is_aside = (
-            context,
-            source,
-            meter,
-            prompt,
-            is_aside,
-        )
+        self._context, self._source, self._meter, self._prompt, self._aside = context, source, meter, prompt, aside
+        self._call: ProviderCall | None = None  # only if traces are exported
         self._size = 0  # bytes that have been read and have not passed
 
     def usage(self) -> Usage | None:
@@ -75,17 +84,15 @@ class Round:
     ) -> None:
         """Raises `UpstreamError`. `in_pieces` gives the reader each piece at once, even of what is no event stream."""
         context, sink = self._context, self._context.sink
+        if context.trace:
+            context.trace.calls.append(self._begin_call(ask, stream))
         try:
             reply = self.reply = await self._source.send(body, asks_for_cost=stream and self._meter.asks_for_cost)
-        except asyncio.CancelledError:
-            self._abandoned = True  # the provider may be at work on it
-            raise
-        try:
             self.status, self.replied_at = reply.status, context.engine.clock.time()
-            if not self._is_aside:
+            if not self._aside:
                 sink.reply = reply
             if reply.status >= 300:
-                if not self._is_aside:
+                if not self._aside:
                     sink.stop_keeping_alive()
                 self.error = await self._read_whole(reply)
                 return
@@ -103,8 +110,32 @@ class Round:
                 self._close(reader, is_stream=streamed or in_pieces, whole_calls=ask.whole_calls)
             if context.caller.issued:
                 await context.ownership.give(context.caller.key, reader.stored_ids)
+        except asyncio.CancelledError:
+            self._abandoned = not self.reply  # the provider may be at work on it
+            if self._call:
+                self._call.error = "cancelled"
+            raise
         finally:
-            reply.close()
+            if self.reply:
+                self.reply.close()
+            if self._call:
+                self._end_call(self._call)
+
+    def _begin_call(self, ask: Ask, stream: bool) -> ProviderCall:
+        purpose = self._aside or Purpose(
+            "rescue" if ask.model else "fold" if ask.fold else "round", ask.model or "", ""
+        )
+        self._call = ProviderCall(purpose.kind, purpose.model, purpose.dialect, self._source.target, stream)
+        return self._call
+
+    def _end_call(self, call: ProviderCall) -> None:
+        call.ended = time.time_ns()
+        if reader := self.reader:
+            call.response_id, call.response_model, call.finish_reason = reader.id, reader.model, reader.finish_reason
+        if self.status >= 300:
+            call.error = str(self.status)
+        elif not (self.is_whole or self.was_cut or call.error):
+            call.error = Failure.UPSTREAM_BROKE_OFF if self.reply else Failure.UPSTREAM_UNREACHABLE
 
     def _close(self, reader: Reader, *, is_stream: bool, whole_calls: bool) -> None:
         errored = reader.broken
@@ -129,12 +160,14 @@ class Round:
             if not (data := await (_last_bytes(reply) if reader.over else reply.read(most))):
                 return True
             self._count(data)
+            if self._call and not self._call.first_chunk:
+                self._call.first_chunk = time.time_ns()
             # What comes with the very end of a stream might as well leave with it.
             if reader.feed(data) and not is_held and not (reader.over and reply.is_drained()):
                 if self._context.caller.issued:
                     await self._context.ownership.give(self._context.caller.key, reader.stored_ids)
                 self._size -= await sink.pass_on(reader)
-            elif not reader.over and not self._is_aside:
+            elif not reader.over and not self._aside:
                 sink.keep_alive()
             if is_cut and not reader.ended and is_cut(_output_so_far(reader), reader.written, reader.tail):
                 self.was_cut = True

@@ -75,7 +75,8 @@ async def running_app(
                 on_record(record)
 
         operator_routes = OperatorRoutes(source, store, telemetry)
-        engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget)
+        export_trace = telemetry.export_trace if telemetry.traces else None
+        engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget, export_trace)
         gateway = Gateway(source, engine, store, upstream)
         tools = mcp(source, store, upstream) if mcp else gateway
         warm_up = WarmUp(embedder)

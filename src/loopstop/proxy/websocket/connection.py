@@ -1,7 +1,7 @@
 """One client's WebSocket. Each `response.create` on it is a turn of the engine."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, Interrupt
 from loopstop.engine.metered import relay_metered
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
+from loopstop.engine.trace import Trace
 from loopstop.proxy.gateway import begin_turn, keep_alive_for, split_path
 from loopstop.proxy.http.bodies import HeldBody, HeldBytes
 from loopstop.proxy.http.source import HttpSource
@@ -134,6 +135,9 @@ class Connection:
         services, dialect = self._services, dialect_for(event.stream_id)
         sink = SocketSink(self._socket, partial(keep_alive_for, dialect, self._headers))
         cancel_scope = CancelScope(services.source.current.upstream_timeout)
+        headers = self._headers | frameworks.identity_in_message(mapping(event.client_metadata))
+        name = self._session_name or frameworks.session_name(headers)
+        trace = Trace(self.path, headers, name) if services.engine.export_trace else None
         self._scopes.add(cancel_scope)
         services.scopes.add(cancel_scope)
         try:
@@ -142,11 +146,25 @@ class Connection:
                     return
                 items = None
                 try:
-                    context, source = await self._context(lane, event, data, sink, cancel_scope)
+                    caller, source = await self._source_for(lane, event, data)
+                    engine, config, name = services.engine, services.source.current, name and name[:MAX_NAME_LENGTH]
+                    context = Context(
+                        engine,
+                        services.ownership,
+                        config,
+                        caller,
+                        self.path,
+                        headers,
+                        name,
+                        source,
+                        sink,
+                        cancel_scope,
+                        trace,
+                    )
                     body.hold(len(source.whole))
                     items, rest = source.items, await _answer(context, dialect, event, source.whole)
                 except REQUEST_ERRORS as error:
-                    rest = _error_event(dialect, problem_of(error))
+                    rest = _error_event(dialect, problem_of(error), trace)
                 with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
                     await sink.write(rest)
                 others = sum(each.size for each in self._lanes.values() if each is not lane)
@@ -156,10 +174,10 @@ class Connection:
             services.scopes.open.discard(cancel_scope)
             body.close()
             sink.close()
+            if trace and services.engine.export_trace:
+                services.engine.export_trace(trace)
 
-    async def _context(
-        self, lane: Lane, event: ClientEvent, data: bytes, sink: SocketSink, cancel_scope: CancelScope
-    ) -> tuple[Context, SocketSource]:
+    async def _source_for(self, lane: Lane, event: ClientEvent, data: bytes) -> tuple[Caller, SocketSource]:
         """Checks the key anew. Raises `DeniedError`."""
         services, parent = self._services, self._parent_of(event)
         caller, http = await self._route()
@@ -167,14 +185,7 @@ class Connection:
             await services.ownership.check(caller.key, "POST", self.path, data)
         items, metadata = event.items(parent), mapping(event.client_metadata)
         whole = events.with_input(data, items) if parent and items is not None else data
-        source = SocketSource(lane, http, frameworks.headers_in_message(metadata), data, whole, items, parent)
-        headers: Mapping[str, str] = self._headers | frameworks.identity_in_message(metadata)
-        name = self._session_name or frameworks.session_name(headers)
-        name, config = name and name[:MAX_NAME_LENGTH], services.source.current
-        context = Context(
-            services.engine, services.ownership, config, caller, self.path, headers, name, source, sink, cancel_scope
-        )
-        return context, source
+        return caller, SocketSource(lane, http, frameworks.headers_in_message(metadata), data, whole, items, parent)
 
     async def _route(self) -> tuple[Caller, HttpSource]:
         services, headers = self._services, self._headers
@@ -225,8 +236,10 @@ async def _answer(context: Context, dialect: Dialect, event: ClientEvent, body: 
         return (await turn.run()).delivery.body
     reader = partial(ResponsesReader, ResponsesWriter(dialect.framing))
     relayed = await relay_metered(context, PathKind.WARM_UP if is_warm_up else PathKind.CONVERSATION, body, reader)
-    return _error_event(dialect, relayed.problem) if relayed.problem else relayed.rest
+    return _error_event(dialect, relayed.problem, context.trace) if relayed.problem else relayed.rest
 
 
-def _error_event(dialect: Dialect, problem: Problem) -> bytes:
+def _error_event(dialect: Dialect, problem: Problem, trace: Trace | None = None) -> bytes:
+    if trace:
+        trace.problem = problem
     return dialect.error_body(problem.status, problem.code, problem.message)
