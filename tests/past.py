@@ -16,9 +16,10 @@ from loopstop.guard.progress.assessments import (
 )
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
-from loopstop.store.accounts import day_of
+from loopstop.store.accounts import MEASURES, day_of
 from loopstop.store.base import first_id_at
 from loopstop.store.links import encode_turn_state
+from loopstop.store.spend_days import PRIMARY_KEY
 
 DAY = 86_400
 TOKENS = 1_000  # of each turn
@@ -42,12 +43,48 @@ async def insert(tx, table, *rows, conflict=""):
         await tx.fetch(f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES {slots} {conflict}", *values)
 
 
+async def add_spend(store, day, dollars, *, notional=0, estimated=0, **others):
+    """One request of that day, with no run."""
+    money = {"money": dollars, "notional": notional, "estimated": estimated}
+    figures = {name: round(amount * DOLLAR) for name, amount in money.items()}
+    await store.write(lambda tx: charge(tx, day, **others, rounds=1, tokens=TOKENS, **figures))
+
+
+async def charge(tx, day, key="ci", user="", model="gpt-4o", team="", **figures):
+    """With no `model` it writes only what a store of format 2 has."""
+    owner, of_key = {"key": sha256(key), "day": day}, {name: figures[name] for name in MEASURES if name in figures}
+    await _add(tx, "key_days", "key, day", owner | {"key_name": key}, of_key)
+    if model is None:
+        return
+    figures = dict.fromkeys(("estimated", *MEASURES), 0) | figures
+    for name in {"", user}:
+        names = owner | {"end_user": name, "model": model, "team": team}
+        await _add(tx, "spend_days", PRIMARY_KEY, names, figures | {"requests": figures["rounds"]})
+
+
+async def _add(tx, table, unique, owner, spend):
+    sets = [f"{column} = {table}.{column} + excluded.{column}" for column in spend]
+    sets += ["last_at = excluded.last_at"] * (table == "sessions")
+    await insert(tx, table, owner | spend, conflict=f"ON CONFLICT ({unique}) DO UPDATE SET {', '.join(sets)}")
+
+
 async def add_run(store, *arguments, **options):
     return await store.write(lambda tx: write_run(tx, *arguments, **options))
 
 
 async def write_run(
-    tx, steps="pp", *, ago=3600, key="ci", session=None, name="", tool="search", stop=None, excerpt=None, **columns
+    tx,
+    steps="pp",
+    *,
+    ago=3600,
+    key="ci",
+    session=None,
+    name="",
+    tool="search",
+    stop=None,
+    excerpt=None,
+    is_format_2=False,
+    **columns,
 ):
     """`steps` has a letter for each: progress, stale or waiting. `stop` is a reason. Returns the run's id."""
     at = time.time() - ago
@@ -70,14 +107,10 @@ async def write_run(
     await insert(tx, "handles", {"handle": run, "turn": turns[-1]["id"]})
     plan = {"run": run, "semantic_hash": 1, "step": 1, "status": "progress", "tool": tool, "result_similarity": 0.0}
     await insert(tx, "plan_trace", plan)
-    owners = {
-        "sessions": ("id", {"id": session, "key": sha256(key), "name": name, "last_at": at, "stops": int(bool(stop))}),
-        "key_days": ("key, day", {"key": sha256(key), "day": day_of(at), "key_name": key}),
-    }
-    for table, (unique, owner) in owners.items():
-        sets = [f"{column} = {table}.{column} + excluded.{column}" for column in spend]
-        sets += ["last_at = excluded.last_at"] * (table == "sessions")
-        await insert(tx, table, owner | spend, conflict=f"ON CONFLICT ({unique}) DO UPDATE SET {', '.join(sets)}")
+    owner = {"id": session, "key": sha256(key), "name": name, "last_at": at, "stops": int(bool(stop))}
+    await _add(tx, "sessions", "id", owner, spend)
+    model = None if is_format_2 else (row | columns)["model"]
+    await charge(tx, day_of(at), key, columns.get("end_user", ""), model, **spend)
     return run
 
 

@@ -105,7 +105,7 @@ async def test_unpriced_tokens_go_to_the_day_on_which_they_were_used(db, in_form
 
     async def write(tx):
         for ago in days:
-            run = await write_run(tx, "p", ago=ago * DAY + time.time() % DAY - DAY / 2)
+            run = await write_run(tx, "p", is_format_2=True, ago=ago * DAY + time.time() % DAY - DAY / 2)
             await tx.fetch("UPDATE turns SET money = 0 WHERE id = ?", run)
 
     await in_format_2(write)
@@ -115,9 +115,9 @@ async def test_unpriced_tokens_go_to_the_day_on_which_they_were_used(db, in_form
 
 async def test_a_session_that_was_stopped_and_a_stop_that_was_sent_back_read_rightly(db, in_format_2):
     async def write(tx):
-        await write_run(tx, session="held", ago=20)
+        await write_run(tx, is_format_2=True, session="held", ago=20)
         await tx.fetch("UPDATE sessions SET held = 1")
-        await write_run(tx, "pssp", ago=10, name="ÉTÉ")
+        await write_run(tx, "pssp", is_format_2=True, ago=10, name="ÉTÉ")
         await tx.fetch(
             "UPDATE runs SET state = 4, reason = 'loop', stopped_at = last_at, stopped_step = 3 WHERE steps = 4"
         )

@@ -13,6 +13,7 @@ import json
 import sqlite3
 import time
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ import openai
 import pytest
 
 from loopstop.analysis.reports.overview import read_overview
+from loopstop.analysis.reports.spend import Dimension, Period, read_spend
 from loopstop.analysis.reports.timeline import read_timeline
 from loopstop.analysis.reports.timeline.rows import rows_of
 from loopstop.config import Options, load
@@ -27,6 +29,7 @@ from loopstop.mcp.breakers import SYNC_EVERY
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server.serving import running
 from loopstop.store import base, open_store, opened_store, schema
+from loopstop.store.accounts import MEASURES
 from loopstop.store.engines.engine import statements_from
 from tests.mcp.wire import error_text, request
 from tests.past import insert
@@ -36,12 +39,12 @@ FORMAT_1, FORMAT_3 = (Path(__file__).with_name(f"release_{version}") for version
 EXPECTED, EXPECTED_3 = (json.loads((folder / "expected.json").read_text()) for folder in (FORMAT_1, FORMAT_3))
 
 
-async def restore(db, folder, version):
+async def restore(db, folder, version, change=""):
     """Fill `db` as the release of this format left it."""
     with pytest.MonkeyPatch.context() as release, closing(sqlite3.connect(":memory:")) as dump:
         release.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
         dump.executescript(";".join(statements_from(0, store="", id_type="INTEGER PRIMARY KEY", blob_type="BLOB")))
-        dump.executescript((folder / "rows.sql").read_text())
+        dump.executescript((folder / "rows.sql").read_text() + change)
         dump.row_factory = sqlite3.Row
         async with opened_store(db) as store:
             for (table,) in dump.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
@@ -117,6 +120,46 @@ async def test_a_conversation_goes_on_with_its_notices_in_place(released, provid
     [record] = await proxy.recorded(1)
     assert str(record.run) in EXPECTED["timelines"]
     assert (record.key_name, record.step, record.run_spend.rounds) == ("ci", 4, 5)
+
+
+async def spend_by_model(db):
+    """It adds up to each key's day."""
+    sums = ", ".join(f"SUM({column})" for column in MEASURES)
+    async with opened_store(db) as store:
+        before, after = [
+            [
+                tuple(row)
+                for row in await store.read(f"SELECT key, day, {sums} FROM {table} GROUP BY 1, 2 ORDER BY 1, 2")
+            ]
+            for table in ("key_days", "spend_days")
+        ]
+        found = await read_spend(store, load(Options()), {}, Period(date.min, date.max), [Dimension.MODEL])
+    assert [(*row[:2], pytest.approx(tuple(map(float, row[2:])))) for row in before] == [
+        (*row[:2], tuple(map(float, row[2:]))) for row in after
+    ]
+    return {row.model: row.tokens for row in found.rows}
+
+
+@pytest.mark.parametrize(("folder", "version"), [(FORMAT_1, 1), (FORMAT_3, 3)])
+async def test_earlier_spend_keeps_its_totals_under_the_runs_model(db, folder, version):
+    tokens = await spend_by_model(await restore(db, folder, version))
+    assert tokens
+    assert "" not in tokens
+
+
+@pytest.mark.parametrize(
+    ("change", "has_models"),
+    [
+        ("DELETE FROM turns WHERE step > 1", True),
+        ("DELETE FROM turns", False),
+        ("UPDATE key_days SET tokens = tokens - 1", False),  # as when a request ends after midnight
+        ("UPDATE key_days SET notional = money / 2", False),
+    ],
+)
+async def test_spend_that_the_turns_do_not_tell_goes_under_an_unknown_model(db, change, has_models):
+    tokens = await spend_by_model(await restore(db, FORMAT_3, 3, change))
+    assert tokens.pop("") > 0
+    assert bool(tokens) == has_models
 
 
 async def test_the_reports_of_format_3_read_as_they_did(released_3):

@@ -25,6 +25,7 @@ COMMANDS = {
     "replay": "Show what the guard would have done to saved sessions.",
     "calibrate": "Work out budget limits from your past runs.",
     "report": "Summarize runs, stops and spend.",
+    "spend": "Show who, which model and which day cost most.",
     "status": "Say whether the proxy is up, what is running and what was stopped.",
     "runs": "List the latest runs.",
     "show": "Show a run's steps, and why it was stopped.",
@@ -34,7 +35,7 @@ COMMANDS = {
     "check": "Check the configuration, providers, database and embedding model.",
     "keys": "Create, list and revoke API keys for the proxy.",
 }
-_OPERATIONS = ("report", "runs", "show", "stop", "resume", "keys")
+_OPERATIONS = ("report", "spend", "runs", "show", "stop", "resume", "keys")
 
 
 class LazyGroup(click.Group):

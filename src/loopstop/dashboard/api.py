@@ -4,17 +4,20 @@ import time
 from typing import Annotated
 
 from litestar import get, post
+from litestar.exceptions import ValidationException
 from litestar.params import FromQuery, JSONBody, QueryParameter
 from msgspec import Struct
 
 from loopstop.analysis.reports.judgments import Judgments, read_judgments
+from loopstop.analysis.reports.key_names import read_key_names
 from loopstop.analysis.reports.overview import DAYS, KEYS, Overview, read_overview
 from loopstop.analysis.reports.review import Review, read_review
 from loopstop.analysis.reports.runs import MAX_PAGE, PAGE, RunPage, list_runs
 from loopstop.analysis.reports.sessions import Session
+from loopstop.analysis.reports.spend import Breakdown, dimensions_of, read_spend
 from loopstop.analysis.reports.timeline import Timeline
 from loopstop.dashboard.backend import Proxy
-from loopstop.dashboard.parameters import Before, Days, Keys, RunId, SessionId, Steps, Wanted
+from loopstop.dashboard.parameters import Before, Date, Days, Keys, RunId, SessionId, Steps, Text, Wanted, period
 from loopstop.store.controls import Mark
 
 
@@ -35,6 +38,23 @@ class Marking(Struct, forbid_unknown_fields=True):
 async def overview(proxy: Proxy, days: Days = DAYS, keys: Keys = KEYS) -> Overview:
     """Problems, runs, stops by reason, what enforcing would save, spend by key, open breakers and stalled runs."""
     return await read_overview(proxy.store, proxy.config, time.time(), days, keys)
+
+
+@get("/spend", operation_id="getSpend")
+async def spend(
+    proxy: Proxy,
+    by: Text = "key",
+    since: Date = "",
+    until: Date = "",
+    limit: Annotated[int | None, QueryParameter(ge=0, description="The most rows to give.")] = None,
+) -> Breakdown:
+    """Spend by a list such as `team,key,user,model,day`, the costliest first. By default, that of this month."""
+    try:
+        dimensions = dimensions_of(by)
+    except ValueError as error:
+        raise ValidationException(str(error)) from None
+    dates, names = period(since, until), await read_key_names(proxy.store, proxy.config)
+    return await read_spend(proxy.store, proxy.config, names, dates, dimensions, limit)
 
 
 @get("/health", operation_id="getHealth")
@@ -97,4 +117,4 @@ async def resume(proxy: Proxy, session: SessionId) -> Session:
     return await proxy.session(session)
 
 
-HANDLERS = [overview, health, judgments, runs, timeline, mark, review, one_session, stop, resume]
+HANDLERS = [overview, spend, health, judgments, runs, timeline, mark, review, one_session, stop, resume]

@@ -1,14 +1,17 @@
 """The parameters that the pages and the API take, with their limits."""
 
+from datetime import UTC, date, datetime
 from typing import Annotated
 
 from litestar.di import NamedDependency
+from litestar.exceptions import ValidationException
 from litestar.params import FromQuery, PathParameter, QueryParameter
 from msgspec import Struct
 
 from loopstop.analysis.reports.overview import MAX_DAYS, MAX_KEYS
 from loopstop.analysis.reports.runs import RunFilter, Status
 from loopstop.analysis.reports.search import MAX_ID
+from loopstop.analysis.reports.spend import Period, period_of
 from loopstop.guard.verdicts import Reason
 
 MAX_STEP = 2**31 - 1
@@ -20,6 +23,14 @@ Before = Annotated[int | None, QueryParameter(ge=0, le=MAX_ID, description="The 
 Text = Annotated[str, QueryParameter(max_length=1000, pattern=_TEXT)]
 Days = Annotated[int, QueryParameter(ge=1, le=MAX_DAYS, description="Whole days in UTC, today included.")]
 Keys = Annotated[int, QueryParameter(ge=0, le=MAX_KEYS, description="The most keys to list.")]
+Date = Annotated[str, QueryParameter(max_length=100, description="A day in UTC, as YYYY-MM-DD. It is included.")]
+
+
+def period(since: str, until: str, usual_since: date | None = None) -> Period:
+    try:
+        return period_of(since, until, datetime.now(UTC).date(), usual_since)
+    except ValueError as error:
+        raise ValidationException(str(error)) from None
 
 
 class RunQuery(RunFilter, frozen=True, kw_only=True):

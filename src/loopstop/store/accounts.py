@@ -15,7 +15,7 @@ from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.budgets import Account, Reservation, ReservationState
 from loopstop.guard.spending.spend import Spend
 from loopstop.store import rotations
-from loopstop.store.base import Transaction, among, first_id_at
+from loopstop.store.base import Transaction, first_id_at
 from loopstop.store.links import SPEND
 from loopstop.store.payers import OF_TEAM, OF_USER, Payer
 
@@ -147,21 +147,18 @@ async def _read(tx: Transaction, payer: Payer, keys: Keys, account: Account, now
         *(*owners, payer.turn, now, first_id_at(begins), payer.turn),
     )
     others = [Reservation(ReservationState(row[0]), row[1], Spend(row[2], 0, row[3], row[4])) for row in rows]
-    return (await with_spend(tx, keys, account, now)).with_reservations(others, payer.turn)
+    return (await with_spend(tx, keys, account)).with_reservations(others, payer.turn)
 
 
-async def with_spend(tx: Transaction, keys: Keys, account: Account, now: float) -> Account:
+async def with_spend(tx: Transaction, keys: Keys, account: Account) -> Account:
     """With what has been charged to it."""
     if account.scope in OF_TEAM:
         rows = await tx.fetch(
             f"SELECT {SUMS} FROM team_days WHERE team = ? AND day >= ?", account.owner, account.begins
         )
     elif account.scope in OF_USER:
-        # The table is in the order of its days, so naming each one passes over the other end users.
-        today = day_of(now)
-        days = [f"{today[:8]}{day:02}" for day in range(int(account.begins[8:]), int(today[8:]) + 1)]
-        sql = f"SELECT {SUMS} FROM spend_days WHERE day {among(days)} AND {keys.condition} AND end_user = ?"
-        rows = await tx.fetch(sql, *days, keys.owner, account.owner)
+        sql = f"SELECT {SUMS} FROM spend_days WHERE end_user = ? AND {keys.condition} AND day >= ?"
+        rows = await tx.fetch(sql, account.owner, keys.owner, account.begins)
     elif account.begins:
         rows = await tx.fetch(
             f"SELECT {SUMS} FROM key_days WHERE {keys.condition} AND day >= ?", keys.owner, account.begins

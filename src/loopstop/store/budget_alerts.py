@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.policy import Scope
 from loopstop.guard.records import Alert, AlertKind, Record
-from loopstop.guard.spending.budgets import NEARLY_SPENT, Account
+from loopstop.guard.spending.budgets import NEARLY_SPENT, Account, CostEstimate, allow
 from loopstop.store.accounts import Keys, day_of, keys_of, with_spend
-from loopstop.store.base import Transaction
+from loopstop.store.base import Store, Transaction
 from loopstop.store.payers import OF_TEAM, OF_USER, Payer
 
 
@@ -15,17 +15,16 @@ async def claim(tx: Transaction, payer: Payer, record: Record, exhausted: Scope 
     """Call it once the record is charged. `exhausted` is the budget that stopped the request, if one did."""
     keys, alerts = await keys_of(tx, payer), []
     for period in payer.periods(now):
-        account = await with_spend(tx, keys, period, now)
+        account = await with_spend(tx, keys, period)
         kind, owner = _owner_of(account, keys)
         if account.scope is exhausted:
             # Of a key's teams, the finding names the one whose cap it was.
             is_meant = account.scope not in OF_TEAM or account.subject in record.finding
-            if is_meant and account.is_nearly_spent and await _is_first(tx, account, kind, *owner, day_of(now)):
-                alerts.append(Alert.about(record, kind))
-                if kind is AlertKind.KEY_BUDGET:
-                    await tx.fetch(
-                        "UPDATE key_days SET exhausted = 1 WHERE key = ? AND day = ?", payer.key, day_of(now)
-                    )
+            if is_meant and account.is_nearly_spent:
+                if kind is not AlertKind.USER_BUDGET:
+                    await _is_first(tx, account, *_refusal_by(account, "".join(owner)))
+                if await _is_first(tx, account, kind, *owner, day_of(now)):
+                    alerts.append(Alert.about(record, kind))
         near = [bound for bound in account.bounds() if bound.limit - bound.left >= NEARLY_SPENT * bound.limit]
         # With its limits, so that a budget which has been raised gets a warning of its own.
         if (
@@ -37,6 +36,19 @@ async def claim(tx: Transaction, payer: Payer, record: Record, exhausted: Scope 
             warning = Alert.about(record, AlertKind.BUDGET_WARNING)
             alerts.append(replace(warning, reason=near[0].reason, finding=str(finding)))
     return alerts
+
+
+async def has_run_out(store: Store, account: Account) -> bool:
+    """Whether a key's or a team's budget has no room for any request, or is nearly spent and has turned one away."""
+    if allow([account], CostEstimate(has_tools=True)).refusal:
+        return True
+    sql = "SELECT 1 FROM budget_alerts WHERE digest = ?"
+    return account.is_nearly_spent and bool(await store.read(sql, digest(*_refusal_by(account, str(account.owner)))))
+
+
+def _refusal_by(account: Account, owner: str) -> tuple[str, ...]:
+    """With its limits, so that it no longer counts once they are raised."""
+    return "refusal", account.scope, owner, account.begins, str(account.limits)
 
 
 def _owner_of(account: Account, keys: Keys) -> tuple[AlertKind, tuple[str, str]]:

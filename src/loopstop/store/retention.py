@@ -9,13 +9,12 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
 from loopstop.store import spend_days
 from loopstop.store.accounts import day_of
-from loopstop.store.base import Row, Store, T, Transaction, Work, among, first_id_at
+from loopstop.store.base import Row, Store, Transaction, among, first_id_at
 
 GROUP = 50  # sessions, or runs, dealt with together
 BATCH = 200  # rows in a transaction
@@ -56,9 +55,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await _forget(store, "turns", "excerpts IS NOT NULL", "excerpts = NULL", cutoff)
     await _forget(store, "runs", f"end_user <> '' AND last_at < {cutoff}", "end_user = '', folded_user = NULL", cutoff)
     # An end user's budget needs the whole of this month.
-    forgetting = partial(spend_days.forget_users, before=min(day_of(cutoff), f"{day_of(now)[:8]}01"), most=BATCH)
-    while await _gently(store, forgetting) == BATCH:
-        pass
+    await _forget_users(store, pruner, min(day_of(cutoff), f"{day_of(now)[:8]}01"))
     return runs
 
 
@@ -93,11 +90,12 @@ async def _forget(store: Store, table: str, condition: str, assignments: str, cu
         await _Pruner(store, cutoff).change(f"UPDATE {table} SET {assignments} WHERE id {among(ids)}", ids)
 
 
-async def _gently(store: Store, work: Work[T]) -> T:
-    start = time.monotonic()
-    result = await store.write(work)
-    await asyncio.sleep(PAUSE_FACTOR * (time.monotonic() - start))
-    return result
+async def _forget_users(store: Store, pruner: "_Pruner", before: str) -> None:
+    old = f"SELECT end_user FROM spend_days WHERE end_user > ? AND day < ? ORDER BY end_user LIMIT {BATCH}"
+    users = [""]
+    while users := [row[0] for row in await store.read(old, users[-1], before)]:
+        condition = f"end_user {among(users)} AND day < ?"
+        await pruner.delete("spend_days", spend_days.PRIMARY_KEY, condition, [*users, before])
 
 
 class _Pruner:
@@ -122,6 +120,9 @@ class _Pruner:
                 return None
             return await transaction.fetch(f"{sql} RETURNING 1", *arguments)
 
-        if (rows := await _gently(self._store, work)) is None:
+        start = time.monotonic()
+        rows = await self._store.write(work)
+        await asyncio.sleep(PAUSE_FACTOR * (time.monotonic() - start))
+        if rows is None:
             raise _RevivedError
         return len(rows)

@@ -1,4 +1,8 @@
-"""What was spent on each day, by key, end user and model."""
+"""What was spent on each day, by key, end user and model.
+
+A row without an end user has all requests, those of named users too. So only a report by user has to read the users'
+rows, and deleting one takes nothing from the totals but a name.
+"""
 
 from collections.abc import Iterable
 
@@ -9,11 +13,15 @@ from loopstop.store.accounts import MEASURES, day_of
 from loopstop.store.base import Transaction
 from loopstop.store.payers import Payer
 
+PRIMARY_KEY = "end_user, key, day, model, team"
+
 _MEASURES = ("requests", "estimated", *MEASURES)
-_AFTER_USER = ", ".join(("day", "key", "model", "key_name", "team", *_MEASURES))
-_ADD = f"""INSERT INTO spend_days (end_user, {_AFTER_USER}) VALUES ({", ".join("?" * (6 + len(_MEASURES)))})
-    ON CONFLICT (day, key, end_user, model) DO UPDATE SET key_name = excluded.key_name, team = excluded.team,
-    {", ".join(f"{name} = spend_days.{name} + excluded.{name}" for name in _MEASURES)}"""
+_ROW = f"({', '.join('?' * (5 + len(_MEASURES)))})"
+_ADD_ONE, _ADD_TWO = (
+    f"""INSERT INTO spend_days ({PRIMARY_KEY}, {", ".join(_MEASURES)}) VALUES {rows} ON CONFLICT ({PRIMARY_KEY})
+    DO UPDATE SET {", ".join(f"{name} = spend_days.{name} + excluded.{name}" for name in _MEASURES)}"""
+    for rows in (_ROW, f"{_ROW}, {_ROW}")
+)
 
 
 class Charge(Struct, frozen=True):
@@ -33,21 +41,13 @@ async def add(tx: Transaction, payer: Payer, model: str, spend: Spend, charges: 
     tool_calls, seconds = spend.tool_calls, spend.seconds
     team = ", ".join(team.name for team in payer.teams) if payer.teams else ""
     for each in charges:
-        # fmt: off
-        await tx.fetch(
-            _ADD, payer.user, day_of(now), payer.key, each.model or model, payer.key_name, team,
-            1, each.money * each.is_estimated, each.rounds, tool_calls, each.tokens, each.money, seconds,
-            0 if each.is_priced else each.tokens, each.money * each.is_notional,
+        row = (
+            *(payer.key, day_of(now), each.model or model, team, 1, each.money * each.is_estimated),
+            *(each.rounds, tool_calls, each.tokens, each.money, seconds),
+            *(0 if each.is_priced else each.tokens, each.money * each.is_notional),
         )
-        # fmt: on
+        if payer.user:
+            await tx.fetch(_ADD_TWO, "", *row, payer.user, *row)
+        else:
+            await tx.fetch(_ADD_ONE, "", *row)
         tool_calls, seconds = 0, 0.0
-
-
-async def forget_users(tx: Transaction, before: str, most: int) -> int:
-    """Move totals from before this day to the unknown end user. Returns the number of rows moved."""
-    key = "day, key, end_user, model"
-    named = f"SELECT {key} FROM spend_days WHERE day < ? AND end_user <> '' LIMIT {most:d}"
-    rows = await tx.fetch(f"DELETE FROM spend_days WHERE ({key}) IN ({named}) RETURNING {_AFTER_USER}", before)
-    for row in rows:
-        await tx.fetch(_ADD, "", *row)
-    return len(rows)

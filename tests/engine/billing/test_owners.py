@@ -147,8 +147,8 @@ async def test_all_levels_hold_for_a_hundred_requests_on_two_processes(provider,
     names = list(KEYS)
     replies = await asyncio.gather(*(ask(proxies[n % 2], f"u{n % 3}", names[n // 2 % 4]) for n in range(120)))
     assert Counter(reply.status_code for reply in replies) == {200: len(provider.asked), 402: 120 - len(provider.asked)}
-    spent = await rows(db, "SELECT key_name, tokens FROM spend_days")
-    by_key = {name: sum(tokens for key, tokens in spent if key == name) for name in names}
+    spent = await rows(db, "SELECT key, tokens FROM spend_days WHERE end_user <> ''")
+    by_key = {name: sum(tokens for key, tokens in spent if key == KEYS[name]["sha256"]) for name in names}
     assert max(tokens for _, tokens in spent) <= 2040
     assert max(by_key.values()) <= 5100
     assert by_key["bob"] >= 4500
@@ -225,10 +225,10 @@ async def test_a_turn_is_split_by_model_and_adds_up_to_the_keys_total(provider, 
     provider.script = stubborn()
     proxy = await start_proxy(policy={"opinion": {"model": "gpt-4o"}})
     await make_agent(proxy, user="cy").run()
-    by_model = await rows(proxy.db, "SELECT end_user, model, requests FROM spend_days ORDER BY model")
-    assert by_model == [("cy", "gpt-4o", 1), ("cy", "gpt-4o-mini", len(provider.asked))]
+    by_model = await rows(proxy.db, "SELECT model, requests FROM spend_days WHERE end_user = 'cy' ORDER BY model")
+    assert by_model == [("gpt-4o", 1), ("gpt-4o-mini", len(provider.asked))]
     sums = "SELECT SUM(rounds), SUM(tool_calls), SUM(tokens), SUM(money) FROM"
-    assert await rows(proxy.db, f"{sums} spend_days") == await rows(proxy.db, f"{sums} key_days")
+    assert await rows(proxy.db, f"{sums} spend_days WHERE end_user = ''") == await rows(proxy.db, f"{sums} key_days")
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ async def test_totals_lose_their_names_after_retention_and_their_month(
     async with opened_store(db) as store:
         await prune(store, config, time.time() + days_later * DAY)
     found = await rows(db, "SELECT end_user, tokens FROM spend_days ORDER BY end_user")
-    assert found == ([("", 100), ("ann@example.com", 100), ("bob@example.com", 100)] if is_kept else [("", 300)])
+    assert found == ([("", 300), ("ann@example.com", 100), ("bob@example.com", 100)] if is_kept else [("", 300)])
 
 
 def test_a_team_without_keys_is_a_mistake():

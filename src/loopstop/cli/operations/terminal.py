@@ -3,22 +3,26 @@
 In a pipe no line is wrapped, so that grep finds it whole.
 """
 
+import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 from rich.cells import cell_len
 
-from loopstop.analysis.reports.sentences import Note
 from loopstop.analysis.wording import printable
+
+if TYPE_CHECKING:  # it imports most of the guard, which not every command needs
+    from loopstop.analysis.reports.sentences import Note
 
 NARROWEST = 20  # columns of text that a line keeps, however far it is indented
 
 _GAP = "  "
+_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")  # the control characters that JSON does not escape by itself
 _COLOURS = {"good": "green", "info": "blue", "warn": "yellow", "bad": "red"}
 
 json_option = click.option(
@@ -27,7 +31,8 @@ json_option = click.option(
 
 
 def write_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    text = msgspec.json.format(msgspec.json.encode(value))
+    click.echo(_CONTROL.sub(lambda found: rb"\u%04x" % found[0][-1], text))
 
 
 def width() -> int:
@@ -41,7 +46,7 @@ def paragraph(text: str, indent: int = 0, *, label: str = "", **style: Any) -> s
     return label.ljust(indent) + _styled(("\n" + " " * indent).join(lines), **style)
 
 
-def note(found: Note) -> str:
+def note(found: "Note") -> str:
     text = f"{found.text} {found.run}." if found.run else found.text
     return paragraph(f"{found.heading} {text}", fg=_COLOURS[found.tone])
 

@@ -60,7 +60,7 @@ def latest_version() -> int:
     return len(schema.MIGRATIONS)
 
 
-def statements_from(version: int, *, store: str, id_type: str, blob_type: str) -> list[str]:
+def statements_from(version: int, *, store: str, id_type: str, blob_type: str, clustered: str = "") -> list[str]:
     """Each engine runs them in one transaction, under a lock."""
     if version > latest_version():
         raise StoreError(
@@ -68,7 +68,7 @@ def statements_from(version: int, *, store: str, id_type: str, blob_type: str) -
             f"{latest_version()}): upgrade Loopstop, or choose another store with --db"
         )
     return [
-        statement.replace("{id}", id_type).replace("{blob}", blob_type)
+        statement.replace("{id}", id_type).replace("{blob}", blob_type).replace("{clustered}", clustered)
         for migration in schema.MIGRATIONS[version:]
         for statement in migration
     ]

@@ -146,7 +146,9 @@ async def _prepare(connection: aiosqlite.Connection, name: str) -> None:
         )
         if tables and mark != _OURS:
             raise StoreError(f"{name} is another program's database; choose another file with --db")
-        return statements_from(version, store=name, id_type="INTEGER PRIMARY KEY", blob_type="BLOB")
+        return statements_from(
+            version, store=name, id_type="INTEGER PRIMARY KEY", blob_type="BLOB", clustered="WITHOUT ROWID"
+        )
 
     outdated = bool(await missing())  # first, so that a file that is refused is left as it is
     await _use_log(connection)

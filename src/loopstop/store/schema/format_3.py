@@ -72,7 +72,7 @@ _TOOLS = (
 # The number of a `key_days.day` since 1970, by arithmetic that both databases have. Its year begins in March.
 _MONTH = "CAST(SUBSTR(day, 6, 2) AS INTEGER)"
 _YEAR = f"(CAST(SUBSTR(day, 1, 4) AS INTEGER) - (14 - {_MONTH}) / 12)"
-_DAY_NUMBER = f"""(365 * {_YEAR} + {_YEAR} / 4 - {_YEAR} / 100 + {_YEAR} / 400 + (153 * (({_MONTH} + 9) % 12) + 2) / 5
+DAY_NUMBER = f"""(365 * {_YEAR} + {_YEAR} / 4 - {_YEAR} / 100 + {_YEAR} / 400 + (153 * (({_MONTH} + 9) % 12) + 2) / 5
     + CAST(SUBSTR(day, 9, 2) AS INTEGER) - 719469)"""
 
 # Earlier formats do not say what had no price. It is taken to be each request that used tokens and cost nothing.
@@ -87,7 +87,7 @@ _UNPRICED = (
     f"""UPDATE key_days SET unpriced = CASE WHEN own.tokens < key_days.tokens THEN own.tokens ELSE key_days.tokens END
     FROM (SELECT key, day_number, SUM(free.tokens) AS tokens FROM free JOIN runs ON runs.id = free.run
         GROUP BY 1, 2) own
-    WHERE own.key = key_days.key AND own.day_number = {_DAY_NUMBER}""",
+    WHERE own.key = key_days.key AND own.day_number = {DAY_NUMBER}""",
     "DROP TABLE free",
     *(f"UPDATE {table} SET unpriced = tokens WHERE money = 0" for table in _WITH_SPEND),
 )

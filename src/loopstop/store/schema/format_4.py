@@ -1,5 +1,7 @@
 """What format 4 adds."""
 
+from loopstop.store.schema.format_3 import DAY_NUMBER
+
 _WINDOW = """name TEXT NOT NULL,
     used DOUBLE PRECISION NOT NULL,          -- percent
     resets_at DOUBLE PRECISION NOT NULL,
@@ -11,6 +13,30 @@ _SPEND = """rounds BIGINT NOT NULL,
     tokens BIGINT NOT NULL,
     money BIGINT NOT NULL,
     seconds DOUBLE PRECISION NOT NULL"""
+
+_MEASURES = ("rounds", "tool_calls", "tokens", "money", "seconds")
+_TOTALS = (*_MEASURES, "unpriced", "notional")
+# A key's day is split by its runs' models, as far as its turns are still stored. It is not split if they add up to
+# more, as when one ended after midnight, or if only a part of it was notional. Each round counts as a request.
+_EARLIER_SPEND = (
+    f"""CREATE TEMPORARY TABLE told AS SELECT key, turns.id / 2048000000 / 86400 AS day_number, model,
+        SUM(turns.money * estimated) AS estimated, {", ".join(f"SUM(turns.{each}) AS {each}" for each in _MEASURES)},
+        SUM(CASE WHEN turns.money = 0 THEN turns.tokens ELSE 0 END) AS unpriced
+    FROM turns JOIN runs ON runs.id = turns.run WHERE model <> '' AND turns.rounds + turns.tokens > 0
+    GROUP BY 1, 2, 3""",
+    f"""INSERT INTO spend_days SELECT '', key, day, model, '', rounds, estimated, {", ".join(_TOTALS)} FROM (
+        SELECT told.*, day, CASE WHEN own.notional > 0 THEN told.money ELSE 0 END AS notional,
+            own.notional IN (0, own.money) AND SUM(told.rounds) OVER days <= own.rounds
+            AND SUM(told.money) OVER days <= own.money AND SUM(told.unpriced) OVER days <= own.unpriced
+            AND SUM(told.tokens - told.unpriced) OVER days <= own.tokens - own.unpriced AS fits
+        FROM key_days own JOIN told ON told.key = own.key AND told.day_number = {DAY_NUMBER}
+        WINDOW days AS (PARTITION BY own.key, day)) split WHERE fits""",
+    "DROP TABLE told",
+    f"""INSERT INTO spend_days SELECT '', key, day, '', '', SUM(rounds), 0, {", ".join(map("SUM({})".format, _TOTALS))}
+    FROM (SELECT key, day, {", ".join(_TOTALS)} FROM key_days
+        UNION ALL SELECT key, day, {", ".join(f"-{each}" for each in _TOTALS)} FROM spend_days) rest
+    GROUP BY key, day HAVING SUM(rounds) > 0 OR SUM(tokens) > 0 OR SUM(money) > 0""",
+)
 
 STATEMENTS = (
     # The requests outside runs that have been charged; see `accounts.is_first_charge`.
@@ -66,16 +92,16 @@ STATEMENTS = (
     f"CREATE TABLE team_days (team TEXT NOT NULL, day TEXT NOT NULL, {_SPEND}, PRIMARY KEY (team, day))",
     "CREATE TABLE budget_alerts (digest {id}, resets TEXT NOT NULL)",  # those that have been sent
     f"""CREATE TABLE spend_days (
-    day TEXT NOT NULL,
+    end_user TEXT NOT NULL,                  -- empty for all requests together; see spend_days.py
     key TEXT NOT NULL,
-    end_user TEXT NOT NULL,                  -- this and model: empty if it is not known
-    model TEXT NOT NULL,
-    key_name TEXT NOT NULL,
-    team TEXT NOT NULL,                      -- the key's teams when it was last charged, with ", " between them
+    day TEXT NOT NULL,
+    model TEXT NOT NULL,                     -- empty if it is not known
+    team TEXT NOT NULL,                      -- the key's teams at the time, with ", " between them
     requests BIGINT NOT NULL,                -- to a provider
     estimated BIGINT NOT NULL,               -- of `money`
     {_SPEND},
     unpriced BIGINT NOT NULL,
     notional BIGINT NOT NULL,
-    PRIMARY KEY (day, key, end_user, model))""",
+    PRIMARY KEY (end_user, key, day, model, team)) {{clustered}}""",
+    *_EARLIER_SPEND,
 )
