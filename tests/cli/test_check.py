@@ -89,6 +89,7 @@ async def test_a_rescue_model_without_a_price_is_reported(check, model, warns):
     ("upstream", "model", "warning"),
     [
         ("openai", '"gpt-5.5"', None),
+        ("openai", '"gemini-2.5-pro"', None),
         ("openai", '{ "claude-*" = "claude-fable-5-2", "gpt-*" = "gpt-6-sol" }', None),
         ("anthropic", '{ "claude-haiku-*" = "gpt-5.5" }', "at api.anthropic.com, which does not serve it"),
         ("openai", '{ "gpt-4*" = "claude-opus-5-5" }', "at api.openai.com, which does not serve it"),

@@ -5,8 +5,9 @@ import pytest
 
 from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp.http.outbox import fields_of, with_data
-from loopstop.mcp.messages import RpcMessage, error_result, joined, outcome_of_response, parse
-from loopstop.mcp.stdio.pipes import LineSplitter, Oversized
+from loopstop.mcp.messages import RpcMessage, error_result, joined, parse
+from loopstop.mcp.outcomes import outcome_of_response
+from loopstop.mcp.stdio.pipes import LineSplitter
 from tests.mcp import wire
 
 
@@ -83,8 +84,8 @@ def test_lines_are_the_same_wherever_the_stream_is_cut():
             size = chance.randrange(1, 90)
             split += splitter.feed(stream[:size])
             stream = stream[size:]
-        split += splitter.rest()
-        assert [None if isinstance(line, Oversized) else line for line in split] == [
+        split += splitter.feed(b"")
+        assert [None if isinstance(line, RpcMessage) else line for line in split] == [
             None if len(line) > 40 else line for line in lines
         ]
 
@@ -102,7 +103,7 @@ def test_lines_are_the_same_wherever_the_stream_is_cut():
 def test_an_oversized_line_is_known_by_its_ends(template, id, method):
     data, splitter = (template % ("x" * 9000)).encode() + b"\n", LineSplitter(most=4000)
     [line] = [line for start in range(0, len(data), 7) for line in splitter.feed(data[start : start + 7])]
-    assert (line.envelope.id, line.envelope.method) == (id, method)
+    assert (line.id, line.method) == (id, method)
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])

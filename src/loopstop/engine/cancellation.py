@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from math import inf
 
 from loopstop.engine.errors import Cause, InterruptError
+from loopstop.waiting import wait_until
 
 TICK = 0.05  # seconds between checks of all open requests, which is cheaper than a timer for each
 SETTLE_SECONDS = 5.0  # what interrupted requests get at shutdown to end their streams and settle
@@ -97,10 +98,3 @@ class CancelScopes:
         self._ticking = bool(self.open)
         if self._ticking:
             asyncio.get_running_loop().call_later(TICK, self._tick)
-
-
-async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    """For a shutdown, which waits for open requests at most so long."""
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)

@@ -16,6 +16,7 @@ from loopstop.store.tools.breakers import Change, Key
 
 MAX_BREAKERS = 1_000
 SYNC_EVERY = 0.1  # seconds
+IDLE_EVERY = 5.0  # the same while no MCP server is configured
 FORGET_AFTER = 86_400.0  # seconds without a change
 
 
@@ -91,8 +92,7 @@ class SharedBreakers(Breakers):
                 if is_wanted() and not self._store.problem:
                     await self._load()
             with suppress(TimeoutError):
-                async with asyncio.timeout(SYNC_EVERY):
-                    await self._changed.wait()
+                await asyncio.wait_for(self._changed.wait(), SYNC_EVERY if is_wanted() else IDLE_EVERY)
 
     async def _save(self) -> None:
         saving, self._unsaved = self._unsaved, []

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from math import inf
 
-from loopstop.guard.history.fingerprints import circuit_of, strings_in
-from loopstop.guard.policy import Policy
+from loopstop.guard.history.fingerprints import arguments_of, circuit_of
+from loopstop.guard.history.steps import Call
+from loopstop.guard.policy import DEFAULT_TOOL, Policy
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import Id, RpcMessage, arguments_of
+from loopstop.mcp.messages import Id, RpcMessage
 from loopstop.store.base import new_id
 
 
@@ -48,8 +49,7 @@ class PendingCall:
         self.tool: str = request.params.name
         self.progress_token = request.progress_token
         self.enforced = channel.policy.enforce
-        rule = channel.policy.rule_for(self.tool, lambda: strings_in(arguments_of(request)))
-        self.settings = channel.policy.tool(rule or self.tool)
+        self.settings = channel.policy.for_call(self._as_call()) if channel.policy.tools else DEFAULT_TOOL
         self.tries = 0
         self.gave_up_waiting = False  # the tool answered the latest try, to say that a wait of its own ran out
         self.sent = request  # the latest try, which may have another id
@@ -64,4 +64,11 @@ class PendingCall:
 
     @cached_property
     def circuit(self) -> int:
-        return circuit_of(self.tool, arguments_of(self.request))
+        return circuit_of(self.tool, self.arguments)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return arguments_of(self._as_call())
+
+    def _as_call(self) -> Call:
+        return Call("", self.tool, str(self.request.params.arguments, "utf-8", "replace"))

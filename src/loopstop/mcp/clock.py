@@ -6,7 +6,6 @@ with `input_required` and the client sends it again, so no clock runs in between
 
 import asyncio
 from collections.abc import Callable, Iterable
-from math import inf
 
 from msgspec import Struct
 
@@ -27,39 +26,37 @@ class Clock:
         self._silence = silence
         self._on_expiry: Callable[[float, bool], None] | None = on_expiry
         self._started_at = self._progress_at = self._paused_at = self._loop.time()
-        self._pauses = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._set_timer()
+        self._pauses: set[object] = set()  # the causes
+        self._timer = self._loop.call_at(self._due(), self._on_timer, self._due())
 
     def progress(self) -> None:
         self._progress_at = self._paused_at if self._pauses else self._loop.time()
 
-    def pause(self) -> None:
-        """Pauses may overlap, and each needs its own `resume`."""
+    def pause(self, cause: object) -> None:
+        """Pauses may overlap. The clock stands until each cause has called `resume`."""
         if not self._pauses:
             self._paused_at = self._loop.time()
-            self._cancel_timer()
-        self._pauses += 1
+            self._timer.cancel()
+        self._pauses.add(cause)
 
-    def resume(self) -> None:
-        self._pauses -= 1
-        if not self._pauses:
+    def resume(self, cause: object) -> None:
+        if self._pauses == {cause}:
             paused_for = self._loop.time() - self._paused_at
             self._started_at += paused_for
             self._progress_at += paused_for
             self._set_timer()
+        self._pauses.discard(cause)
 
     def stop(self) -> None:
         self._on_expiry = None
-        self._cancel_timer()
+        self._timer.cancel()
 
     def _set_timer(self) -> None:
-        """Progress does not move the timer, so it may fire early, and is then set again."""
-        if self._on_expiry and (due := self._due()) < inf:
-            self._timer = self._loop.call_at(due, self._on_timer, due)
+        if self._on_expiry:
+            self._timer = self._loop.call_at(self._due(), self._on_timer, self._due())
 
     def _on_timer(self, due: float) -> None:
-        if self._due() > due:
+        if self._due() > due:  # progress does not move the timer, so it may fire early
             self._set_timer()
         elif on_expiry := self._on_expiry:
             self.stop()
@@ -68,10 +65,6 @@ class Clock:
 
     def _due(self) -> float:
         return min(self._started_at + self._total, self._progress_at + self._silence)
-
-    def _cancel_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
 
 
 class _Wait(Struct):
@@ -92,7 +85,7 @@ class InputWaits:
             if clocks := set(filter(None, running)):
                 self._waits[message.id] = _Wait(clocks, elicitation)
             for clock in clocks:
-                clock.pause()
+                clock.pause(message.id)
         elif message.method == CANCELLED:
             self._end(id_of(message.params.request_id))
         elif message.method == _COMPLETE and elicitation is not None:
@@ -117,4 +110,4 @@ class InputWaits:
     def _end(self, id: Id | None) -> None:
         if id is not None and (wait := self._waits.pop(id, None)):
             for clock in wait.clocks:
-                clock.resume()
+                clock.resume(id)

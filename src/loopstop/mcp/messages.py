@@ -13,10 +13,6 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.json import Decoder, encode
 
-from loopstop.guard.history.steps import Result
-from loopstop.guard.progress.assessments import CallOutcome
-from loopstop.guard.progress.failures import outcome_of
-
 T = TypeVar("T")
 Id = int | float | str  # of a request, or a progress token
 
@@ -32,7 +28,6 @@ RESERVED = "io.modelcontextprotocol/"  # the prefix of the protocol's own keys i
 
 INVALID_REQUEST = -32600
 INTERNAL_ERROR = -32603
-_CLIENT_FAULTS = (INVALID_REQUEST, -32601, -32602)  # also an unknown method, and invalid parameters
 
 _OWN_ID = f"loopstop-{secrets.token_hex(4)}-"
 _own_numbers = count(1)
@@ -156,25 +151,6 @@ def mapping(value: Any) -> dict[str, Any]:
 def objects_in(array: Raw) -> list[dict[str, Any]]:
     values = _read(_ANY, bytes(array))
     return [*map(mapping, values)] if type(values) is list else []
-
-
-def arguments_of(call: RpcMessage) -> dict[str, object]:
-    return mapping(_read(_ANY, bytes(call.params.arguments)))
-
-
-def outcome_of_response(response: RpcMessage) -> CallOutcome | None:
-    """None if the call has no outcome yet: the client is to send it again, with the input that the server wants."""
-    if response.result.is_error is not True and not response.error:
-        return None if response.result.result_type == "input_required" else CallOutcome.OK
-    if response.error.get("code") in _CLIENT_FAULTS:
-        return CallOutcome.FAILURE
-    return outcome_of(Result("", error_text_of(response), flagged=True))
-
-
-def error_text_of(response: RpcMessage) -> str:
-    if response.result.is_error is True:
-        return "\n".join(str(block["text"]) for block in objects_in(response.result.content) if "text" in block)
-    return str(response.error.get("message"))
 
 
 def message_of(**fields: object) -> RpcMessage:

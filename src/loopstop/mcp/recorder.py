@@ -63,8 +63,7 @@ class Recorder:
     async def _keep_writing(self) -> None:
         while self._counts or self._breakers:
             with suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_AFTER if self._is_failing else WRITE_EVERY):
-                    await self._closing.wait()
+                await asyncio.wait_for(self._closing.wait(), RETRY_AFTER if self._is_failing else WRITE_EVERY)
             try:
                 await self._write()
                 self._is_failing = False

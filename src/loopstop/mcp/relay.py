@@ -19,7 +19,8 @@ from loopstop.mcp import messages, wording
 from loopstop.mcp.calls import Channel, PendingCall
 from loopstop.mcp.clock import Clock, InputWaits
 from loopstop.mcp.messages import Id, RpcMessage, as_known, error_result, id_of
-from loopstop.mcp.server import Server, is_own_wait
+from loopstop.mcp.outcomes import is_own_wait, outcome_of_response
+from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
 from loopstop.store.tools.tool_events import ToolEvent
 
@@ -148,8 +149,8 @@ class ToolRelay:
         method = self._unanswered.pop(id, "")
         if call := self._tries.get(id):
             response = call.for_client(response)
-            outcome = messages.outcome_of_response(response)
-            call.gave_up_waiting = outcome is CallOutcome.OUTAGE and is_own_wait(call.request, response)
+            outcome = outcome_of_response(response)
+            call.gave_up_waiting = outcome is CallOutcome.OUTAGE and is_own_wait(call.arguments, response)
             return response if self._ends_with(call, response, outcome) else None
         if messages.is_own(id):
             self._tools.answered(id, response)

@@ -1,26 +1,16 @@
 """One server, as one client sees it: which calls its breakers admit, and what is recorded under its name."""
 
-import re
 import time
 from functools import cached_property, partial
 
-from loopstop.guard.history.fingerprints import fingerprint_of, strings_in
-from loopstop.guard.history.steps import Result
+from loopstop.guard.history.fingerprints import fingerprint_of
 from loopstop.guard.progress.assessments import CallAssessment, CallOutcome
-from loopstop.guard.progress.failures import outcome_of
 from loopstop.guard.tools.breaker import Breaker, after_result, with_probe, without_probe
 from loopstop.mcp.breakers import Breakers
 from loopstop.mcp.calls import PendingCall
-from loopstop.mcp.messages import RpcMessage, arguments_of, error_text_of
 from loopstop.mcp.recorder import MAX_NAME, Recorder
 from loopstop.store.tools.breakers import Change
 from loopstop.store.tools.tool_events import ToolEvent
-
-_TIMEOUT = re.compile(r"timed out|timeout")
-_OWN_LIMIT = re.compile(r"\d ?(?:ms|s|m|(?:milli)?sec\w*|min\w*)\b|\bwait")
-_NETWORK = re.compile(
-    r"connect|socket|request|\bread ?time|http|gateway|upstream|backend|server|service|\bapi\b|database"
-)
 
 
 class Server:
@@ -74,7 +64,7 @@ class Server:
 
     def _restart_unless_repeated(self, call: PendingCall) -> None:
         """The tool was reached, and waited for something in this call, so only the same call adds to the count."""
-        key, fingerprint = (self._owner, call.circuit), fingerprint_of(call.tool, arguments_of(call.request))
+        key, fingerprint = (self._owner, call.circuit), fingerprint_of(call.tool, call.arguments)
         if self._breakers.last_waits.get(key) != fingerprint:
             self.count(call, CallOutcome.FAILURE)
         self._breakers.last_waits[key] = fingerprint
@@ -85,19 +75,3 @@ class Server:
 
     def _change(self, call: PendingCall, change: Change) -> None:
         self._breakers.change((self._owner, call.circuit), change, partial(self.record, call, ToolEvent.BREAKER_OPENED))
-
-
-def is_own_wait(call: RpcMessage, response: RpcMessage) -> bool:
-    """Whether this outage is only a wait that ran out, as for a selector that matches nothing on the page.
-
-    Such an error states the limit or what was awaited. It blames no other party, and shows no other sign of an outage.
-    """
-    text = error_text_of(response).lower()
-    for argument in map(str.lower, strings_in(arguments_of(call))):
-        # An address is another party, but "#connect" is only the caller's word.
-        if argument in text and "://" not in argument:
-            text = re.sub(rf"(?<!\w){re.escape(argument)}(?!\w)", "", text)
-    blames_network = any(_TIMEOUT.search(line) and _NETWORK.search(line) for line in text.splitlines())
-    if blames_network or not _OWN_LIMIT.search(text):
-        return False
-    return outcome_of(Result("", _TIMEOUT.sub("", text), flagged=True)) is not CallOutcome.OUTAGE

@@ -1,4 +1,4 @@
-"""`loopstop check`. `checks` does the work."""
+"""`loopstop check`. `checks` does the work, and `ineffective` finds its warnings about settings."""
 
 from typing import Any
 

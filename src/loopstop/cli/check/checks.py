@@ -1,8 +1,6 @@
 """Checks that the proxy would start, and that it can reach what it needs."""
 
 import asyncio
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -11,20 +9,17 @@ import click
 from msgspec import Struct
 from yarl import URL
 
+from loopstop.cli.check.ineffective import ineffective_settings
 from loopstop.config import Config, Options, Upstream, load
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.config.providers import ANTHROPIC
 from loopstop.config.spelling import policy_as_toml
-from loopstop.config.tables import SettingPath, dotted, quoted
+from loopstop.config.tables import dotted
 from loopstop.config.values import suggestion
-from loopstop.dialects.adapting.availability import may_serve, needs_responses
 from loopstop.embeddings.embedder import Embedder
-from loopstop.engine.billing.prices import is_provider, published_rate, rate_of, target_of
 from loopstop.engine.errors import DeniedError
-from loopstop.guard.policy import Policy
 from loopstop.proxy.http.upstream import ERRORS, cause_of
 from loopstop.proxy.routing.credentials import provider_key
-from loopstop.proxy.routing.keys import sha256_of
 from loopstop.proxy.routing.routes import destination_at
 from loopstop.store import StoreError, issued_keys, opened_store
 from loopstop.store.engines.engine import printable_name
@@ -46,7 +41,7 @@ def run_checks(key: str | None, offline: bool, **flags: Any) -> None:
     policy = _policy_text(settings, key, issued or [])
     results = [
         CheckResult("ok", "configuration", str(flags["config"] or "no file; the defaults apply")),
-        *_ineffective_settings(settings, issued),
+        *(CheckResult("warning", dotted(place), text) for place, text in ineffective_settings(settings, issued)),
         stored,
         *([] if offline else asyncio.run(_upstreams(settings))),
         _model(settings, offline),
@@ -68,89 +63,6 @@ def _policy_text(config: Config, key: str | None, issued: list[IssuedKey]) -> st
     # The error does not quote the option, since the user may have given the secret key instead of its name.
     advice = suggestion(key, names) if names else "none is configured or issued"
     raise click.ClickException(f"--key: no key has that name; {advice}")
-
-
-def _ineffective_settings(config: Config, issued: list[IssuedKey] | None) -> Iterator[CheckResult]:
-    """Settings that are valid, but would do nothing."""
-    in_use = {key.name for key in issued or () if key.revoked_at is None}
-    for team in config.owners.teams.values() if issued is not None else ():
-        for pattern in team.keys.entries:
-            if pattern != "*" and not any(
-                name == pattern or fnmatchcase(name, pattern) for name in (*config.keys, *in_use)
-            ):
-                yield _warning(("teams", team.name, "keys"), f"no configured or issued key is named {quoted(pattern)}")
-    for name, key in config.keys.items():
-        if issued is not None and key.sha256 is None and name not in in_use:
-            yield _warning(
-                ("keys", name), "applies to no key: add its sha256, or create it with `loopstop keys create`"
-            )
-        if key.sha256 == sha256_of(""):
-            yield _warning(("keys", name), "has the hash of an empty key; compute its sha256 again from the real key")
-    for name, upstream in config.upstreams.items():
-        if upstream.provider and not is_provider(upstream.provider):
-            yield _warning(("upstreams", name), f'no prices are known for "{upstream.provider}"')
-    yield from _unused_keys(config, issued or [])
-    yield from _unpriced_rescues(config)
-    yield from _impossible_rescues(config)
-    for model, price in config.prices:
-        if price.same_as and published_rate(price.same_as.lower()) is None:
-            yield _warning(("prices", model), f'no price is known for "{price.same_as}"')
-
-
-def _unused_keys(config: Config, issued: list[IssuedKey]) -> Iterator[CheckResult]:
-    """A provider's key goes to its own upstream alone, so with `--upstream` it may go nowhere."""
-    named = {key.upstream for key in config.keys.values()} | {key.upstream for key in issued}
-    named |= {policy.opinion.upstream for policy in config.policies}
-    defaults = (config.upstream, config.anthropic_upstream, config.gemini_upstream)
-    for name, upstream in config.upstreams.items():
-        if upstream.holds_key and name not in named and upstream not in defaults:
-            text = f"has a key, but requests go to {config.upstream.host} without it; to use it there, set url here"
-            yield _warning(("upstreams", name), text)
-
-
-def _policies(config: Config) -> Iterator[tuple[SettingPath, Policy, list[Upstream]]]:
-    """Each policy with its place in the file, and the upstreams to which its requests can go."""
-    own = [(("keys", name, "policy"), key.policy, key.upstream) for name, key in config.keys.items()]
-    for place, policy, chosen in [(("policy",), config.policy, None), *own]:
-        yield place, policy, [config.upstreams[chosen]] if chosen else [config.upstream, config.anthropic_upstream]
-
-
-def _unpriced_rescues(config: Config) -> Iterator[CheckResult]:
-    reported = set()
-    for place, policy, upstreams in _policies(config):
-        for _, model in policy.rescue.model:
-            is_priced = any(rate_of(config, target_of(upstream), model) for upstream in upstreams)
-            if not is_priced and (model, policy.needs_price) not in reported:
-                reported.add((model, policy.needs_price))
-                effect = "no rescue will begin" if policy.needs_price else "its steps count as $0"
-                text = f'no price is known for "{model}", so {effect}; add it under [prices]'
-                yield _warning((*place, "rescue"), text)
-
-
-def _impossible_rescues(config: Config) -> Iterator[CheckResult]:
-    reported = set()
-    for place, policy, upstreams in _policies(config):
-        for own, model in policy.rescue.model:
-            if (text := _why_impossible(own, model, upstreams)) and text not in reported:
-                reported.add(text)
-                yield _warning((*place, "rescue"), text)
-
-
-def _why_impossible(own: str, model: str, upstreams: list[Upstream]) -> str | None:
-    """`own` is the pattern for the run's model."""
-    runs = "runs" if own == "*" else f'runs of "{own}"'
-    used = [upstream for upstream in upstreams if may_serve(upstream.provider, own)]
-    lacking = [upstream for upstream in used if not may_serve(upstream.provider, model)]
-    # Few people use both of the default providers, so one that has the model is enough.
-    if lacking and (lacking == used or not lacking[0].assumed):
-        return f'"{model}" cannot rescue {runs} at {lacking[0].host}, which does not serve it; name one of its models'
-    if needs_responses(model) and not needs_responses(own):
-        return f'"{model}" cannot rescue {runs} on Chat Completions; use the Responses API, or name another model'
-    return None
-
-
-def _warning(setting: SettingPath, text: str) -> CheckResult:
-    return CheckResult("warning", dotted(setting), text)
 
 
 async def _store(config: Config) -> tuple[CheckResult, list[IssuedKey] | None]:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from loopstop.cli.options import config_option, db_option, profile_option, upstream_option
+from loopstop.config import values
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -15,6 +16,7 @@ from loopstop.cli.options import config_option, db_option, profile_option, upstr
 @click.option("--time", metavar="DURATION", help="Stop after this much time, such as 90s or 10m.")
 @click.option(
     "--grace",
+    type=values.duration,
     metavar="DURATION",
     default="10s",
     show_default=True,

@@ -8,18 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
-from loopstop.cli.run.clouds import ADVICE, CLOUD_URLS
-from loopstop.cli.run.environment import Redirection, claude_project_files
-from loopstop.cli.setup.agents import (
-    CLAUDE_CODE,
-    CLOUDS,
-    GEMINI_URL,
-    gemini_auth_type,
-    is_on,
-    settings_file,
-    valid_settings_in,
-    variables_in,
-)
+from loopstop.cli.run.claude_code import ADVICE, CLOUD_URLS, project_files, variables_from
+from loopstop.cli.run.environment import Redirection
+from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, GEMINI_URL, gemini_auth_type, is_on, settings_file
 from loopstop.config import Config
 
 SILENCE_SECONDS = 20.0  # longer than an agent takes to start
@@ -49,10 +40,10 @@ _GEMINI_VARIABLES = {"gemini-api-key": GEMINI_URL, "vertex-ai": VERTEX_URL}  # b
 def agent_bypasses(arguments: Sequence[str], redirection: Redirection, environment: Mapping[str, str]) -> Iterator[str]:
     """Warnings that an agent is not guarded at all, each with what to change."""
     command, port = Path(arguments[0]).name, redirection.options.port
-    if command == "claude" or command not in AGENTS:
+    is_script = command not in AGENTS
+    if command == "claude" or is_script:
         for cause in _claude_code_causes(arguments, redirection, environment):
             yield f"Claude Code is not guarded, because {cause}."
-    is_script = command not in AGENTS
     if redirection.codex_problem and (command == "codex" or (is_script and may_start("codex", command, environment))):
         yield f"Codex is not guarded by this command, because {redirection.codex_problem}."
     if not (agent := AGENTS.get(command)):
@@ -120,8 +111,8 @@ def _claude_code_causes(
     settings = {name: (value, "the environment") for name, value in environment.items() if name in CLOUDS}
     is_command, is_told = Path(arguments[0]).stem == "claude", "claude" in redirection.programs
     if is_command:
-        for file in (settings_file(CLAUDE_CODE, environment), *claude_project_files(environment)):
-            settings |= {name: (value, str(file)) for name, value in variables_in(valid_settings_in(file)).items()}
+        for file in (settings_file(CLAUDE_CODE, environment), *project_files(environment)):
+            settings |= {name: (value, str(file)) for name, value in variables_from(file).items()}
     if is_command and is_told and any(argument.partition("=")[0] == "--settings" for argument in arguments):
         yield "your --settings replaces the one with Loopstop's URL; move those settings to .claude/settings.local.json"
     for name, (value, source) in settings.items():

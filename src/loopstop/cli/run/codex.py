@@ -3,20 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from loopstop.cli.setup.agents import CODEX, CODEX_SYSTEM_FILE, base_url_place, settings_file, settings_in, value_at
+from loopstop.cli.setup.agents import CODEX, CODEX_SYSTEM_FILE, base_url_place, settings_file
+from loopstop.cli.setup.documents import settings_in, value_at
 
 _PROFILE_FLAG = re.compile(r"(?:--profile(?:=|$)|-p=?)([\w-]*)")
 
 
-class BaseUrl(NamedTuple):
-    setting: str  # as `codex -c` names it
-    url: str  # empty for OpenAI's own
-
-
-def base_url(arguments: Sequence[str], environment: Mapping[str, str]) -> BaseUrl:
-    """`arguments` may be those of a script. Raises `ValueError` if it is not certain where Codex's key belongs."""
+def base_url(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[str, str]:
+    """The setting, as `codex -c` names it, and its URL if it has one. Raises `ValueError` if that is not certain."""
     own = settings_file(CODEX, environment)
     is_command = Path(arguments[0]).name == "codex"
     files = [CODEX_SYSTEM_FILE, own]
@@ -29,7 +24,7 @@ def base_url(arguments: Sequence[str], environment: Mapping[str, str]) -> BaseUr
         for file in sorted(own.parent.glob("*.config.toml")):
             if value_at(settings_in(file), place):
                 raise ValueError(f"the command may choose the profile in {file}, which has another base URL")
-    return BaseUrl(".".join(place) if url else "openai_base_url", url)
+    return ".".join(place) if url else "openai_base_url", url
 
 
 def _profile_in(arguments: Sequence[str]) -> str:

@@ -8,25 +8,10 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.cli.run import codex
+from loopstop.cli.run import claude_code, codex
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
-from loopstop.cli.run.clouds import clouds_in
-from loopstop.cli.setup.agents import (
-    CLAUDE_CODE,
-    GEMINI_CLI,
-    GEMINI_URL,
-    agents_using,
-    base_url,
-    gemini_auth_type,
-    is_local,
-    is_on,
-    older_claude_file,
-    settings_file,
-    valid_settings_in,
-    variables_in,
-)
-from loopstop.cli.setup.edits import read_record
-from loopstop.cli.setup.pointing import read_agent
+from loopstop.cli.setup import agents
+from loopstop.cli.setup.agents import CLAUDE_CODE, GEMINI_CLI, GEMINI_URL, gemini_auth_type, is_local, is_on
 from loopstop.config import Config, ConfigError, Options, Upstream, aws, load, values
 from loopstop.config.providers import GOOGLE, VERTEX, issuer_of
 from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
@@ -80,7 +65,7 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], a
                 redirection.paths[name] = "" if options.upstream and program == command else redirection.path_to(url)
             elif like and not has_gateway[like] and may_start(program, command, environment):
                 redirection.paths[name] = redirection.paths[like]
-    in_files = {"claude": url} if (url := _claude_url(environment)) else {}
+    in_files = {"claude": url} if (url := claude_code.base_url(environment)) else {}
     try:
         redirection.codex_setting, in_files["codex"] = codex.base_url(arguments, environment)
     except ValueError as error:
@@ -109,10 +94,11 @@ def _redirect_clouds(
     is_overridden: bool,
 ) -> None:
     """For Claude Code. As with its usual base URL, one in a project's settings is never adopted."""
-    own = _claude_variables(older_claude_file(environment), settings_file(CLAUDE_CODE, environment))
-    of_project = _claude_variables(*claude_project_files(environment))
+    own_files = agents.older_claude_file(environment), agents.settings_file(CLAUDE_CODE, environment)
+    own = claude_code.variables_from(*own_files)
+    of_project = claude_code.variables_from(*claude_code.project_files(environment))
     variables = {**environment, **own, **of_project}
-    for cloud, name, usual in clouds_in(variables):
+    for cloud, name, usual in claude_code.clouds_in(variables):
         if name in of_project:
             continue
         given = _before_setup(variables.get(name, ""), service)
@@ -123,10 +109,6 @@ def _redirect_clouds(
             redirection.paths[name] = redirection.path_to(url)
         if name in own and name in redirection.paths:
             redirection.programs.setdefault("claude", "")
-
-
-def _claude_variables(*files: Path) -> dict[str, str]:
-    return {name: value for file in files for name, value in variables_in(valid_settings_in(file)).items()}
 
 
 def environment_for(
@@ -167,7 +149,7 @@ def _gemini_url(command: str, environment: Mapping[str, str], service: Config | 
 
     Given a base URL, Gemini CLI fails unless a way to sign in was chosen.
     """
-    if command == "gemini" and (in_file := base_url(GEMINI_CLI, environment)):
+    if command == "gemini" and (in_file := agents.base_url(GEMINI_CLI, environment)):
         is_for_google = service and service.gemini_upstream.host == GOOGLE.host
         return _before_setup(in_file, service) or (f"https://{GOOGLE.host}" if is_for_google else "")
     issuers = {issuer_of(key) for name in GEMINI_KEYS if (key := environment.get(name))}
@@ -185,29 +167,10 @@ def _vertex_url(environment: Mapping[str, str]) -> str:
     return f"https://{VERTEX.host}" if is_used and (has_place or environment.get("GOOGLE_API_KEY")) else ""
 
 
-def _claude_url(environment: Mapping[str, str]) -> str:
-    """The one in its user's settings. A project's is never adopted: no key goes there until the folder is trusted."""
-    if _claude_variables(*claude_project_files(environment)).get("ANTHROPIC_BASE_URL"):
-        return ""
-    if not (in_file := base_url(CLAUDE_CODE, environment)):
-        return _claude_variables(older_claude_file(environment)).get("ANTHROPIC_BASE_URL", "")
-    in_shell = environment.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
-    with suppress(ValueError):  # the shell's wins if the file had none before setup
-        if (record := read_record()) and read_agent(CLAUDE_CODE, record, environment).base_url == in_shell:
-            return in_shell
-    return in_file
-
-
-def claude_project_files(environment: Mapping[str, str]) -> list[Path]:
-    files = Path(".claude/settings.json"), Path(".claude/settings.local.json")
-    own = settings_file(CLAUDE_CODE, environment).resolve()  # in the home folder, that is the first of them
-    return [file for file in files if file.resolve() != own]
-
-
 def _service(environment: Mapping[str, str]) -> Config | None:
     """The configuration of the proxy that `loopstop setup` has pointed an agent at."""
     with suppress(ConfigError):
-        if (file := default_config()) and agents_using((config := load(Options(config=file))).port, environment):
+        if (file := default_config()) and agents.agents_using((config := load(Options(config=file))).port, environment):
             return config
     return None
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from loopstop.cli.run.clouds import CLOUD_URLS
+from loopstop.cli.run.claude_code import CLOUD_URLS
 from loopstop.cli.run.environment import Redirection
 
 # Takes a wrapper's folder off the PATH. A user's own wrapper that looks there for the real program would never end.

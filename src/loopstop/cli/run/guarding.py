@@ -42,11 +42,10 @@ _READERS: dict[str, values.Reader[Any]] = {
     "rounds": values.count(),
     "tool_calls": values.count(),
     "time": values.timeout,
-    "grace": values.duration,
 }
 
 
-def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, check: bool, **flags: Any) -> None:
+def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: float, check: bool, **flags: Any) -> None:
     # The terminal belongs to the command, so the proxy logs to a file or not at all.
     configure_logging(logging.INFO if log else logging.CRITICAL + 1, log)
     given = {name: text for name, text in flags.items() if name in _READERS and text is not None}
@@ -66,7 +65,7 @@ def run_guarded(arguments: Sequence[str], log: TextIO | None, grace: str, check:
     if unguarded and command in AGENTS and sys.stderr.isatty():
         time.sleep(READING_SECONDS)
     with TemporaryDirectory(prefix="loopstop-") as folder:
-        sys.exit(uvloop.run(_run(arguments, redirection, limits, _read("grace", grace), check, Path(folder))))
+        sys.exit(uvloop.run(_run(arguments, redirection, limits, grace, check, Path(folder))))
 
 
 def _read(name: str, text: str) -> Any:
@@ -110,9 +109,9 @@ async def _run(
     if child.outlived:
         _say(f"ended the command: it was still running {duration(grace)} after its deadline.")
         return OUTLIVED
-    if summary.was_main_agent_stopped or (check and summary.has_stops):
+    if summary.was_main_agent_stopped or (check and summary.stops):
         return STOPPED
-    return NOTHING_GUARDED if check and not summary.has_runs else status
+    return NOTHING_GUARDED if check and not summary.runs else status
 
 
 def _warn(warning: str) -> None:

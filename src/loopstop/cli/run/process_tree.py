@@ -1,10 +1,11 @@
 """Ends a process and all its descendants."""
 
-import asyncio
 import contextlib
 import signal
 
 import psutil
+
+from loopstop.waiting import wait_until
 
 KILL_AFTER = 5.0  # seconds between SIGTERM and SIGKILL
 
@@ -14,10 +15,7 @@ async def end_tree(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         processes.add(psutil.Process(pid))
     _signal(processes, signal.SIGTERM)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(KILL_AFTER):
-            while any(map(_is_alive, processes)):
-                await asyncio.sleep(0.05)
+    await wait_until(lambda: not any(map(_is_alive, processes)), KILL_AFTER)
     _signal(processes, signal.SIGKILL)
 
 

@@ -17,9 +17,9 @@ class Summary:
         self._command_budget = command_budget
         self._requests = self._notices = self._opinions = self._refusals = self._errors = self._notional = 0
         self.unguarded = 0  # requests of conversations in a format that is only metered
-        self._runs: set[int] = set()
+        self.runs: set[int] = set()  # requests that are only metered belong to none
         self._subagents: set[int] = set()  # their runs
-        self._stops: dict[int, Record] = {}  # by run
+        self.stops: dict[int, Record] = {}  # by run; also those of sub-agents, and those only observed
         self._rescues = self._rescue_money = 0
         self._rescued: dict[int, Record] = {}  # the latest of each run that has had a rescue
         self._unasked: set[int] = set()  # observed runs that were due for an opinion
@@ -27,17 +27,7 @@ class Summary:
 
     @property
     def was_main_agent_stopped(self) -> bool:
-        return any(stop.enforced and run not in self._subagents for run, stop in self._stops.items())
-
-    @property
-    def has_stops(self) -> bool:
-        """Those of sub-agents count, and those that were only observed."""
-        return bool(self._stops)
-
-    @property
-    def has_runs(self) -> bool:
-        """Requests that are only metered belong to none."""
-        return bool(self._runs)
+        return any(stop.enforced and run not in self._subagents for run, stop in self.stops.items())
 
     @property
     def has_had_request(self) -> bool:
@@ -62,9 +52,9 @@ class Summary:
         if not record.side and (record.run in self._rescued or (rescue and rescue.has_begun)):
             self._rescued[record.run] = record
         if record.run and not record.label.is_side:
-            self._runs.add(record.run)
+            self.runs.add(record.run)
         if record.action in ENDINGS:
-            self._stops.setdefault(record.run, record)
+            self.stops.setdefault(record.run, record)
         else:
             self._errors += record.status >= 400
 
@@ -73,23 +63,23 @@ class Summary:
             yield "warning: no request came through, so nothing was guarded."
             yield "Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL? See docs/clients.md."
             return
-        yield ", ".join(self._totals()) + ("." if self._stops else ". No run was stopped.")
-        if not self._runs:
+        yield ", ".join(self._totals()) + ("." if self.stops else ". No run was stopped.")
+        if not self.runs:
             yield "warning: none of these requests was watched for loops."
         elif self.unguarded:
             yield f"warning: {plural(self.unguarded, 'request')} counted against budgets, but passed unguarded."
-        if doubtful := self._unasked - self._stops.keys():
+        if doubtful := self._unasked - self.stops.keys():
             yield f"{plural(len(doubtful), 'run')} might be stopped when enforced, depending on an opinion."
         if self._rescues:
             yield self._rescue_line()
-        stops = sorted(self._stops.values(), key=lambda stop: stop.run in self._subagents)
+        stops = sorted(self.stops.values(), key=lambda stop: stop.run in self._subagents)
         yield from map(self._line_for, stops[:MAX_STOPS_SHOWN])
         if len(stops) > MAX_STOPS_SHOWN:
             yield f"and {len(stops) - MAX_STOPS_SHOWN} more; see `loopstop runs`."
 
     def _totals(self) -> Iterator[str]:
         spent, at_least = self._command_budget.spent, "at least " if self._has_unpriced else ""
-        yield f"{plural(self._requests, 'request')} in {plural(len(self._runs), 'run')}"
+        yield f"{plural(self._requests, 'request')} in {plural(len(self.runs), 'run')}"
         yield f"{count(spent.tokens)} tokens"
         if billed := spent.money - self._notional:
             yield at_least + dollars(billed / DOLLAR)
@@ -109,7 +99,7 @@ class Summary:
         rescues, runs = plural(self._rescues, "rescue"), plural(len(self._rescued), "run")
         if not any(record.enforced for record in self._rescued.values()):
             return f"would have begun {rescues} in {runs}."
-        finished = sum(record.finished and run not in self._stops for run, record in self._rescued.items())
+        finished = sum(record.finished and run not in self.stops for run, record in self._rescued.items())
         return f"{rescues} in {runs} cost {dollars(self._rescue_money / DOLLAR)}; {finished} went on to finish."
 
     def _line_for(self, stop: Record) -> str:

@@ -1,8 +1,8 @@
 """`loopstop setup`: starts the proxy as a service, and points Claude Code, Codex and Gemini CLI at it.
 
 `agents` reads the agents' settings, and `pointing` says how each must change. `plan` gathers all changes, and `steps`
-makes or undoes them. `edits` writes files and keeps the record for undoing, and `documents` changes one value in a
-file. `service` has the service managers, of which `supervisor` is our own.
+makes or undoes them. `edits` writes files and keeps the record for undoing, and `documents` reads and changes
+them. `service` has the service managers, of which `supervisor` is our own.
 """
 
 import click

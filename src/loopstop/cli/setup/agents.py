@@ -4,24 +4,17 @@ A base URL that setup wrote may have a path such as /agent-1a2b3c4d, which names
 [upstreams].
 """
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
+from loopstop.cli.setup.documents import DOTENV, Place, Settings, parsed, read, valid_settings_in, value_at
 
 CLAUDE_CODE, CODEX, GEMINI_CLI = "Claude Code", "Codex", "Gemini CLI"
 GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
-DOTENV = ".env"
-DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)(?:[ \t]*=|: )[ \t]*["'`]?([^\s"'`#]*).*\n?""", re.MULTILINE)
 CODEX_SYSTEM_FILE = Path("/etc/codex/config.toml")
 _JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//.*|/\*[\s\S]*?\*/')
-Settings = dict[str, Any]
-Place = tuple[str, ...]  # of a setting: the names of its tables, and then its own
 
 # The variables that make Claude Code ignore its base URL.
 CLOUDS = {
@@ -51,55 +44,10 @@ def older_claude_file(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
 
 
-def read(file: Path) -> str | None:
-    """None if there is no such file. Raises `ValueError`."""
-    try:
-        return file.read_bytes().decode()
-    except FileNotFoundError:
-        return None
-    except UnicodeDecodeError:
-        raise ValueError(f"{file} is not saved as UTF-8") from None
-    except OSError as error:
-        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
-
-
-def parsed(file: Path, text: str) -> Settings:
-    """Raises `ValueError`."""
-    text = text.removeprefix("\ufeff")
-    if file.name == DOTENV:
-        return dict(DOTENV_LINE.findall(text))
-    try:  # Codex reads TOML 1.1, which tomllib does not
-        settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomlkit.parse(text).unwrap()
-    except (ValueError, TOMLKitError, RecursionError) as error:
-        raise ValueError(f"{file} cannot be parsed: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{file} does not hold an object")
-    return settings
-
-
-def settings_in(file: Path) -> Settings:
-    """Raises `ValueError`."""
-    return parsed(file, read(file) or "")
-
-
 def variables_in(settings: Settings) -> dict[str, str]:
     """Those that Claude Code's settings give it."""
     variables = settings.get("env")
     return {name: str(value) for name, value in variables.items()} if isinstance(variables, dict) else {}
-
-
-def value_at(settings: Any, place: Place) -> Any:
-    for name in place:
-        settings = settings.get(name) if isinstance(settings, dict) else None
-    return settings
-
-
-def valid_settings_in(file: Path) -> Settings:
-    """Empty if the file is broken, which the agent reports itself."""
-    try:
-        return settings_in(file)
-    except ValueError:
-        return {}
 
 
 def gemini_auth_type(environment: Mapping[str, str]) -> object:

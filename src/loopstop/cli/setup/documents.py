@@ -1,4 +1,4 @@
-"""Changes one value in the text of a JSON, TOML or .env file, and leaves the rest as it was written."""
+"""Reads a JSON, TOML or .env file. It changes one value in the text, and leaves the rest as it was written."""
 
 import json
 import re
@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
-from loopstop.cli.setup.agents import DOTENV, DOTENV_LINE
-
+DOTENV = ".env"
+_DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)(?:[ \t]*=|: )[ \t]*["'`]?([^\s"'`#]*).*\n?""", re.MULTILINE)
+Settings = dict[str, Any]
+Place = tuple[str, ...]  # of a setting: the names of its tables, and then its own
 Steps = Sequence[str | int]  # to a value: names in objects and tables, or an index in a JSON array
 
 _BOM = "\ufeff"
@@ -22,6 +25,51 @@ class _Member(NamedTuple):
     start: int
     value_start: int
     end: int
+
+
+def read(file: Path) -> str | None:
+    """None if there is no such file. Raises `ValueError`."""
+    try:
+        return file.read_bytes().decode()
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not saved as UTF-8") from None
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
+
+
+def parsed(file: Path, text: str) -> Settings:
+    """Raises `ValueError`."""
+    text = text.removeprefix(_BOM)
+    if file.name == DOTENV:
+        return dict(_DOTENV_LINE.findall(text))
+    try:  # Codex reads TOML 1.1, which tomllib does not
+        settings = json.loads(text.strip() or "{}") if file.suffix == ".json" else tomlkit.parse(text).unwrap()
+    except (ValueError, TOMLKitError, RecursionError) as error:
+        raise ValueError(f"{file} cannot be parsed: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} does not hold an object")
+    return settings
+
+
+def settings_in(file: Path) -> Settings:
+    """Raises `ValueError`."""
+    return parsed(file, read(file) or "")
+
+
+def value_at(settings: Any, place: Place) -> Any:
+    for name in place:
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings
+
+
+def valid_settings_in(file: Path) -> Settings:
+    """Empty if the file is broken, which the agent reports itself."""
+    try:
+        return settings_in(file)
+    except ValueError:
+        return {}
 
 
 def with_value(file: Path, text: str, steps: Steps, value: Any) -> str:
@@ -40,7 +88,7 @@ def with_value(file: Path, text: str, steps: Steps, value: Any) -> str:
 
 
 def _dotenv_with(text: str, name: str, value: Any) -> str:
-    if not (lines := [line for line in DOTENV_LINE.finditer(text) if line[1] == name]):
+    if not (lines := [line for line in _DOTENV_LINE.finditer(text) if line[1] == name]):
         return f"{name}={value}\n{text}"
     start, end = lines[-1].span(0 if value is None else 2)  # the last one counts
     return text[:start] + (value or "") + text[end:]
@@ -87,9 +135,8 @@ def _json_with_new(text: str, start: int, members: list[_Member], container: Any
     indents = re.findall(r"\n([ \t]+)", text)
     line = text[text.rfind("\n", 0, start) + 1 : start + 1]
     margin = line.removesuffix(line.lstrip())
-    written = json.dumps(container, indent=indents[0] if indents else 2, ensure_ascii=False).replace(
-        "\n", f"\n{margin}"
-    )
+    indent = indents[0] if indents else 2
+    written = json.dumps(container, indent=indent, ensure_ascii=False).replace("\n", f"\n{margin}")
     if members:
         return f"{text[: members[-1].end]},{written[1:-1].rstrip()}{text[members[-1].end :]}"
     return text[:start] + written[:-1] + text[start + 1 :].lstrip()

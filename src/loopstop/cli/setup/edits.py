@@ -14,8 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from loopstop.cli.setup.agents import Place, parsed, read, value_at
-from loopstop.cli.setup.documents import Steps, with_value
+from loopstop.cli.setup.documents import Place, Steps, parsed, read, value_at, with_value
 from loopstop.defaults import data_folder
 
 
@@ -59,7 +58,7 @@ class Edit(Struct, frozen=True):
         return text
 
 
-class Record(Struct):
+class SetupRecord(Struct):
     """All that setup has done. Edits are oldest first."""
 
     manager: str
@@ -84,10 +83,10 @@ def record_file() -> Path:
     return setup_folder() / "record.json"
 
 
-def read_record() -> Record | None:
+def read_record() -> SetupRecord | None:
     text = read(record_file())
     try:
-        return None if text is None else msgspec.json.decode(text, type=Record)
+        return None if text is None else msgspec.json.decode(text, type=SetupRecord)
     except msgspec.DecodeError as error:
         raise ValueError(f"{record_file()}, the record of what setup changed, is damaged: {error}") from None
 

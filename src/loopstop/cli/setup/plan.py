@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import pointing
-from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, is_local, parsed, read, settings_file
-from loopstop.cli.setup.edits import Change, Edit, Record, edit_of, without_edits
+from loopstop.cli.setup.agents import CLAUDE_CODE, CODEX, GEMINI_CLI, is_local, settings_file
+from loopstop.cli.setup.documents import parsed, read
+from loopstop.cli.setup.edits import Change, Edit, SetupRecord, edit_of, without_edits
 from loopstop.cli.setup.pointing import Agent
-from loopstop.cli.setup.service import MANAGERS, Supervisor, is_serving
+from loopstop.cli.setup.service import Supervisor, is_serving
 from loopstop.config import Config, ConfigError, Options, load
 from loopstop.defaults import HOST, PORT
 
@@ -26,7 +27,7 @@ class Pointing(Struct, frozen=True):
     notes: list[str]
 
 
-class Plan(Struct, frozen=True):
+class SetupPlan(Struct, frozen=True):
     config_file: Path
     config_text: str | None
     config: Config
@@ -47,7 +48,7 @@ class Plan(Struct, frozen=True):
         return edit_of(self.config_file, self.config_text, self.config_text, changes, _HEADING) if changes else None
 
 
-def make_plan(config_file: Path, record: Record, environment: Mapping[str, str]) -> Plan:
+def make_plan(config_file: Path, record: SetupRecord, environment: Mapping[str, str]) -> SetupPlan:
     """Raises `ConfigError`."""
     config = load(Options(config=config_file if config_file.exists() else None))
     if config.host not in (HOST, "localhost", "0.0.0.0"):
@@ -67,12 +68,11 @@ def make_plan(config_file: Path, record: Record, environment: Mapping[str, str])
             pointings.append(_pointing(agent, config, port, record))
         except (OSError, ValueError) as error:
             left_alone[agent.name] = str(error)
-    return Plan(config_file, read(config_file), config, port, pointings, left_alone)
+    return SetupPlan(config_file, read(config_file), config, port, pointings, left_alone)
 
 
-def _pointing(agent: Agent, config: Config, port: int, record: Record) -> Pointing:
-    manager = MANAGERS[record.manager]
-    hook = manager.hook() if isinstance(manager, Supervisor) else None
+def _pointing(agent: Agent, config: Config, port: int, record: SetupRecord) -> Pointing:
+    hook = Supervisor.hook() if record.manager == Supervisor.name else None
     edits = []
     for file, changes in pointing.changes_for(agent, config, port, hook).items():
         edit = edit_of(file, read(file), without_edits(file, record.agent_edits), changes)
@@ -81,7 +81,7 @@ def _pointing(agent: Agent, config: Config, port: int, record: Record) -> Pointi
     return Pointing(agent, edits, list(pointing.notes_on(agent, bool(hook))))
 
 
-def _choose_port(wanted: int, record: Record, agents: list[Agent]) -> int:
+def _choose_port(wanted: int, record: SetupRecord, agents: list[Agent]) -> int:
     """Never one that an agent's own base URL names: its gateway may only be down for now."""
     if wanted == record.port and is_serving(wanted):
         return wanted

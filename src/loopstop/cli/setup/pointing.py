@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import agents
-from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, GEMINI_CLI, GEMINI_URL, Settings, value_at
-from loopstop.cli.setup.edits import Change, Record, without_edits
+from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, GEMINI_CLI, GEMINI_URL
+from loopstop.cli.setup.documents import DOTENV, Settings, parsed, settings_in, value_at
+from loopstop.cli.setup.edits import Change, SetupRecord, without_edits
 from loopstop.cli.setup.service import FORWARD_PROXIES, launcher
 from loopstop.config import Config, values
 from loopstop.config.providers import ANTHROPIC, OPENAI
@@ -41,14 +42,14 @@ class Agent(Struct, frozen=True):
         return "OpenAI" if host == OPENAI.host else host
 
 
-def read_agent(name: str, record: Record, environment: Mapping[str, str]) -> Agent:
+def read_agent(name: str, record: SetupRecord, environment: Mapping[str, str]) -> Agent:
     """Raises `OSError` or `ValueError`."""
     file = agents.settings_file(name, environment)
-    settings = agents.parsed(file, without_edits(file, record.agent_edits) or "")
+    settings = parsed(file, without_edits(file, record.agent_edits) or "")
     if name == CLAUDE_CODE:
         # A shell that Claude Code has started has the variables that setup wrote.
         variables = {key: value for key, value in environment.items() if not record.has_written(("env", key), value)}
-        variables |= agents.variables_in(agents.settings_in(agents.older_claude_file(environment)))
+        variables |= agents.variables_in(settings_in(agents.older_claude_file(environment)))
         variables |= agents.variables_in(settings)
         url, place = variables.get("ANTHROPIC_BASE_URL", ""), agents.base_url_place(name, settings)
         # A user who has deleted the URL that setup wrote has also left the gateway behind it.
@@ -92,7 +93,7 @@ def _check_codex(agent: Agent) -> None:
         raise ValueError(f'its provider "{provider}" has no base_url that can be changed')
     if agent.base_url:
         return
-    if agents.settings_in(agents.CODEX_SYSTEM_FILE).keys() & {"openai_base_url", "model_provider"}:
+    if settings_in(agents.CODEX_SYSTEM_FILE).keys() & {"openai_base_url", "model_provider"}:
         raise ValueError(f"{agents.CODEX_SYSTEM_FILE} chooses its provider")
     if agent.variables.get("OPENAI_BASE_URL"):
         raise ValueError(
@@ -107,7 +108,7 @@ def _check_gemini_cli(agent: Agent) -> None:
     # Gemini CLI passes the URL that setup wrote on to the shells that it starts.
     if agent.variables.get(GEMINI_URL) not in (None, "", agents.base_url(GEMINI_CLI, agent.variables)):
         raise ValueError(f"{GEMINI_URL} in your shell wins over its file; move it to {agent.file}")
-    if not agent.file.exists() and (in_use := agent.file.parent.with_name(agents.DOTENV)).exists():
+    if not agent.file.exists() and (in_use := agent.file.parent.with_name(DOTENV)).exists():
         raise ValueError(f"it reads only one file, so {agent.file} would hide {in_use}; move its variables there")
 
 

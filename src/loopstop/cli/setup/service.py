@@ -153,7 +153,8 @@ class Launchd(Manager):
 class Supervisor(Manager):
     name = "a supervisor"
 
-    def hook(self) -> list[str]:
+    @staticmethod
+    def hook() -> list[str]:
         """The command that calls `revive`."""
         return [str(launcher()), "setup", "--supervise"]
 

@@ -12,9 +12,10 @@ import click
 
 from loopstop.cli import ENVIRONMENT
 from loopstop.cli.setup import service
-from loopstop.cli.setup.agents import agents_using, read, settings_file
-from loopstop.cli.setup.edits import Edit, Record, read_record, setup_folder, without_edits, write
-from loopstop.cli.setup.plan import Plan, make_plan
+from loopstop.cli.setup.agents import agents_using, settings_file
+from loopstop.cli.setup.documents import read
+from loopstop.cli.setup.edits import Edit, SetupRecord, read_record, setup_folder, without_edits, write
+from loopstop.cli.setup.plan import SetupPlan, make_plan
 from loopstop.cli.setup.service import MANAGERS, Manager
 from loopstop.defaults import PORT, config_file
 
@@ -40,7 +41,7 @@ def one_at_a_time() -> Iterator[None]:
 
 def set_up(ask: bool) -> None:
     earlier = read_record()
-    record = earlier or Record(service.running_manager().name)
+    record = earlier or SetupRecord(service.running_manager().name)
     manager, plan = MANAGERS[record.manager], make_plan(config_file(), record, ENVIRONMENT)
     files = {service.launcher(): service.launcher_text(plan.config_file, ENVIRONMENT)} | manager.files()
     must_start = not service.is_serving(plan.port) or any(read(file) != text for file, text in files.items())
@@ -91,7 +92,7 @@ def _name_agents_using(port: int) -> None:
         click.echo(f"{name} still points at port {port}. Change its base URL in {settings_file(name, ENVIRONMENT)}.")
 
 
-def _show(plan: Plan, manager: Manager, must_start: bool) -> None:
+def _show(plan: SetupPlan, manager: Manager, must_start: bool) -> None:
     def section(title: str, lines: list[str]) -> None:
         click.secho(title, bold=True)
         click.echo("".join(f"  {line}\n" for line in lines))
@@ -131,20 +132,20 @@ def _ask(offer_excerpts: bool) -> bool:
     return answer.startswith("e")
 
 
-def _make(edit: Edit, edits: list[Edit], record: Record) -> None:
+def _make(edit: Edit, edits: list[Edit], record: SetupRecord) -> None:
     if read(edit.file) != edit.found:
         raise click.ClickException(f"{edit.file} has changed meanwhile; run setup again")
     edits.append(edit)
     _write(edit.file, edit.edited, record)
 
 
-def _write(file: Path, text: str, record: Record, mode: int = 0o600) -> None:
+def _write(file: Path, text: str, record: SetupRecord, mode: int = 0o600) -> None:
     record.new_folders += [str(folder) for folder in (*file.parents, *setup_folder().parents) if not folder.exists()]
     record.save()
     write(file, text, mode)
 
 
-def _start(manager: Manager, files: dict[Path, str], record: Record) -> None:
+def _start(manager: Manager, files: dict[Path, str], record: SetupRecord) -> None:
     for file, text in files.items():
         _write(file, text, record, 0o700 if file == service.launcher() else 0o644)
     manager.restart()
@@ -169,7 +170,7 @@ def _restore(edits: list[Edit]) -> bool:
     return is_complete
 
 
-def _remove_service(record: Record) -> None:
+def _remove_service(record: SetupRecord) -> None:
     manager = MANAGERS[record.manager]
     manager.stop()
     for file in manager.files():

@@ -7,7 +7,7 @@ from math import inf
 from cachetools import LRUCache
 
 from loopstop.config import Config, ConfigSource
-from loopstop.engine.cancellation import CancelScope, CancelScopes, wait_until
+from loopstop.engine.cancellation import CancelScope, CancelScopes
 from loopstop.engine.errors import Cause, DeniedError, InterruptError
 from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
@@ -25,6 +25,7 @@ from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
 from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.store import Store
+from loopstop.waiting import wait_until
 
 PREFIX = "/mcp/"
 MAX_SESSIONS = 10_000  # also the most clients without a session whose lists of tools are kept

@@ -188,12 +188,12 @@ class Fetch:
 
 
 async def _body_of(reply: HttpReply) -> bytes:
-    parts, size = [], 0
+    body = bytearray()
     while part := await reply.read():
-        parts.append(part)
-        if (size := size + len(part)) > MAX_MESSAGE:
+        body += part
+        if len(body) > MAX_MESSAGE:
             raise _UnusableError(wording.ANSWER_TOO_LARGE)
-    return b"".join(parts)
+    return bytes(body)
 
 
 def _redirected(reply: HttpReply) -> str:

@@ -54,8 +54,7 @@ class Outbox(Channel):
         self._written = asyncio.Event()
 
     def answer(self, response: RpcMessage) -> None:
-        self._responses.append(response.data)
-        self._changed.set()
+        self.add_response(response.data, self._response_headers)
 
     def rest(self, response: ClientResponse) -> bytes:
         """All of the body that is not yet written. If the response has not begun, this sets its status and headers."""

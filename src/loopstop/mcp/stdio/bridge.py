@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from math import inf
 
 import structlog
 
@@ -14,21 +14,20 @@ from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp import messages, wording
 from loopstop.mcp.breakers import ProcessBreakers
 from loopstop.mcp.calls import Channel
-from loopstop.mcp.clock import Clock
 from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage, error_response, joined, mapping, parse
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.stdio.child import Child, shell_status
-from loopstop.mcp.stdio.pipes import Oversized, PipeReader, PipeWriter
+from loopstop.mcp.stdio.pipes import Line, PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
 from loopstop.store import Store, open_store
+from loopstop.waiting import wait_until
 
 log = structlog.get_logger()
 
 STDIN, STDOUT = 0, 1
 MAX_UNREAD = 2**20  # bytes that the client has not read, beyond which the server is not read either
-MAX_IN_PIPE = 2**20  # bytes that a pipe can hold at most
 EXIT_SECONDS = 3.0  # that a server has to exit by itself, once its input has ended and no call is left
 SLOW_EXIT_SECONDS = 60.0  # the same while another request is open, as when npx is still installing the server
 CLOSED_EXIT_SECONDS = 0.5  # the same, once it has closed its output
@@ -64,7 +63,6 @@ class StdioBridge(Channel):
         self._relay = ToolRelay(server, ToolList())
         self._closing = asyncio.Event()  # one of the four streams has ended, or the server has
         self._is_client_behind = False  # it has left so much unread that the server is not read either
-        self._paused: set[Clock] = set()
         self._to_client = PipeWriter(STDOUT, self._regulate)
         self._to_server = PipeWriter(child.stdin.fileno(), self._regulate)
         self._from_client = PipeReader(STDIN, self._client_line, self._client_ended)
@@ -77,8 +75,8 @@ class StdioBridge(Channel):
         self.can_send = False
         ending = asyncio.create_task(self._child.end())
         status = await self._child.exited
-        self._from_server.finish(MAX_IN_PIPE)
-        self._from_client.finish(MAX_IN_PIPE)
+        self._from_server.finish()
+        self._from_client.finish()
         self._relay.end_calls(self, f"{wording.server_exited(status)} {wording.MAY_HAVE_RUN}", CallOutcome.OUTAGE)
         await asyncio.gather(ending, self._flush())
         return status
@@ -93,18 +91,18 @@ class StdioBridge(Channel):
     def cancel(self, request: RpcMessage, reason: str) -> None:
         self.send(messages.cancellation(request.id, reason))
 
-    def _client_line(self, line: bytes | Oversized) -> None:
-        if isinstance(line, Oversized):
-            self._refuse_from_client(line.envelope)
+    def _client_line(self, line: Line) -> None:
+        if isinstance(line, RpcMessage):
+            self._refuse_from_client(line)
         else:
             parsed = parse(line)
             passed = self._relay.from_client(parsed, self)
             self._pause_clocks(passed)
             _pass_on(line, joined(line, parsed, passed), self._to_server)
 
-    def _server_line(self, line: bytes | Oversized) -> None:
-        if isinstance(line, Oversized):
-            self._refuse_from_server(line.envelope)
+    def _server_line(self, line: Line) -> None:
+        if isinstance(line, RpcMessage):
+            self._refuse_from_server(line)
         else:
             parsed = parse(line)
             for message in parsed:
@@ -144,13 +142,12 @@ class StdioBridge(Channel):
 
     def _regulate(self) -> None:
         """Back-pressure. The client is still read while the server reads nothing, so that its calls can time out."""
-        was_behind, self._is_client_behind = self._is_client_behind, self._to_client.unsent > MAX_UNREAD
+        was_behind, self._is_client_behind = self._is_client_behind, len(self._to_client.unsent) > MAX_UNREAD
         self._from_server.set_reading(not self._is_client_behind)
-        self._from_client.set_reading(max(self._to_server.unsent, self._to_client.unsent) <= MAX_MESSAGE)
-        if not was_behind:
-            self._pause_clocks(call.sent for call in self.calls)
-        while self._paused and not self._is_client_behind:
-            self._paused.pop().resume()
+        self._from_client.set_reading(max(len(self._to_server.unsent), len(self._to_client.unsent)) <= MAX_MESSAGE)
+        if was_behind != self._is_client_behind:
+            for clock in filter(None, (call.clock for call in self.calls)):
+                (clock.resume if was_behind else clock.pause)(self)
         if self._to_client.is_broken:
             self._closing.set()
         if self._from_client.has_ended and not self._to_server.unsent:
@@ -158,12 +155,9 @@ class StdioBridge(Channel):
 
     def _pause_clocks(self, requests: Iterable[RpcMessage]) -> None:
         """Only while the client is behind: an answer may then wait unread in the pipe, by no fault of the server."""
-        if not self._is_client_behind:
-            return
-        for request in requests:
-            if (call := self._relay.call_sent_as(request.id)) and call.clock and call.clock not in self._paused:
-                call.clock.pause()
-                self._paused.add(call.clock)
+        for request in requests if self._is_client_behind else ():
+            if (call := self._relay.call_sent_as(request.id)) and call.clock:
+                call.clock.pause(self)
 
     def _close_input(self) -> None:
         if not self._child.stdin.closed:
@@ -188,12 +182,10 @@ class StdioBridge(Channel):
             await asyncio.wait([self._child.exited], timeout=CHECK_EVERY)
 
     async def _flush(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS) as deadline:
-                while unsent := self._to_client.unsent:
-                    await asyncio.sleep(0.005)
-                    if self._to_client.unsent < unsent:
-                        deadline.reschedule(asyncio.get_running_loop().time() + FLUSH_SECONDS)
+        left = inf
+        while 0 < len(self._to_client.unsent) < left:
+            left = len(self._to_client.unsent)
+            await wait_until(lambda: len(self._to_client.unsent) < left, FLUSH_SECONDS)  # noqa: B023
         self._to_client.release()
 
 

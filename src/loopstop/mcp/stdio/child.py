@@ -4,10 +4,11 @@ import asyncio
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
+
+from loopstop.waiting import wait_until
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 KILL_AFTER = 1  # seconds between SIGTERM and SIGKILL
@@ -32,8 +33,8 @@ class Child:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         """Starts it, with our standard error. From here on, signals to this process go to it. Raises `OSError`."""
         loop = asyncio.get_running_loop()
-        pass_signals_to(self._pass_on)
-        self._process = subprocess.Popen(
+        pass_signals_to(lambda number: self._process.send_signal(number))
+        self._process: subprocess.Popen[bytes] = subprocess.Popen(
             arguments, stdin=PIPE, stdout=PIPE, env=environment, close_fds=False, start_new_session=True
         )
         assert self._process.stdin and self._process.stdout
@@ -52,17 +53,12 @@ class Child:
     async def end(self) -> None:
         """End the server if it is still running, and all that it has left behind."""
         self._signal_group(signal.SIGTERM)
-        deadline = time.monotonic() + KILL_AFTER
-        while self._signal_group(0) and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        await wait_until(lambda: not self._signal_group(0), KILL_AFTER)
         self._signal_group(signal.SIGKILL)
         await self.exited
         if self._watchdog:
             self._watchdog.kill()
             self._watchdog.wait()
-
-    def _pass_on(self, number: int) -> None:
-        self._process.send_signal(number)
 
     def _signal_group(self, number: int) -> bool:
         """Whether any process was there."""

@@ -4,9 +4,9 @@ import asyncio
 import os
 import re
 import select
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from io import BytesIO
 
 from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage
 
@@ -17,16 +17,10 @@ _MEMBER = rb'\s*+"\w++"\s*+:\s*+(?:"(?:[^"\\]|\\.)*+"|[-+.\w]++)\s*+'
 _FIRST_MEMBERS = re.compile(rb"\s*+\{((?:%b,)*+)" % _MEMBER)
 _LAST_MEMBERS = re.compile(rb"((?:,%b)++)\}\s*+\Z" % _MEMBER)
 
-READ_SIZE = 2**16  # bytes, which is what a pipe holds
+READ_SIZE = 2**16  # bytes, which is what a pipe usually holds
+MAX_IN_PIPE = 2**20
 
-
-class Oversized:
-    """A line that was over the limit."""
-
-    def __init__(self, head: bytes, tail: bytes) -> None:
-        first, last = _FIRST_MEMBERS.match(head), _LAST_MEMBERS.search(tail)
-        # Its id and method, if it has them: SDKs write these before the large part, or after it.
-        self.envelope = RpcMessage(b'{%b"":0%b}' % (first[1] if first else b"", last[1] if last else b""))
+Line = bytes | RpcMessage  # in place of a line that is over the limit, a message with only its id and method
 
 
 class LineSplitter:
@@ -34,43 +28,33 @@ class LineSplitter:
 
     def __init__(self, most: int = MAX_MESSAGE) -> None:
         self._most = most
-        self._parts: list[bytes] = []  # of the line so far
-        self._size = 0
-        self._head = self._tail = b""
+        self._line = bytearray()
+        self._size = 0  # of the line so far, with what has been left out
 
-    def feed(self, data: bytes) -> list[bytes | Oversized]:
-        """The lines that are now complete, each with its line end."""
-        lines, start = [], 0
-        while end := data.find(b"\n", start) + 1:
-            self._add(data[start:end])
-            lines.append(self._take())
-            start = end
-        if start < len(data):
-            self._add(data[start:])
-        return lines
+    def feed(self, data: bytes) -> Iterator[Line]:
+        """The lines that are now complete, each with its line end. No data is the end of the stream."""
+        for part in BytesIO(data):
+            self._line += part
+            self._size += len(part)
+            if self._size > self._most:
+                del self._line[KEPT:-KEPT]
+            if part.endswith(b"\n"):
+                yield self._take()
+        if self._size and not data:
+            yield self._take()
 
-    def rest(self) -> list[bytes | Oversized]:
-        """The last line, if the stream ended without a line end."""
-        return [self._take()] if self._size else []
-
-    def _add(self, part: bytes) -> None:
-        self._parts.append(part)
-        self._size += len(part)
-        if self._size > self._most:
-            self._head = self._head or b"".join(each[:KEPT] for each in self._parts[:KEPT])[:KEPT]
-            self._tail = b"".join([self._tail, *(each[-KEPT:] for each in self._parts[-KEPT:])])[-KEPT:]
-            self._parts.clear()
-
-    def _take(self) -> bytes | Oversized:
-        line = Oversized(self._head, self._tail) if self._size > self._most else b"".join(self._parts)
-        self._parts, self._size, self._head, self._tail = [], 0, b"", b""
-        return line
+    def _take(self) -> Line:
+        line, size = bytes(self._line), self._size
+        self._line, self._size = bytearray(), 0
+        if size <= self._most:
+            return line
+        # SDKs write the id and the method before the large part, or after it.
+        first, last = _FIRST_MEMBERS.match(line[:KEPT]), _LAST_MEMBERS.search(line[-KEPT:])
+        return RpcMessage(b'{%b"":0%b}' % (first[1] if first else b"", last[1] if last else b""))
 
 
 class PipeReader:
-    def __init__(
-        self, descriptor: int, on_line: Callable[[bytes | Oversized], None], on_end: Callable[[], None]
-    ) -> None:
+    def __init__(self, descriptor: int, on_line: Callable[[Line], None], on_end: Callable[[], None]) -> None:
         self.has_ended = False
         self._descriptor = descriptor
         self._on_line = on_line
@@ -87,13 +71,13 @@ class PipeReader:
             else:
                 asyncio.get_running_loop().remove_reader(self._descriptor)
 
-    def finish(self, most: int) -> None:
-        """Read up to this many bytes that have arrived, and end there even if someone keeps the other end open."""
-        for _ in range(0, most, READ_SIZE):
+    def finish(self) -> None:
+        """Read what has arrived, and end there even if someone keeps the other end open."""
+        for _ in range(0, MAX_IN_PIPE, READ_SIZE):
             if not self.has_ended and select.select([self._descriptor], [], [], 0)[0]:
                 self._read()
         if not self.has_ended:
-            self._end()
+            self._take(b"")
 
     def _read(self) -> None:
         try:
@@ -102,28 +86,26 @@ class PipeReader:
             return
         except OSError:
             data = b""
+        self._take(data)
+
+    def _take(self, data: bytes) -> None:
+        if not data:
+            self.set_reading(False)
+            self.has_ended = True
         for line in self._splitter.feed(data):
             self._on_line(line)
         if not data:
-            self._end()
-
-    def _end(self) -> None:
-        self.set_reading(False)
-        self.has_ended = True
-        for line in self._splitter.rest():
-            self._on_line(line)
-        self._on_end()
+            self._on_end()
 
 
 class PipeWriter:
     """Never waits: what the other end has not taken is kept, and `on_change` hears when that amount changes."""
 
     def __init__(self, descriptor: int, on_change: Callable[[], None]) -> None:
-        self.unsent = 0  # bytes
+        self.unsent = bytearray()
         self.is_broken = False
         self._descriptor = descriptor
         self._on_change = on_change
-        self._queue: deque[memoryview] = deque()
         self._is_mid_line = False
         # A terminal's mode is shared with the shell and with the server's standard error, and it never blocks for long.
         self._was_blocking = os.get_blocking(descriptor) and not os.isatty(descriptor)
@@ -134,13 +116,13 @@ class PipeWriter:
         if not data or self.is_broken:
             return
         self._is_mid_line = not data.endswith(b"\n")
-        self._queue.append(memoryview(data))
-        self.unsent += len(data)
-        if len(self._queue) == 1:
+        was_waiting = bool(self.unsent)
+        self.unsent += data
+        if not was_waiting:
             self._send()
-            if self._queue:
+            if self.unsent:
                 asyncio.get_running_loop().add_writer(self._descriptor, self._send_more)
-        if self._queue or self.is_broken:
+        if self.unsent or self.is_broken:
             self._on_change()
 
     def write_line(self, message: bytes) -> None:
@@ -163,20 +145,15 @@ class PipeWriter:
 
     def _send_more(self) -> None:
         self._send()
-        if not self._queue:
+        if not self.unsent:
             asyncio.get_running_loop().remove_writer(self._descriptor)
         self._on_change()
 
     def _send(self) -> None:
         try:
-            while self._queue:
-                sent = os.write(self._descriptor, self._queue[0])
-                self.unsent -= sent
-                if rest := self._queue.popleft()[sent:]:
-                    self._queue.appendleft(rest)
-                    return
+            del self.unsent[: os.write(self._descriptor, self.unsent)]
         except BlockingIOError:
             pass
         except OSError:
-            self.is_broken, self.unsent = True, 0
-            self._queue.clear()
+            self.is_broken = True
+            self.unsent.clear()

@@ -16,11 +16,11 @@ from msgspec import Struct
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
 from loopstop.engine.billing.command_budget import CommandBudget
-from loopstop.engine.cancellation import wait_until
 from loopstop.guard.records import Record
 from loopstop.proxy.http.protocol import FrontProtocol
 from loopstop.proxy.server.app import Apps, McpFactory, running_app
 from loopstop.store import open_store
+from loopstop.waiting import wait_until
 
 BACKLOG = 4096
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.

@@ -9,7 +9,7 @@ from loopstop import frameworks
 from loopstop.config import ConfigSource
 from loopstop.dialects import dialect_at
 from loopstop.dialects.responses import RESPONSES
-from loopstop.engine.cancellation import CancelScopes, wait_until
+from loopstop.engine.cancellation import CancelScopes
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError, UpstreamError, problem_of
 from loopstop.engine.ownership import Ownership
@@ -20,6 +20,7 @@ from loopstop.proxy.routing.router import Router
 from loopstop.proxy.websocket.connection import Connection, Services
 from loopstop.store import Store
 from loopstop.telemetry.urls import site_problem
+from loopstop.waiting import wait_until
 
 CLOSE_SECONDS = 1.0  # for a client to confirm that the connection is closed
 
