@@ -1,6 +1,8 @@
 """Each run here is stopped, marked wrong, and played again under the setting that is then offered."""
 
+import json
 import random
+import re
 import shlex
 import sys
 import tomllib
@@ -10,9 +12,11 @@ from dataclasses import dataclass, field
 import openai
 import pytest
 
-from loopstop.analysis.reports.remedies.exemptions import entry_for
+from loopstop.analysis.reports.remedies.likeness import breaker_entry
 from loopstop.config import Options, load
 from loopstop.config.tables import dotted, merged
+from loopstop.guard.history import steps
+from loopstop.guard.history.fingerprints import tool_key
 from loopstop.guard.progress.assessments import CallAssessment
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
@@ -23,6 +27,7 @@ from tests.guard.scripts import prose, word
 from tests.past import add_run, sha256
 from tests.provider import Call, Reply
 from tests.provider.agent import read
+from tests.store.test_upgrade import FORMAT_1, FORMAT_3, restore
 
 DONE = "All done."
 KEY = 'night "shift" 🌙.eu'
@@ -52,6 +57,14 @@ def calling(tool, arguments, text="", **reply):
 
 def same(step):
     return {"query": "the report"}
+
+
+def shell(command, text=""):
+    return calling("bash", lambda step: {"command": command(step), "description": f"Step {word(step)}"}, text)
+
+
+def policy_of(setting):
+    return load(Options(overrides=tomllib.loads(setting))).policy
 
 
 READING = calling("read", lambda step: {"page": step})
@@ -115,6 +128,62 @@ CASES = {
         STRICT | {"enforce": False},
     ),
 }
+CYCLE = ["npm run status", "npm run logs", "git status", "docker ps", "cat out.log", "ls dist", "df -h"]
+CYCLE += [f"ls {word(each)}" for each in range(9)]
+ON_A_SHELL = {
+    "a poll": Case("loop", shell(lambda _: "kubectl get job nightly"), lambda _: "0/1 done"),
+    "a poll with npm": Case("loop", shell(lambda _: "cd app && npm run status"), lambda _: "Error: not yet"),
+    "a poll after failed tests": Case(
+        "loop",
+        shell(lambda step: "cd app && npm test" if step < 2 else "cat status"),
+        lambda arguments: "Error: 1 failed" if "npm" in arguments["command"] else "nothing so far",
+    ),
+    "quotes, globs and newlines": Case("loop", shell(lambda _: "ls '*[a]?' \"(x)\" #beef\n\\"), lambda _: "none"),
+    "a poll under a wide entry": Case(
+        "loop", shell(lambda _: "cd app && npm ls"), lambda _: "empty", {"tools": {"bash(cd *)": {"backoff": "0s"}}}
+    ),
+    "a batch of figures": Case("loop", shell(lambda step: f"cd app && npm unpublish 1.{step}"), lambda _: "ok"),
+    "a batch of names": Case("loop", shell(lambda step: f"cd app && npm unpublish {word(step)}"), lambda _: "ok"),
+    "a batch of two commands": Case(
+        "loop", shell(lambda step: f"cd app && npm {('pack', 'link')[step % 2]} {word(step)}"), lambda _: "ok", steps=30
+    ),
+    "a batch of hosts": Case(
+        "loop", shell(lambda step: f"curl https://{word(step)}.example/up"), lambda _: "ok", steps=45
+    ),
+    "a long cycle": Case(
+        "loop", shell(lambda step: CYCLE[step % 16]), lambda arguments: prose(arguments["command"], 2), steps=70
+    ),
+    "a cycle with another tool": Case(
+        "loop", lambda step: (shell(lambda _: "npm ls"), calling("search", same))[step % 2](step), lambda _: "Nothing."
+    ),
+    "two calls in each answer": Case(
+        "loop", lambda _: Reply("", [Call("bash", {"command": each}) for each in CYCLE[:2]]), lambda _: "Nothing."
+    ),
+    "results judged useless": Case("useless", shell(lambda step: f"cat {word(step)}", "That result is useless.")),
+    "failures": Case(
+        "failures", shell(lambda step: f"npm view {word(step)}"), lambda it: f"Error: {read(it)}", STRICT, 12
+    ),
+    "attempts": Case(
+        "attempts",
+        calling("bash", lambda _: {"command": "npm publish"}),
+        lambda _: "Error: declined",
+        {"tools": {"bash": {"attempts": 1}}},
+    ),
+    "an open breaker": Case(
+        "breaker",
+        shell(lambda step: f"curl https://down.example/{word(step)}"),
+        lambda page: f"Error: 503 Service Unavailable. {read(page)}",
+        {"tools": {"*": {"backoff": "0s", "breaker": {"outages": 2}}}},
+    ),
+    "identical calls with new results": Case(
+        "loop",
+        calling("bash", lambda _: {"command": "npm run next"}),
+        lambda _: prose(random.random(), 3),
+        STRICT,
+        12,
+    ),
+}
+FAILING_TESTS = Case("loop", shell(lambda _: "cd app && npm test"), lambda _: "Error: 1 failed", steps=60)
 
 
 async def play(case, provider, proxy, make_agent, session="first"):
@@ -155,6 +224,53 @@ async def test_the_setting_lets_the_run_pass(provider, start_proxy, make_agent, 
     assert set(case.policy.get("signals_off", ())) <= load(Options(overrides=pasted)).keys[KEY].policy.signals_off
 
 
+@pytest.mark.parametrize("case", ON_A_SHELL.values(), ids=ON_A_SHELL)
+async def test_failing_tests_on_the_same_shell_still_end_as_early(provider, start_proxy, make_agent, tmp_path, case):
+    async def steps_of_failing_tests(proxy):
+        assert await play(FAILING_TESTS, provider, proxy, make_agent, "tests") != DONE
+        return (await latest_run(proxy))["stopped_step"]
+
+    proxy = await start_proxy(policy=case.policy)
+    await play(case, provider, proxy, make_agent)
+    run = await latest_run(proxy)
+    assert (bool(run["stopped_at"]), run["reason"]) == (True, case.reason)
+    setting = await offered(proxy, run["id"])
+
+    again = await start_proxy(**merged({"policy": case.policy}, tomllib.loads(setting)))
+
+    assert await play(case, provider, again, make_agent, "second") == DONE
+    without = await start_proxy(db=str(tmp_path / "other.db"), policy=case.policy)
+    assert await steps_of_failing_tests(again) == await steps_of_failing_tests(without)
+    assert not re.search("npm|curl|kubectl", setting)
+
+
+async def test_the_new_entry_keeps_the_settings_of_the_old(provider, start_proxy, make_agent):
+    case = ON_A_SHELL["a poll under a wide entry"]
+    proxy = await start_proxy(policy=case.policy)
+    await play(case, provider, proxy, make_agent)
+
+    pasted = merged({"policy": case.policy}, tomllib.loads(await offered(proxy, proxy.records[0].run)))
+
+    tool = load(Options(overrides=pasted)).policy.for_call(steps.Call("", "bash", '{"command": "cd app && npm ls"}'))
+    assert (tool.polling, tool.backoff) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("folder", "version", "query"), [(FORMAT_1, 1, "the report"), (FORMAT_3, 3, "the missing report")], ids=["1", "3"]
+)
+async def test_a_stop_that_a_release_stored(db, start_proxy, folder, version, query):
+    proxy = await start_proxy(db=await restore(db, folder, version))
+    stops = [run for run in (await ask(proxy, "/runs"))["runs"] if run["stopped_at"]]
+    assert stops
+
+    for run in stops:
+        settings = tomllib.loads(await offered(proxy, run["id"]))
+        (entries,) = (each["policy"] for each in settings.get("keys", {"": settings}).values())
+        policy = load(Options(overrides={"policy": entries})).policy
+        assert policy.for_call(steps.Call("", "search", json.dumps({"query": query}))).polling
+        assert not policy.for_call(steps.Call("", "search", '{"query": "the weather"}')).polling
+
+
 async def test_it_can_be_added_to_the_end_of_a_file(provider, start_proxy, make_agent, tmp_path, db):
     case, file = CASES["a tool with an odd name"], tmp_path / "loopstop.toml"
     file.write_text('[policy]\ntell_budget = true\n\n[policy.tools."*"]\nattempts = 3\n')
@@ -166,21 +282,24 @@ async def test_it_can_be_added_to_the_end_of_a_file(provider, start_proxy, make_
     assert await play(case, provider, await start_proxy(config=file, db=db), make_agent, "second") == DONE
 
 
-async def test_an_agent_that_acts_in_text_has_no_tool_to_name(provider, start_proxy, make_agent):
-    async def actions(proxy):
+async def test_an_action_in_text_is_allowed_and_no_other(provider, start_proxy, make_agent):
+    async def actions(proxy, target="build"):
+        provider.script = [Reply(f"Action: look\nAction Input: {target}")]
         agent = make_agent(proxy, tools={})
-        agent.say("Wait for the build.")
+        agent.say(f"Wait for the {target}.")
         for _ in range(12):
             if "[loopstop]" in (await agent.step()).text:
                 break
             agent.say("Observation: nothing there")
         return {heard.action for heard in agent.heard}
 
-    provider.script = [Reply("Action: look\nAction Input: build")]
     proxy = await start_proxy()
     assert await actions(proxy) & {"finish", "stop"}
 
-    assert await actions(await start_proxy(**tomllib.loads(await offered(proxy, proxy.records[0].run)))) == {"pass"}
+    again = await start_proxy(**tomllib.loads(await offered(proxy, proxy.records[0].run)))
+
+    assert await actions(again) == {"pass"}
+    assert await actions(again, "tests") & {"finish", "stop"}
 
 
 async def test_a_request_that_is_sent_again_and_again(provider, start_proxy, http):
@@ -205,7 +324,8 @@ async def test_a_run_that_the_lock_turned_away_gets_the_setting_for_the_stops_be
         for _ in range(4):
             await agent.run()
 
-    assert await offered(proxy, proxy.records[-1].run) == "[policy.tools.search]\npolling = true"
+    setting = await offered(proxy, proxy.records[-1].run)
+    assert policy_of(setting).for_call(steps.Call("", "search", json.dumps(same(0)))).polling
 
 
 async def test_a_limit_of_loopstop_run_is_raised_by_its_option(provider, start_proxy):
@@ -233,7 +353,7 @@ def test_any_name_stays_one_name_in_toml_and_covers_its_tool():
         name = "".join(
             chance.choices("ab *?[]!()\"'\\\n\r\t\x00\x1b\x7f\x85.=#é\u202e🔧", k=chance.choice((1, 2, 4, 12, 20_000)))
         )
-        text = f"[{dotted(('policy', 'tools', entry_for(CallAssessment(name, 0, 0, 0))))}]"
+        text = f"[{dotted(('policy', 'tools', breaker_entry(CallAssessment(name, 0, 0, tool_key(name)))))}]"
 
         policy = load(Options(overrides=tomllib.loads(f"{text}\npolling = true"))).policy
 

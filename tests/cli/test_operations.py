@@ -67,8 +67,8 @@ async def test_marking_a_stop_wrong_shows_the_setting_for_its_own_tool(provider,
     before, marked = await command("show", run), await command("show", run, "--mark", "wrong")
 
     assert "--mark wrong" in before.stdout
-    assert "[policy.tools.search]\npolling = true" in marked.stdout
-    assert '"search(PATTERN)"' in marked.stdout
+    assert '\n[policy.tools."search #' in marked.stdout and "\npolling = true" in marked.stdout
+    assert "fingerprint" in marked.stdout
     assert (await ask(proxy, f"/runs/{run}"))["run"]["review"] == "wrong"
 
 

@@ -93,7 +93,7 @@ async def test_twelve_stops_are_marked_found_and_changed_in_place(proxy, past, p
     assert await marked.count() == 12
     await mark(marked.last, "Wrong")
 
-    assert "[policy.tools.search]\npolling = true" in await marked.last.inner_text()
+    assert "polling = true" in await marked.last.inner_text()
     assert [(await ask(proxy, "/review"))[count] for count in ("right", "wrong", "others_total")] == [11, 1, 2]
     await page.get_by_role("link", name="1 wrong").click()
     await page.wait_for_url("**/review?mark=wrong*")
@@ -107,7 +107,7 @@ async def test_a_stop_that_is_marked_wrong_shows_its_setting(provider, proxy, ma
 
     await page.get_by_role("button", name="Wrong").click()
 
-    assert await page.locator(".remedy pre").inner_text() == '[policy.tools."<b>poll</b>"]\npolling = true'
+    assert (await page.locator(".remedy pre").inner_text()).startswith('[policy.tools."<b>poll</b> #')
 
 
 async def test_a_mark_that_does_not_reach_the_proxy_says_so(proxy, past, page, visit):

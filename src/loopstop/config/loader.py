@@ -26,7 +26,8 @@ from loopstop.config.settings import (
 )
 from loopstop.config.tables import SettingError, SettingPath, Table, checked, dotted, merged, specificity
 from loopstop.config.upstreams import default_upstreams, named_upstreams, upstream_named, with_provider_keys
-from loopstop.guard.policy import Policy, split_pattern
+from loopstop.guard.policy import Policy
+from loopstop.guard.tool_patterns import split_pattern
 
 MAX_FILE = 16 * 2**20  # bytes; a hundred thousand keys fit
 MAX_LINE_LENGTH = 10_000  # characters; the parser's memory grows with the square of a dotted name's length
@@ -140,7 +141,7 @@ def _policy(upstreams: dict[str, Upstream], place: SettingPath, *layers: Table) 
                 setting, f"the proxy has no API key for that upstream; set key_env under [upstreams.{name}]"
             )
     for pattern, _ in policy.tools:
-        if "(" in pattern and split_pattern(pattern)[1] is None:
+        if "(" in pattern and split_pattern(pattern).argument is None:
             raise SettingError((*place, "tools", pattern), 'expected ")" at its end, as in "bash(kubectl wait *)"')
     return policy
 

@@ -17,8 +17,8 @@ from loopstop.guard.policy import (
     PeriodLimits,
     Policy,
     ToolPolicy,
-    split_pattern,
 )
+from loopstop.guard.tool_patterns import split_pattern
 
 # The file speaks of dollars and time, the guard of its own units.
 LIMIT_FIELDS = {"dollars": "money", "time": "seconds"}
@@ -71,12 +71,14 @@ def _tool(pattern: str, layers: tuple[Table, ...]) -> ToolPolicy:
 
 
 def _covers(wider: str, pattern: str) -> bool:
-    (wider_name, wider_argument), (name, argument) = split_pattern(wider), split_pattern(pattern)
-    covers_argument = wider_argument is None or (argument is not None and fnmatchcase(argument, wider_argument))
-    return covers_argument and fnmatchcase(name, wider_name)
+    outer, inner = split_pattern(wider), split_pattern(pattern)
+    if outer.argument is not None and (inner.argument is None or not fnmatchcase(inner.argument, outer.argument)):
+        return False
+    return outer.fingerprints <= inner.fingerprints and fnmatchcase(inner.name, outer.name)
 
 
 def _tool_specificity(pattern: str) -> tuple[object, ...]:
-    """An entry with a pattern for an argument comes before any without one."""
-    name, argument = split_pattern(pattern)
-    return argument is not None, specificity(name), specificity(argument or "")
+    """An entry with fingerprints comes before any without, and so does one with a pattern for an argument."""
+    entry = split_pattern(pattern)
+    argument = entry.argument
+    return len(entry.fingerprints), argument is not None, specificity(entry.name), specificity(argument or "")

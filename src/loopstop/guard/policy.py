@@ -1,6 +1,5 @@
 """What an operator can decide about a key, and the profiles."""
 
-from collections.abc import Callable, Iterable
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -12,6 +11,7 @@ from msgspec.structs import asdict, replace
 from loopstop.guard.history.fingerprints import arguments_of, strings_in
 from loopstop.guard.history.steps import Call
 from loopstop.guard.spending.spend import DOLLAR
+from loopstop.guard.tool_patterns import fingerprints_of, split_pattern
 
 
 class Scope(StrEnum):
@@ -124,12 +124,6 @@ class RescuePolicy(Struct, frozen=True):
         return None if model.lower() == own.lower() or not self.steps else model
 
 
-def split_pattern(pattern: str) -> tuple[str, str | None]:
-    """The patterns for a tool's name and for an argument, in one such as "bash(kubectl wait *)"."""
-    name, opened, rest = pattern.partition("(")
-    return (name.strip(), rest[:-1]) if opened and rest.endswith(")") else (pattern, None)
-
-
 class Policy(Struct, frozen=True):
     profile: str = "balanced"
     enforce: bool = True  # False: decide and record, change nothing
@@ -197,14 +191,21 @@ class Policy(Struct, frozen=True):
         limits: Limits = getattr(self, scope)
         return limits
 
-    def rule_for(self, tool: str, strings: Callable[[], Iterable[str]] = tuple) -> str:
-        """The entry of `tools` that a call falls under, or "". `strings` gives its string arguments."""
+    def rule_for(self, tool: str, call: Call | None = None) -> str:
+        """The entry of `tools` that a call falls under, or "". Without `call`, only the tool's name counts."""
+        fingerprints = None
         for pattern, _ in self.tools:
-            name, argument = split_pattern(pattern)
-            if pattern == tool or (
-                fnmatchcase(tool, name)
-                and (argument is None or any(fnmatchcase(text.strip(), argument) for text in strings()))
-            ):
+            entry = split_pattern(pattern)
+            if pattern == tool:
+                return pattern
+            if not fnmatchcase(tool, entry.name) or not (call or entry.is_whole_tool):
+                continue
+            if call and entry.fingerprints:
+                fingerprints = fingerprints or fingerprints_of(call)
+                if not entry.fingerprints <= fingerprints:
+                    continue
+            strings = strings_in(arguments_of(call)) if call and entry.argument is not None else ()
+            if entry.argument is None or any(fnmatchcase(text.strip(), entry.argument) for text in strings):
                 return pattern
         return ""
 
@@ -216,7 +217,7 @@ class Policy(Struct, frozen=True):
         return entries.get(name) or entries.get(self.rule_for(name), DEFAULT_TOOL)
 
     def rule_for_call(self, call: Call) -> str:
-        return self.rule_for(call.tool, lambda: strings_in(arguments_of(call))) if self.tools else ""
+        return self.rule_for(call.tool, call) if self.tools else ""
 
     def for_call(self, call: Call) -> ToolPolicy:
         return self.tool(self.rule_for_call(call) or call.tool)

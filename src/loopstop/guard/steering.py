@@ -352,7 +352,10 @@ class Steering:
         objections: list[Verdict] = []
         for call in (call for answer in answers for call in answer.calls):
             against = [verdict for verdict in verdicts if verdict.futile & call_keys(call)]
-            if not against or self._policy.for_call(call).exempt:
+            settings = self._policy.for_call(call)
+            if not settings.breaker.outages:  # other calls may have opened a breaker that is off for this one
+                against = [verdict for verdict in against if verdict.reason is not Reason.BREAKER]
+            if not against or settings.exempt:
                 return []
             objections += against
         return objections

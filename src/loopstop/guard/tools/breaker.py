@@ -11,8 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.guard.confirmation import LEASH, leash_for
-from loopstop.guard.policy import DEFAULT_TOOL, Policy, ToolPolicy, split_pattern
+from loopstop.guard.policy import DEFAULT_TOOL, Policy, ToolPolicy
 from loopstop.guard.progress.assessments import CallAssessment, CallOutcome
+from loopstop.guard.tool_patterns import split_pattern
 from loopstop.guard.verdicts import Finding, Reason, State, Suspicion, Verdict
 
 PROBE_TIMEOUT = 60.0  # seconds after which a probe of a tool without a timeout counts as lost
@@ -59,8 +60,8 @@ def after_result(
     if call.outcome is not CallOutcome.OUTAGE or not rule.outages or policy.exempt:
         return None
     if breaker is None or (not breaker.is_open and now - breaker.since > rule.window):
-        # It must find its settings again by this name, so a pattern for an argument is part of it.
-        breaker = Breaker(call.circuit, call.rule if split_pattern(call.rule)[1] else call.tool, 0, now)
+        # It must find its settings again by this name, so what narrows its entry is part of it.
+        breaker = Breaker(call.circuit, call.tool if split_pattern(call.rule).is_whole_tool else call.rule, 0, now)
     outages = breaker.outages + 1
     open_until = now + rule.cooldown if outages >= rule.outages else None
     return replace(breaker, outages=outages, open_until=open_until, probing=0, enforced=enforced)

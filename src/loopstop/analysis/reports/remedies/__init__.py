@@ -1,6 +1,7 @@
 """The setting that would have let a run pass, for a stop that is marked wrong.
 
 `limits` raises the budgets that it met, and `exemptions` allows the repetition that it was stopped for.
+`likeness` names the calls that repeated.
 """
 
 from itertools import groupby
@@ -13,7 +14,8 @@ from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.config import Config
 from loopstop.config.tables import dotted
-from loopstop.guard.policy import Scope, split_pattern
+from loopstop.guard.policy import Scope
+from loopstop.guard.tool_patterns import split_pattern
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store.base import Store
 from loopstop.store.controls import Mark
@@ -22,7 +24,10 @@ _PASTE = "Paste it into the configuration. If the file already has one of these 
 _CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
 _SMALLER_RESERVE = "Runs may then use all of the plan. A smaller share would only stop them later."
 _OTHER_CHECKPOINTS = "A run may then begin any number of sub-agents. Its other checkpoints still count them."
-_NARROWER = 'It covers every call of that tool, though budgets still apply. For only some, write "{}(PATTERN)".'
+_FINGERPRINTS = "Each # is a fingerprint, so that it covers only calls like those that were stopped."
+_WHOLE_TOOL = 'It covers every call of that tool, though budgets still apply. For only some, write "{}(PATTERN)".'
+_SIGNALS_OFF = "This stop was not about any one call, so that check is turned off for all of them."
+_NO_CALLS = "The store does not show which calls were stopped. Fill in the tool, and a pattern for its argument."
 
 
 class Remedy(Struct, frozen=True):
@@ -48,8 +53,12 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
         options = (f"--{name.replace('_', '-')} {value}" for (_, name), value in settings.items())
         command = " ".join(["loopstop run", *options]).replace('"', "")
         return Remedy(command, " ".join(["The limit that stopped it was an option of `loopstop run`.", *notes]))
-    whole_tools = sorted(path[1] for path in settings if path[0] == "tools" and split_pattern(path[1])[1] is None)
-    notes += map(_NARROWER.format, whole_tools[:1])
+    if not settings:
+        return Remedy(_toml({("tools", "TOOL(PATTERN)", "polling"): "true"}, key), _NO_CALLS)
+    entries = [split_pattern(path[1]) for path in sorted(settings) if path[0] == "tools"]
+    notes += [_FINGERPRINTS] * any(entry.fingerprints for entry in entries)
+    notes += [_WHOLE_TOOL.format(entry.name) for entry in entries if entry.is_whole_tool][:1]
+    notes += [_SIGNALS_OFF] * (("signals_off",) in settings)
     return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
 
 
