@@ -19,6 +19,7 @@ from loopstop.guard.policy import (
     JudgePolicy,
     Limits,
     OpinionPolicy,
+    PeriodLimits,
     Policy,
     RescuePolicy,
     ToolPolicy,
@@ -121,10 +122,14 @@ def test_a_policy_with_every_field_changed_reads_back_from_its_own_spelling(conf
         identical_calls=4, failures_running=6, judge=JudgePolicy("small", 2.0), signals_off=frozenset({"babble"}),
         opinion=OpinionPolicy(False, (("gpt-5.5", "mini"), ("*", "tiny")), "local", 3.0, True),
         tools=(("a.b", tool), ("*", ToolPolicy())), written_limits=frozenset(Limits.__struct_fields__),
-        rescue=RescuePolicy((("gpt-*", "big"),), 3), plan_reserve=7.5, fold=False,
+        rescue=RescuePolicy((("gpt-*", "big"),), 3), plan_reserve=7.5, fold=False, stop_message="Sorry.\nAsk us.",
+        user=PeriodLimits(limits, limits),
     )  # fmt: skip
-    assert all(getattr(policy, field) != getattr(BALANCED, field) for field in Policy.__struct_fields__)
-    assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(policy)}').policy == policy
+    waiving = replace(policy, needs_price=False, waives_price=True)
+    fields = Policy.__struct_fields__
+    assert all(any(getattr(each, field) != getattr(BALANCED, field) for each in (policy, waiving)) for field in fields)
+    for each in (policy, waiving):
+        assert configure(f'upstreams.local.url = "http://127.0.0.1:1"\n{policy_as_toml(each)}').policy == each
 
 
 def test_any_character_in_a_table_of_models_reads_back(configure):

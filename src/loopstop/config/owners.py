@@ -35,11 +35,14 @@ class Team(Struct, frozen=True, eq=False, weakref=True):
         return bool(self.keys.matching(key_name))
 
 
-class Owners:
-    def __init__(self, teams: Table, users: Table) -> None:
+class Owners(Struct, dict=True):
+    team_settings: Table
+    user_settings: Table
+
+    def __post_init__(self) -> None:
         """Raises `SettingError`."""
-        self.teams = {name: _team(name, teams[name]) for name in sorted(teams)}
-        self._users = ByPattern[Table](users)
+        self.teams = {name: _team(name, entry) for name, entry in sorted(self.team_settings.items())}
+        self._users = ByPattern[Table](self.user_settings)
         by_key: dict[str, list[str]] = {}
         for team in self.teams.values():
             for pattern in team.keys.entries:

@@ -144,8 +144,9 @@ async def test_a_reservation_left_by_a_crash_expires(provider, start_proxy, http
     proxy = await start_proxy(policy={"day": {"tokens": 2000}})
     await http.post(f"{proxy.url}/v1/chat/completions", json=QUESTION)
     store, expiry = await open_store(proxy.db), time.time() + 0.5
+    sql = "INSERT INTO reservations (turn, key, session, run, tokens, money, expires_at) VALUES (?, ?, ?, ?, ?, ?, ?)"
     row = (1, proxy.records[0].key, "", 0, 1900, 0, expiry)
-    await store.write(lambda tx: tx.fetch("INSERT INTO reservations VALUES (?, ?, ?, ?, ?, ?, ?, 0)", *row))
+    await store.write(lambda tx: tx.fetch(sql, *row))
     await store.close()
     assert (await http.post(f"{proxy.url}/v1/chat/completions", json=QUESTION)).status_code == 200
     assert time.time() > expiry

@@ -100,7 +100,8 @@ async def test_a_request_that_is_too_large_raises_no_alert_and_the_real_end_does
         assert 'alerts_total{kind="key_budget"} 0' in (await http.get(f"{proxy.url}/metrics")).text
         while (await http.post(url, json=question())).is_success:
             pass
-        assert [message["loopstop"]["kind"] for message in await receiver.received(1)] == ["key_budget"]
+        kinds = [message["loopstop"]["kind"] for message in await receiver.received(2)]
+        assert kinds == ["budget_warning", "key_budget"]
 
 
 @pytest.mark.parametrize("scope", ["day", "month"])
