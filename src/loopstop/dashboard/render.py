@@ -15,6 +15,7 @@ from loopstop.analysis.reports.overview import MAX_KEYS
 from loopstop.analysis.reports.timeline import CONTEXT, WINDOW
 from loopstop.analysis.reports.timeline.rows import rows_of
 from loopstop.dashboard import charts
+from loopstop.dashboard.parameters import MAX_STEP
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.spending.budgets import NEARLY_SPENT
 from loopstop.guard.wording import plural
@@ -56,7 +57,7 @@ def _environment() -> Environment:
     )
     environment.globals.update(link=link, charts=charts, rows_of=rows_of, sentences=sentences, LONG_RUN=LONG_RUN)
     environment.globals.update(REASONS=wording.REASONS, WINDOW=WINDOW, CONTEXT=CONTEXT, MAX_KEYS=MAX_KEYS)
-    environment.globals.update(MAX_CALLS=MAX_CALLS, NEARLY_SPENT=NEARLY_SPENT)
+    environment.globals.update(MAX_CALLS=MAX_CALLS, MAX_STEP=MAX_STEP, NEARLY_SPENT=NEARLY_SPENT)
     formats = (wording.amount, wording.count, wording.dollars, wording.duration, plural)
     environment.filters.update({each.__name__: each for each in formats}, ago=_ago)
     return environment
