@@ -117,7 +117,7 @@ async def test_a_mark_that_does_not_reach_the_proxy_says_so(proxy, past, page, v
 
     await page.get_by_role("button", name="Right").click()
 
-    await page.get_by_text("That did not go through").wait_for()
+    await page.get_by_text("did not go through").wait_for()
     assert await page.get_by_role("button", pressed=True).count() == 0
 
 

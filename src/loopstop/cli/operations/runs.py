@@ -90,7 +90,7 @@ async def command(
 def table_of(runs: Sequence[Run]) -> str:
     now = datetime.now(UTC)
     rows, narrow = (_row(run, now) for run in runs), (_two_lines(run, now) for run in runs)
-    return terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow, optional=("User",))
+    return terminal.table(_HEADINGS, rows, ("Steps", "Cost"), narrow, optional=("Name", "User"))
 
 
 def _row(run: Run, now: datetime) -> Sequence[str]:
