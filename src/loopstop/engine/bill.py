@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loopstop.engine.caller import Caller
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
-from loopstop.engine.trace import Trace
+from loopstop.engine.trace import RequestTrace
 from loopstop.guard.policy import NO_PERIOD_LIMITS, PeriodLimits, Scope
 from loopstop.guard.records import Alert, Record, RunLabel
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, ReservationState, allow
@@ -56,7 +56,7 @@ class Bill:
         self.rescue = NOTHING  # the part of that which went to a stronger model
         self.last = Usage()  # of the latest round
         self.label = RunLabel()
-        self.trace: Trace | None = None
+        self.trace: RequestTrace | None = None
         self.on_close: Callable[[], None] | None = None
         self._charges: list[Charge] = []
         self._estimated = self._closed = False

@@ -12,7 +12,7 @@ from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.engine.billing.ledger import Ledger
 from loopstop.engine.billing.unlisted import UnlistedPrices
 from loopstop.engine.cache import Briefs, LineageCache
-from loopstop.engine.trace import Trace
+from loopstop.engine.trace import RequestTrace
 from loopstop.guard.commands import Fallback
 from loopstop.guard.records import Record
 from loopstop.guard.signals.base import Vectors
@@ -40,7 +40,7 @@ class Engine(Struct, frozen=True):
     embedder: Embedding
     publish: Callable[[Record], None] = lambda _: None
     command_budget: CommandBudget | None = None
-    export_trace: Callable[[Trace], None] | None = None
+    export_trace: Callable[[RequestTrace], None] | None = None
     clock: Clock = time
     briefs: Briefs = field(default_factory=Briefs)
     unlisted: UnlistedPrices = field(default_factory=UnlistedPrices)

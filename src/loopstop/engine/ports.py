@@ -12,7 +12,7 @@ from loopstop.engine.caller import Caller
 from loopstop.engine.cancellation import CancelScope
 from loopstop.engine.engine import Engine
 from loopstop.engine.ownership import Ownership
-from loopstop.engine.trace import Trace
+from loopstop.engine.trace import RequestTrace
 from loopstop.guard.records import Shown
 
 
@@ -80,4 +80,4 @@ class Context(Struct, frozen=True):
     source: Source
     sink: Sink
     cancel_scope: CancelScope
-    trace: Trace | None
+    trace: RequestTrace | None

@@ -30,7 +30,7 @@ class ProviderCall(Struct):
     charge: Spend = NOTHING
 
 
-class Trace(Struct):
+class RequestTrace(Struct):
     """A transport begins one for each request, and gives it to `Engine.export_trace` once the client has its answer."""
 
     path: str

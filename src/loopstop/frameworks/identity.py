@@ -47,6 +47,8 @@ IDENTITY_IN_MESSAGE = {
     "session_id": "session-id",
     "thread_id": "thread-id",
     "x-codex-parent-thread-id": "x-codex-parent-thread-id",
+    "ws_request_header_traceparent": "traceparent",
+    "ws_request_header_tracestate": "tracestate",
 }
 _HEADER_IN_MESSAGE = re.compile(r"ws_request_header_(x_(?:openai|codex)_[a-z0-9_]+)")
 

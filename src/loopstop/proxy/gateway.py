@@ -23,7 +23,7 @@ from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, InterruptError, 
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import begin
-from loopstop.engine.trace import Trace
+from loopstop.engine.trace import RequestTrace
 from loopstop.engine.turn import Turn
 from loopstop.proxy import unguarded
 from loopstop.proxy.http import bodies
@@ -66,7 +66,7 @@ class Gateway:
         response = ClientResponse(send, partial(keep_alive_for, dialect, headers))
         cancel_scope = CancelScope(config.upstream_timeout)
         body = bodies.RequestBody(receive, cancel_scope, self._held)
-        trace = Trace(meant, headers, name) if self._engine.export_trace else None
+        trace = RequestTrace(meant, headers, name) if self._engine.export_trace else None
         self._scopes.add(cancel_scope)
         try:
             if headers.get("upgrade", "").lower() == "websocket":  # a handshake that lost its `Connection` header
@@ -179,7 +179,7 @@ async def begin_turn(context: Context, dialect: Dialect, body: bytes, query: str
     return turn
 
 
-async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem, trace: Trace | None) -> None:
+async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem, trace: RequestTrace | None) -> None:
     """Once a response has begun, the server closes its connection, so that the client sees the break."""
     if trace:
         trace.problem = problem

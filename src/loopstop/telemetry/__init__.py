@@ -22,7 +22,7 @@ from loopstop.telemetry.health import Health
 from loopstop.telemetry.log import log_alert, log_decision
 
 if TYPE_CHECKING:
-    from loopstop.engine.trace import Trace
+    from loopstop.engine.trace import RequestTrace
     from loopstop.telemetry.traces import Traces
 
 FAILED_OPINIONS = 3  # in a row, after which opinions count as failing
@@ -68,7 +68,7 @@ class Telemetry:
         except Exception:
             _report_fault()
 
-    def export_trace(self, trace: "Trace") -> None:
+    def export_trace(self, trace: "RequestTrace") -> None:
         try:
             if self.traces:
                 self.traces.export(trace)

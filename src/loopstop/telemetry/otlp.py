@@ -11,9 +11,10 @@ _HEADER = re.compile(r"\s*([\w.-]+\s*=.*)?")
 
 
 def is_wanted() -> bool:
-    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(",", " ").split()
+    """Where the exporter is named but no endpoint is, the SDK sends to its default on this machine."""
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    return bool(_setting("ENDPOINT")) and "otlp" in exporters and not is_disabled
+    return not is_disabled and ("otlp" in exporters if exporters else bool(_setting("ENDPOINT")))
 
 
 def protocol() -> str:
@@ -29,7 +30,7 @@ def problem() -> str:
             f'the OTLP protocol "{protocol()}" is not supported; set OTEL_EXPORTER_OTLP_PROTOCOL to {HTTP} or {GRPC}'
         )
     elif not all(map(_is_installed, ("sdk.trace", f"exporter.otlp.proto.{_EXPORTERS[protocol()]}"))):
-        cause = "an OTLP endpoint is set, but the otel extra is missing; install it, or set OTEL_TRACES_EXPORTER=none"
+        cause = "OTEL_* variables ask for them, but the otel extra is missing; add it, or set OTEL_TRACES_EXPORTER=none"
     elif not all(map(_HEADER.fullmatch, _setting("HEADERS").split(","))):  # the SDK would log it, secret and all
         cause = "OTEL_EXPORTER_OTLP_HEADERS must have the form name=value,name=value"
     else:

@@ -5,11 +5,13 @@ OpenTelemetry's conventions for generative AI, whose constants in the SDK are de
 """
 
 import asyncio
+import logging
 import threading
 from collections.abc import Mapping
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
+from cachetools import TTLCache
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -21,13 +23,14 @@ from loopstop.analysis.wording import printable
 from loopstop.config.providers import VERTEX
 from loopstop.dialects.metered.paths import PathKind, is_stored_response, path_kind_of
 from loopstop.engine.bill import MAX_NAME_LENGTH
-from loopstop.engine.trace import ProviderCall, Trace
+from loopstop.engine.trace import ProviderCall, RequestTrace
 from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.telemetry import otlp
 from loopstop.telemetry.log import decision_fields
 
 FLUSH_SECONDS = 2.0  # the longest that a collector can delay an exit
+QUIET_SECONDS = 600.0  # between two lines from one part of the SDK, which would log every retry
 
 _OPERATIONS = {PathKind.EMBEDDING: "embeddings", PathKind.TEXT: "text_completion"}
 # Where the conventions have another name than genai-prices.
@@ -43,6 +46,17 @@ _PROVIDERS = {
 _MAKERS = {"messages": "anthropic", "gemini": "gcp.gemini", "bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}
 
 
+class _QuietHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._logged: TTLCache[str, bool] = TTLCache(100, QUIET_SECONDS)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name not in self._logged:
+            self._logged[record.name] = True
+            logging.getLogger().handle(record)
+
+
 class Traces:
     def __init__(self) -> None:
         resource = Resource.create()
@@ -52,8 +66,10 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter()))
         self._tracer = self._provider.get_tracer("loopstop", version("loopstop"))
         self._propagator = TraceContextTextMapPropagator()
+        sdk_log = logging.getLogger("opentelemetry")
+        sdk_log.handlers, sdk_log.propagate = [_QuietHandler()], False
 
-    def export(self, trace: Trace) -> None:
+    def export(self, trace: RequestTrace) -> None:
         """It only queues the spans. A request that was neither charged nor refused, such as a listing, has none."""
         record, problem = trace.record, trace.problem
         if not (record or problem):
@@ -79,7 +95,7 @@ class Traces:
         flushing.start()
         await asyncio.to_thread(flushing.join, FLUSH_SECONDS)
 
-    def _export_call(self, call: ProviderCall, trace: Trace, record: Record, parent: Context) -> None:
+    def _export_call(self, call: ProviderCall, trace: RequestTrace, record: Record, parent: Context) -> None:
         dialect, model = call.dialect or record.dialect, _text(call.model or record.model)
         operation, address = _operation_of(dialect, trace.path), urlsplit(call.target.base_url)
         span = self._tracer.start_span(f"{operation} {model}".strip(), parent, SpanKind.CLIENT, start_time=call.started)

@@ -28,7 +28,7 @@ from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, Interrupt
 from loopstop.engine.metered import relay_metered
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
-from loopstop.engine.trace import Trace
+from loopstop.engine.trace import RequestTrace
 from loopstop.proxy.gateway import begin_turn, keep_alive_for, split_path
 from loopstop.proxy.http.bodies import HeldBody, HeldBytes
 from loopstop.proxy.http.source import HttpSource
@@ -137,7 +137,7 @@ class Connection:
         cancel_scope = CancelScope(services.source.current.upstream_timeout)
         headers = self._headers | frameworks.identity_in_message(mapping(event.client_metadata))
         name = self._session_name or frameworks.session_name(headers)
-        trace = Trace(self.path, headers, name) if services.engine.export_trace else None
+        trace = RequestTrace(self.path, headers, name) if services.engine.export_trace else None
         self._scopes.add(cancel_scope)
         services.scopes.add(cancel_scope)
         try:
@@ -239,7 +239,7 @@ async def _answer(context: Context, dialect: Dialect, event: ClientEvent, body: 
     return _error_event(dialect, relayed.problem, context.trace) if relayed.problem else relayed.rest
 
 
-def _error_event(dialect: Dialect, problem: Problem, trace: Trace | None = None) -> bytes:
+def _error_event(dialect: Dialect, problem: Problem, trace: RequestTrace | None = None) -> bytes:
     if trace:
         trace.problem = problem
     return dialect.error_body(problem.status, problem.code, problem.message)
