@@ -25,6 +25,9 @@ from tests.commands import LOOPSTOP
 from tests.past import DAY, write_run
 
 KEYS = 50
+USERS = 50_000
+MODELS = ("gpt-4o", "gpt-4o-mini", "claude-sonnet-4-5")
+SINCE = "2000-01-01"
 LONG_RUN = 5_000
 REPEATS = 11
 TARGET_MS = 500
@@ -33,6 +36,7 @@ retention = "none"
 embedder.backend = "off"
 dashboard.token_file = "token"
 policy.day.dollars = 100
+teams.all = { keys = ["*"], month.dollars = 100_000 }
 """
 
 
@@ -51,6 +55,8 @@ async def write_runs(numbers, runs, run_steps, tx):
             ago=30 * DAY * (1 - number / runs),
             key=f"team-{key}",
             name=f"job-{number}",
+            end_user=f"user-{chance.randrange(USERS)}@example.com",
+            model=chance.choice(MODELS),
             stop=chance.choice(["loop", "loop", "useless", "tokens"]) if stopped else None,
             finished=int(not stopped and chance.random() < 0.9),
             degraded=int(stopped and chance.random() < 0.1),
@@ -107,6 +113,8 @@ def pages(usual, longest):
         "1,000 of them, as it grows": f"/runs/{longest}?first=1",
         "review": "/review",
         "review, those marked wrong": "/review?mark=wrong",
+        "API: spend by model and day": f"/api/spend?by=model,day&since={SINCE}",
+        "API: spend by user": f"/api/spend?by=user&since={SINCE}",
         "API: judgments, 7 days": "/api/judgments",
     }
 
@@ -115,6 +123,9 @@ def commands(usual, longest):
     return {
         "report": ["report"],
         "report --days 30": ["report", "--days", "30"],
+        "spend --by team,key,model": ["spend", "--by", "team,key,model", "--since", SINCE],
+        "spend --by user": ["spend", "--by", "user", "--since", SINCE],
+        "spend --by user --csv": ["spend", "--by", "user", "--since", SINCE, "--csv"],
         "runs": ["runs"],
         "runs, a search with no match": ["runs", "nothing"],
         "show, a usual run": ["show", str(usual)],

@@ -18,7 +18,7 @@ from loopstop.analysis.reports.review import read_review
 from loopstop.analysis.reports.runs import list_runs
 from loopstop.dashboard.access import return_to
 from loopstop.dashboard.backend import Proxy
-from loopstop.dashboard.parameters import Before, Days, Keys, RunId, SessionId, Steps, Text, Wanted
+from loopstop.dashboard.parameters import Before, Date, Days, Keys, RunId, SessionId, Steps, Text, Wanted, period
 from loopstop.dashboard.render import AnyRequest, here, link, render
 from loopstop.store.controls import Mark
 from loopstop.telemetry.urls import ROOT
@@ -31,8 +31,11 @@ class MarkForm(Struct):
 
 
 @get("/")
-async def overview(request: AnyRequest, proxy: Proxy, days: Days = DAYS, keys: Keys = KEYS) -> Response[str]:
-    report = await read_overview(proxy.store, proxy.config, time.time(), days, keys)
+async def overview(
+    request: AnyRequest, proxy: Proxy, days: Days = DAYS, keys: Keys = KEYS, since: Date = "", until: Date = ""
+) -> Response[str]:
+    dates = period(since, until) if since or until else None
+    report = await read_overview(proxy.store, proxy.config, time.time(), days, keys, dates)
     return await _page(proxy, "overview", here(request), report.problems, overview=report, days=days)
 
 

@@ -1,6 +1,6 @@
 """The parameters that the pages and the API take, with their limits."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import Annotated
 
 from litestar.di import NamedDependency
@@ -26,9 +26,9 @@ Keys = Annotated[int, QueryParameter(ge=0, le=MAX_KEYS, description="The most ke
 Date = Annotated[str, QueryParameter(max_length=100, description="A day in UTC, as YYYY-MM-DD. It is included.")]
 
 
-def period(since: str, until: str, usual_since: date | None = None) -> Period:
+def period(since: str, until: str) -> Period:
     try:
-        return period_of(since, until, datetime.now(UTC).date(), usual_since)
+        return period_of(since, until, datetime.now(UTC).date())
     except ValueError as error:
         raise ValidationException(str(error)) from None
 

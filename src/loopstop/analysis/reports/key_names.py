@@ -47,12 +47,12 @@ async def read_key_names(
         *hashes,
     )
     return {
-        sha256: _issued(config, latest, name, revoked_at) if latest else _own(config, sha256, last_name, first)
+        sha256: as_issued(config, latest, name, revoked_at) if latest else _own(config, sha256, last_name, first)
         for sha256, last_name, latest, name, revoked_at, first in rows
     }
 
 
-def _issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> NamedKey:
+def as_issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> NamedKey:
     status = KeyStatus.ISSUED if revoked_at is None else KeyStatus.REVOKED
     return NamedKey(sha256, name, status, config.policy_of(sha256, name) if config else BALANCED)
 

@@ -1,25 +1,30 @@
-"""What each key has spent, beside its budgets. Totals come from `key_days`: forks would count twice in `runs`."""
+"""What each key and team has spent, beside its budgets. Totals are daily ones: forks would count twice in `runs`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
+from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from loopstop.analysis.reports.key_names import KeyStatus, NamedKey
-from loopstop.analysis.reports.units import Totals, each_totals, midnight, moment, sums, totals_of
-from loopstop.guard.policy import Policy, Scope
-from loopstop.guard.spending.budgets import NEARLY_SPENT
-from loopstop.guard.spending.spend import DOLLAR
+from loopstop.analysis.reports.units import Totals, each_totals, moment, sums, totals_of
+from loopstop.analysis.wording import amount
+from loopstop.config import Config
+from loopstop.config.owners import Team
+from loopstop.guard.policy import BALANCED, Scope
+from loopstop.guard.spending.budgets import Account
+from loopstop.guard.spending.spend import DOLLAR, Spend
+from loopstop.guard.verdicts import Reason
 from loopstop.store import accounts
 from loopstop.store.base import Store, among
+from loopstop.store.budget_alerts import has_run_out
+from loopstop.store.payers import DAILY, OF_TEAM, Payer
 
 HISTORY_DAYS = 30
-SPENT = 0.98  # the share at which a budget counts as spent, since requests stop just short of a limit
-# A budget with no room for this many average requests is nearly spent. A run needs room for two more, and its last
-# requests are twice its average.
-LAST_REQUESTS = 5
+
+_NOTHING = (Totals(),) * 3  # in the period, today and this month
 
 
 class Budget(Struct, frozen=True):
@@ -27,10 +32,14 @@ class Budget(Struct, frozen=True):
     measure: str  # a field of `Totals`
     limit: float
     used: float
+    team: str = ""  # empty for a key's own
 
     @property
     def share(self) -> float:
         return self.used / self.limit if self.limit else 1.0
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} of {amount(self.limit, self.measure)} a {self.scope}"
 
 
 class Day(Struct, frozen=True):
@@ -38,39 +47,77 @@ class Day(Struct, frozen=True):
     spend: Totals
 
 
-class KeySpend(Struct, frozen=True, kw_only=True):
-    key: str  # its name, or the start of its SHA-256
-    sha256: str
-    status: KeyStatus
-    profile: str
+class Spender(Struct, frozen=True, kw_only=True):
     enforced: bool
     period: Totals
     today: Totals
     month: Totals
-    budgets: list[Budget]  # the fullest first
-    spent: Budget | None  # one of them that has run out
+    budgets: list[Budget] = []  # its own, the fullest first
+    spent: Budget | None = None  # of those that have run out, the one that resets last; for a key it may be a team's
+    resets: date | None = None  # the day on which that one does
+
+    @property
+    def state(self) -> str:
+        """Empty unless a budget has run out."""
+        if not self.spent:
+            return ""
+        whose = f"Team {self.spent.team}'s" if self.spent.team else "Its"
+        return f"{whose} {self.spent.scope} is spent. {effect(self.enforced, self.resets)}"
+
+
+class KeySpend(Spender, frozen=True, kw_only=True):
+    key: str  # its name, or the start of its SHA-256
+    sha256: str
+    status: KeyStatus
+    profile: str
+    teams: list[str]
     days: list[Day] = []  # of the last `HISTORY_DAYS`, those with any spend
 
 
-async def read_keys(store: Store, names: Mapping[str, NamedKey], now: float, since: date) -> list[KeySpend]:
-    """Every key used this month or since `since`, without `days`. Sorted by the fullest budget, then by cost."""
+class TeamSpend(Spender, frozen=True, kw_only=True):
+    team: str
+    keys: list[str]  # the names and patterns that it lists
+
+
+S = TypeVar("S", bound=Spender)
+
+
+def effect(enforced: bool, resets: date | None) -> str:
+    """Of a budget that has run out."""
+    if enforced:
+        return f"Requests that do not fit are turned away until {resets} at 00:00 UTC."
+    return "It is only observed, so its requests still pass."
+
+
+async def read_keys(
+    store: Store, config: Config, names: Mapping[str, NamedKey], now: float, since: date, also: Iterable[NamedKey] = ()
+) -> tuple[list[KeySpend], list[TeamSpend]]:
+    """Every team, and every key used this month or since `since`, without `days`. The fullest budget comes first."""
     today = moment(now).date()
     month = today.replace(day=1)
-    columns = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month))
-    rows = await store.read(f"SELECT key, {columns} FROM key_days WHERE day >= ? GROUP BY key", str(min(since, month)))
-    keys: dict[str, NamedKey] = {}
-    spent: defaultdict[str, list[Totals]] = defaultdict(lambda: [Totals()] * 3)
-    for sha256, *spend in rows:
+    columns, first = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month)), str(min(since, month))
+    spent: dict[str, tuple[NamedKey, Sequence[Totals]]] = {key.sha256: (key, _NOTHING) for key in also}
+    for sha256, *spend in await store.read(f"SELECT key, {columns} FROM key_days WHERE day >= ? GROUP BY key", first):
         key = names.get(sha256) or NamedKey(sha256)
-        keys[key.sha256] = key
-        spent[key.sha256] = [one + other for one, other in zip(spent[key.sha256], each_totals(spend), strict=True)]
-    stopped = await store.read(
-        """SELECT key FROM key_days WHERE day = ? AND exhausted = 1 UNION SELECT key FROM runs
-        WHERE stopped_at >= ? AND (stop_scope = 'month' OR (stop_scope = 'day' AND stopped_at >= ?))""",
-        *(str(today), midnight(month), midnight(today)),
-    )
-    met_limit = {names[sha256].sha256 for (sha256,) in stopped if sha256 in names}
-    return sorted((_spend_of(key, spent[sha256], sha256 in met_limit) for sha256, key in keys.items()), key=_urgency)
+        spent[key.sha256] = key, _added([spent.get(key.sha256, (key, _NOTHING))[1], each_totals(spend)])
+    teams = {}
+    for name, team in config.owners.teams.items():
+        sql = f"""SELECT {columns} FROM (SELECT *, 0 AS unpriced, 0 AS notional FROM team_days) own
+            WHERE team = ? AND day >= ?"""
+        (charged,) = await store.read(sql, name, first)
+        members = [(key, totals) for key, totals in spent.values() if team.has(key.name)]
+        teams[name] = await _team_spend(store, config, team, each_totals(charged), members, now)
+    keys = [
+        await _key_spend(store, key, totals, [teams[team.name] for team in config.owners.teams_of(key.name)], now)
+        for key, totals in spent.values()
+    ]
+    return sorted(keys, key=lambda key: (_urgency(key), key.key)), sorted(teams.values(), key=_urgency)
+
+
+def first_keys(keys: list[KeySpend], count: int) -> list[KeySpend]:
+    """The one that cost most is always among them."""
+    top = max(keys, key=lambda key: (key.period.dollars, key.period.tokens), default=None)
+    return [*keys[: count - 1], top] if count and top and top not in keys[:count] else keys[:count]
 
 
 async def with_days(store: Store, names: Mapping[str, NamedKey], keys: list[KeySpend], since: date) -> list[KeySpend]:
@@ -85,40 +132,70 @@ async def with_days(store: Store, names: Mapping[str, NamedKey], keys: list[KeyS
     ]
 
 
-def _spend_of(key: NamedKey, spent: list[Totals], met_limit: bool) -> KeySpend:
-    period, today, month = spent
-    budgets = [*_budgets(key.policy, Scope.DAY, today), *_budgets(key.policy, Scope.MONTH, month)]
-    budgets = [] if key.status is KeyStatus.REVOKED else sorted(budgets, key=lambda budget: -budget.share)
-    rounds = {Scope.DAY: today.rounds, Scope.MONTH: month.rounds}
-    return KeySpend(
+async def _team_spend(
+    store: Store,
+    config: Config,
+    team: Team,
+    charged: Sequence[Totals],
+    members: Sequence[tuple[NamedKey, Sequence[Totals]]],
+    now: float,
+) -> TeamSpend:
+    # As `teams.catch_up` has it at the next request: a key that joins brings its spend, and one that leaves takes none.
+    period, today, month = (
+        Totals(*map(max, astuple(own), astuple(brought)))
+        for own, brought in zip(charged, _added(totals for _, totals in members), strict=True)
+    )
+    enforced = any(key.policy.enforce for key, _ in members) if members else config.policy.enforce
+    found = TeamSpend(
+        team=team.name, keys=list(team.keys.entries), enforced=enforced, period=period, today=today, month=month
+    )
+    return await _with_budgets(store, found, Payer(0, "", "", BALANCED, teams=(team,)).periods(now))
+
+
+async def _key_spend(
+    store: Store, key: NamedKey, totals: Sequence[Totals], teams: Sequence[TeamSpend], now: float
+) -> KeySpend:
+    period, today, month = totals
+    found = KeySpend(
         key=key.label,
         sha256=key.sha256,
         status=key.status,
         profile=key.policy.profile,
+        teams=[team.team for team in teams],
         enforced=key.policy.enforce,
         period=period,
         today=today,
         month=month,
-        budgets=budgets,
-        spent=next((each for each in budgets if _is_spent(each, rounds[each.scope], met_limit)), None),
     )
+    if key.status is KeyStatus.REVOKED:
+        return found
+    payer = Payer(0, key.sha256, key.name, key.policy, is_issued=key.status is KeyStatus.ISSUED)
+    found = await _with_budgets(store, found, payer.periods(now))
+    last = max((found, *teams), key=lambda each: each.resets or date.min)
+    return found if last is found else replace(found, spent=last.spent, resets=last.resets)
 
 
-def _is_spent(budget: Budget, rounds: int, met_limit: bool) -> bool:
-    """Having met a limit is not enough, since the limit may have been raised afterwards."""
-    usual_request = budget.used / max(rounds, 1)
-    is_nearly_spent = budget.share >= NEARLY_SPENT or budget.used + LAST_REQUESTS * usual_request > budget.limit
-    return budget.share >= SPENT or (met_limit and is_nearly_spent)
+async def _with_budgets(store: Store, spender: S, periods: Iterable[Account]) -> S:
+    """`periods` are the accounts that its requests are weighed against, the day before the month."""
+    budgets = []
+    for account in periods:
+        scope, used = (Scope.DAY, spender.today) if account.scope in DAILY else (Scope.MONTH, spender.month)
+        spend = Spend(used.rounds, used.tool_calls, used.tokens, round(used.dollars * DOLLAR), used.seconds)
+        team, own = str(account.owner) if account.scope in OF_TEAM else "", []
+        for bound in account.bounds():
+            measure = "seconds" if bound.reason is Reason.TIME else bound.reason.value
+            limit = bound.limit / DOLLAR if bound.reason is Reason.DOLLARS else bound.limit
+            own.append(Budget(scope, measure, limit, getattr(used, measure), team))
+        budgets += own
+        if await has_run_out(store, replace(account, spent=spend)):
+            fullest = max(own, key=lambda budget: budget.share)
+            spender = replace(spender, spent=fullest, resets=date.fromisoformat(account.resets))
+    return replace(spender, budgets=sorted(budgets, key=lambda budget: -budget.share)) if budgets else spender
 
 
-def _budgets(policy: Policy, scope: Scope, used: Totals) -> Iterator[Budget]:
-    limits = policy.limits(scope)
-    if limits.money is not None:
-        yield Budget(scope, "dollars", limits.money / DOLLAR, used.dollars)
-    for measure in ("tokens", "rounds", "tool_calls", "seconds"):
-        if (limit := getattr(limits, measure)) is not None:
-            yield Budget(scope, measure, limit, getattr(used, measure))
+def _added(spends: Iterable[Sequence[Totals]]) -> list[Totals]:
+    return [sum(rest, first) for first, *rest in zip(_NOTHING, *spends, strict=True)]
 
 
-def _urgency(key: KeySpend) -> tuple[float, float, int, str]:
-    return -key.budgets[0].share if key.budgets else 1.0, -key.period.dollars, -key.period.tokens, key.key
+def _urgency(spender: Spender) -> tuple[float, float, int]:
+    return -spender.budgets[0].share if spender.budgets else 1.0, -spender.period.dollars, -spender.period.tokens

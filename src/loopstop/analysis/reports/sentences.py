@@ -7,6 +7,7 @@ from math import isclose
 
 from msgspec import Struct
 
+from loopstop.analysis.reports.keys import effect
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.problems import FailingProvider, Problems, SpentBudget
 from loopstop.analysis.reports.rescues import Rescues
@@ -224,7 +225,7 @@ def problems(found: Problems, now: datetime) -> Iterator[Note]:
     yield from (_failing(each, now) for each in found.failing)
     yield from map(_spent_budget, found.spent[:MAX_NAMED])
     if rest := found.spent[MAX_NAMED:]:
-        yield Note("warn", "More budgets have run out.", f"They are those of {keys([each.key for each in rest])}.")
+        yield Note("warn", "More budgets have run out.", f"They are those of {_some([each.owner for each in rest])}.")
 
 
 def _failing(failing: FailingProvider, now: datetime) -> Note:
@@ -242,19 +243,18 @@ def _spent_budget(found: SpentBudget) -> Note:
     budget, is_daily = found.budget, found.budget.scope is Scope.DAY
     used = f"It has used {amount(budget.used, budget.measure)} of {amount(budget.limit, budget.measure)}"
     used += ", which leaves too little to go on." if budget.used < budget.limit else "."
-    until = "00:00 UTC" if is_daily else "the next month"
-    effect = (
-        f"Requests that do not fit are turned away until {until}."
-        if found.enforced
-        else "It is only observed, so its requests still pass."
-    )
-    heading = f"The {'daily' if is_daily else 'monthly'} budget of key {found.key} has run out."
-    return Note("bad" if found.enforced else "warn", heading, f"{used} {effect}", key=found.key)
+    heading = f"The {'daily' if is_daily else 'monthly'} budget of {found.owner} has run out."
+    text = f"{used} {effect(found.enforced, found.resets)}"
+    return Note("bad" if found.enforced else "warn", heading, text, key=found.key or None)
 
 
 def keys(names: Sequence[str]) -> str:
+    return f"{'key' if len(names) == 1 else 'keys'} {_some(names)}"
+
+
+def _some(names: Sequence[str]) -> str:
     more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
-    return f"{'key' if len(names) == 1 else 'keys'} {', '.join(names[:MAX_NAMED])}{more}"
+    return ", ".join(names[:MAX_NAMED]) + more
 
 
 def shared_by(breaker: OpenBreaker) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date
 from enum import StrEnum
 from functools import cache
-from operator import sub
+from operator import attrgetter, itemgetter, sub
 
 from msgspec import Struct
 
@@ -24,7 +24,6 @@ _IN_PERIOD = "day >= ? AND day <= ?"
 
 Figures = Sequence[int]  # the values of `_FIGURES`
 Labels = tuple[str, ...]
-Group = tuple[str, Labels, Figures]  # the user comes first
 
 
 class Dimension(StrEnum):
@@ -92,11 +91,10 @@ def dimensions_of(text: str) -> list[Dimension]:
     return [Dimension(name) for name in names]
 
 
-def period_of(since: str, until: str, today: date, usual_since: date | None = None) -> Period:
+def period_of(since: str, until: str, today: date) -> Period:
     """Either may be empty. It then ends today, and begins with its last month. Raises `ValueError`, as above."""
     last = _date("until", until) if until else today
-    usual = usual_since if usual_since and not until else last.replace(day=1)
-    first = _date("since", since) if since else usual
+    first = _date("since", since) if since else last.replace(day=1)
     if first > last:
         raise ValueError(f"since: {first} is after {'the last day' if until else 'today'}, {last} (UTC)")
     return Period(first, last)
@@ -141,19 +139,22 @@ async def read_spend(
         return tuple(found[each] for each in others)
 
     def breakdown() -> Breakdown:
-        groups, total = _grouped(rows, labels)
-        groups.sort(key=lambda group: (-group[2][2], -group[2][1], group))
+        parts, total = _grouped(rows, labels)
+        fields = {values: dict(zip(map(str, others), values, strict=True)) for values in parts}
         costs = [
-            _cost(figures, user=user if others != by else None, **dict(zip(others, values, strict=True)))
-            for user, values, figures in groups[:limit]
+            _cost(figures, user if others != by else None, fields[values])
+            for values in sorted(parts)
+            for user, figures in sorted(parts[values].items())
         ]
-        return Breakdown(period.since, period.until, by, _cost(total), costs, len(groups))
+        for figure in ("tokens", "dollars"):  # each sort keeps the order of the one before it among equals
+            costs.sort(key=attrgetter(figure), reverse=True)
+        return Breakdown(period.since, period.until, by, _cost(total, None, {}), costs[:limit], len(costs))
 
     return await asyncio.to_thread(breakdown)  # so that very many users do not hold up streams
 
 
 async def read_costliest(store: Store, config: Config, names: Mapping[str, NamedKey], period: Period) -> Costliest:
-    by = {}
+    by: dict[Dimension, list[Cost]] = {dimension: [] for dimension in Dimension}
     for dimension in (Dimension.TEAM, Dimension.KEY, Dimension.MODEL, Dimension.DAY):
         found = await read_spend(store, config, names, period, [dimension], COSTLIEST + 1)
         by[dimension] = [row for row in found.rows if row.team != ""][:COSTLIEST]
@@ -162,11 +163,13 @@ async def read_costliest(store: Store, config: Config, names: Mapping[str, Named
         GROUP BY end_user ORDER BY money DESC, tokens DESC, end_user LIMIT {COSTLIEST}""",
         *(str(period.since), str(period.until)),
     )
-    by[Dimension.USER] = [_cost(figures, user=user) for *figures, user in users]
+    by[Dimension.USER] = [_cost(figures, user, {}) for *figures, user in users]
     return Costliest(period.since, period.until, found.total, by)
 
 
-def _grouped(rows: Sequence[Row], labels: Callable[[Labels], Labels]) -> tuple[list[Group], Figures]:
+def _grouped(
+    rows: Sequence[Row], labels: Callable[[Labels], Labels]
+) -> tuple[Mapping[Labels, Mapping[str, Figures]], Figures]:
     """Adds up the rows that have the same user and labels, and gives their total too.
 
     A row without a user is that of all requests. So what the named users leave of it is the unknown user's.
@@ -181,17 +184,18 @@ def _grouped(rows: Sequence[Row], labels: Callable[[Labels], Labels]) -> tuple[l
         everyone = users.pop("")
         if any(rest := list(map(sub, everyone, _sum(users.values())))):
             users[""] = rest
-    return [(user, values, figures) for values, users in parts.items() for user, figures in users.items()], total
+    return parts, total
 
 
 def _sum(rows: Collection[Figures]) -> Figures:
-    return [sum(row[index] for row in rows) for index in range(len(_FIGURES))]
+    return [sum(map(itemgetter(index), rows)) for index in range(len(_FIGURES))]
 
 
-def _cost(figures: Figures, **names: str | None) -> Cost:
+def _cost(figures: Figures, user: str | None, names: Mapping[str, str]) -> Cost:
     requests, tokens, money, notional, estimated, unpriced = figures
     return Cost(
         **names,
+        user=user,
         requests=requests,
         tokens=tokens,
         dollars=money / DOLLAR,

@@ -2,17 +2,16 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
-from msgspec import Struct
+from msgspec.structs import asdict
 
 from loopstop.analysis.reports import sentences
-from loopstop.analysis.reports.key_names import KeyStatus, read_key_names
-from loopstop.analysis.reports.keys import read_keys
-from loopstop.analysis.reports.units import Totals
+from loopstop.analysis.reports.key_names import as_issued, not_issued, read_key_names
+from loopstop.analysis.reports.keys import KeySpend, Spender, TeamSpend, read_keys
 from loopstop.analysis.wording import count
 from loopstop.cli.opening import with_store
 from loopstop.cli.operations.terminal import table, write_json
@@ -24,14 +23,12 @@ from loopstop.proxy.routing.keys import new_key, sha256_of
 from loopstop.store import Store, issued_keys
 from loopstop.store.issued_keys import IssuedKey
 
+_FIGURES = ("Today", "Tokens today", "This month", "Tokens this month")
 
-class ListedKey(Struct, frozen=True):
+
+class ListedKey(KeySpend, frozen=True, kw_only=True):
     name: str
-    sha256: str
-    status: KeyStatus  # issued, revoked or configured
     upstream: str | None
-    today: Totals
-    month: Totals
 
 
 @click.group()
@@ -79,19 +76,16 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
 @config_option
 @db_option
 def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
-    """List the keys and what each has spent.
+    """List the keys and teams, with their budgets and spend.
 
     It lists created keys and those in the configuration, with their spend today and this month (UTC).
     """
     settings = load(Options(config=config, db=db))
-    keys = with_store(settings, lambda store: _listed(store, settings))
+    keys, teams = with_store(settings, lambda store: _listed(store, settings))
     if as_json:
         write_json(keys)
-    elif keys:
-        figures = ("Today", "Tokens today", "This month", "Tokens this month")
-        click.echo(table(("Key", "Status", "Upstream", *figures), map(_row, keys), numbers=figures))
     else:
-        click.echo("There are no keys yet. Issue one with `loopstop keys create NAME`.")
+        click.echo("\n\n".join(_lines(keys, teams)))
 
 
 @command.command()
@@ -108,26 +102,35 @@ def revoke(name: str, config: Path | None, db: str | None) -> None:
     click.echo(f'Revoked the key "{name}".')
 
 
-async def _listed(store: Store, config: Config) -> list[ListedKey]:
+async def _listed(store: Store, config: Config) -> tuple[list[ListedKey], list[TeamSpend]]:
     now, names = datetime.now(UTC), await read_key_names(store, config)
     # A budget belongs to a name, so the latest key of each stands for the earlier ones.
     latest = {key.name: key for key in await issued_keys.every(store)}
-    spent = {key.sha256: (key.today, key.month) for key in await read_keys(store, names, now.timestamp(), now.date())}
-
-    def listed(name: str, sha256: str, status: KeyStatus, upstream: str | None) -> ListedKey:
-        upstream = config.upstream_of(sha256, name) or upstream
-        return ListedKey(name, sha256, status, upstream, *spent.get(sha256, (Totals(), Totals())))
-
-    issued = {
-        key.sha256: listed(name, key.sha256, KeyStatus.REVOKED if key.revoked_at else KeyStatus.ISSUED, key.upstream)
-        for name, key in latest.items()
-    }
-    configured = {
-        sha256: listed(key.name, sha256, KeyStatus.CONFIGURED, None) for sha256, key in config.keys_by_sha256.items()
-    }
-    return sorted((configured | issued).values(), key=lambda key: key.name)
+    upstreams = {key.sha256: key.upstream for key in latest.values()}
+    named = {sha256: not_issued(config, sha256, "") for sha256 in config.keys_by_sha256}
+    named |= {key.sha256: as_issued(config, key.sha256, name, key.revoked_at) for name, key in latest.items()}
+    keys, teams = await read_keys(store, config, names, now.timestamp(), now.date(), named.values())
+    listed = [
+        ListedKey(
+            name=key.key, upstream=config.upstream_of(key.sha256, key.key) or upstreams.get(key.sha256), **asdict(key)
+        )
+        for key in keys
+        if key.sha256 in named
+    ]
+    return sorted(listed, key=lambda key: key.name), teams
 
 
-def _row(key: ListedKey) -> Sequence[str]:
-    spend = (text for totals in (key.today, key.month) for text in (sentences.cost(totals), count(totals.tokens)))
-    return key.name, key.status, key.upstream or "default", *spend
+def _lines(keys: Sequence[ListedKey], teams: Sequence[TeamSpend]) -> Iterator[str]:
+    if keys:
+        rows = [(key.name, key.status, key.upstream or "default", *_figures(key)) for key in keys]
+        yield table(("Key", "Status", "Upstream", *_FIGURES, "Budgets"), rows, _FIGURES)
+    else:
+        yield "There are no keys yet. Issue one with `loopstop keys create NAME`."
+    if teams:
+        rows_of_teams = [(team.team, ", ".join(team.keys), *_figures(team)) for team in teams]
+        yield table(("Team", "Keys", *_FIGURES, "Budgets"), rows_of_teams, _FIGURES)
+
+
+def _figures(spender: Spender) -> Sequence[str]:
+    spend = (text for each in (spender.today, spender.month) for text in (sentences.cost(each), count(each.tokens)))
+    return *spend, ". ".join(filter(None, ("; ".join(map(str, spender.budgets)), spender.state)))

@@ -18,7 +18,7 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.observed import Observed, Tally
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.tools import ToolCalls, Tools
-from loopstop.analysis.wording import REASONS, amount, count, duration
+from loopstop.analysis.wording import REASONS, count, duration
 from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.terminal import json_option, note, paragraph, table, write_json
 from loopstop.guard.wording import plural
@@ -158,7 +158,7 @@ def _stop_row(run: Run) -> Sequence[str]:
 
 def _key_row(key: KeySpend) -> Sequence[str]:
     name = f"{key.key} ({key.status})" if key.status in (KeyStatus.REVOKED, KeyStatus.REPLACED) else key.key
-    budgets = (f"{each.share:.0%} of {amount(each.limit, each.measure)} a {each.scope}" for each in key.budgets)
+    budgets = map(str, key.budgets)
     return name, count(key.period.rounds), count(key.period.tokens), sentences.cost(key.period), "; ".join(budgets)
 
 

@@ -2,9 +2,9 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from operator import attrgetter
 
 import click
 
@@ -17,8 +17,7 @@ from loopstop.cli.operations.terminal import json_option, paragraph, table, writ
 ROWS = 100  # of a table; CSV and JSON have them all
 
 _FIGURES = ("requests", "tokens", "dollars", "notional_dollars", "estimated_dollars", "unpriced_tokens")
-# Where a spreadsheet would begin a formula. In some countries a semicolon ends a cell too.
-_FORMULA = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@])')
+_FORMULA = ("=", "+", "-", "@")
 
 
 @click.command("spend")
@@ -78,15 +77,17 @@ def _csv(found: Breakdown) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*found.by, *_FIGURES])
-    writer.writerows(
-        (
-            *[_FORMULA.sub("'", printable(getattr(row, each))) for each in found.by],
-            *(row.requests, row.tokens, _decimal(row.dollars)),
-            *(_decimal(row.notional_dollars), _decimal(row.estimated_dollars), row.unpriced_tokens),
-        )
-        for row in found.rows
-    )
+    columns = [map(_text, map(attrgetter(each), found.rows)) for each in found.by]
+    columns += [map(_decimal if "dollars" in each else str, map(attrgetter(each), found.rows)) for each in _FIGURES]
+    writer.writerows(zip(*columns, strict=True))
     return text.getvalue()
+
+
+def _text(name: str) -> str:
+    """No spreadsheet takes it for a formula. In some countries a semicolon ends a cell too."""
+    return ";".join(
+        [f"'{cell}" if cell.lstrip(' "').startswith(_FORMULA) else cell for cell in printable(name).split(";")]
+    )
 
 
 def _decimal(amount: float) -> str:

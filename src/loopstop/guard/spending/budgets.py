@@ -19,6 +19,7 @@ CLOSING_OUTPUT = 200  # tokens: a few sentences on what was found and what was n
 PROMPT_MARGIN = 2  # a prompt is estimated from its size, so twice the estimate is reserved
 NEGLIGIBLE = 0.01  # of what is left
 NEARLY_SPENT = 0.8  # the share of a budget after which `tell_budget` tells, and the operator is alerted
+LAST_REQUESTS = 4  # average ones: a run needs room for two more, and its last requests are twice its average
 
 Prices = Callable[[int], tuple[float, float]]  # for a prompt of this size, the money for a token of input and of output
 
@@ -100,8 +101,9 @@ class Account(Struct, frozen=True):
     @property
     def is_nearly_spent(self) -> bool:
         """Whether even usual requests will soon not fit, as opposed to only one that is very large."""
+        growth = 1 + LAST_REQUESTS / max(self.spent.rounds, 1)
         return any(
-            limit is not None and (used >= NEARLY_SPENT * limit or used + 2 * used / max(self.spent.rounds, 1) > limit)
+            limit is not None and (used >= NEARLY_SPENT * limit or used * growth > limit)
             for limit, used in zip(astuple(self.limits), astuple(self.spent), strict=True)
         )
 

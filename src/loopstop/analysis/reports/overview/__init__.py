@@ -5,12 +5,13 @@ from datetime import date, datetime
 from msgspec import Struct
 
 from loopstop.analysis.reports.key_names import read_key_names
-from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend, read_keys, with_days
+from loopstop.analysis.reports.keys import HISTORY_DAYS, KeySpend, TeamSpend, first_keys, read_keys, with_days
 from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_breakers
 from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.rescues import Rescues, read_rescues
 from loopstop.analysis.reports.runs import Run, Status, in_period, overdue, select_runs, status_conditions
+from loopstop.analysis.reports.spend import Costliest, Period, read_costliest
 from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
@@ -45,6 +46,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     latest_stops: list[Run]
     rescues: Rescues
     observed: Observed
+    costliest: Costliest
+    teams: list[TeamSpend]
     keys: list[KeySpend]
     keys_total: int
     open_breakers: list[OpenBreaker]
@@ -52,7 +55,10 @@ class Overview(Struct, frozen=True, kw_only=True):
     mcp: Tools
 
 
-async def read_overview(store: Store, config: Config, now: float, days: int = DAYS, keys: int = KEYS) -> Overview:
+async def read_overview(
+    store: Store, config: Config, now: float, days: int = DAYS, keys: int = KEYS, dates: Period | None = None
+) -> Overview:
+    """`dates` are those of `costliest`, if they are not the last `days`."""
     since = first_day(now, days)
     start = midnight(since)
     statuses = status_conditions(now)
@@ -70,13 +76,13 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
     kept_since = moment(max(now - config.retention, 0.0)).date()
     older = await store.read("SELECT 1 FROM key_days WHERE day >= ? AND day < ? LIMIT 1", str(since), str(kept_since))
     names = await read_key_names(store, config)
-    every_key = await read_keys(store, names, now, since)
+    every_key, teams = await read_keys(store, config, names, now, since)
     latest_stops = f"WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0 ORDER BY stopped_at DESC LIMIT ?"
     stalled_runs = f"WHERE {overdue(now)} ORDER BY due_at DESC LIMIT ?"
     return Overview(
         since=since,
         until=moment(now),
-        problems=await problems_of(store, names, every_key, now),
+        problems=await problems_of(store, names, every_key, teams, now),
         runs=sum(by_status),
         runs_kept_since=kept_since if older else None,
         by_status=dict(zip(statuses, by_status, strict=True)),
@@ -88,7 +94,9 @@ async def read_overview(store: Store, config: Config, now: float, days: int = DA
         latest_stops=await select_runs(store, config, now, latest_stops, LATEST),
         rescues=await read_rescues(store, in_period(start)),
         observed=await read_observed(store, config, names, now, first_id_at(start), keys),
-        keys=await with_days(store, names, every_key[:keys], first_day(now, HISTORY_DAYS)),
+        costliest=await read_costliest(store, config, names, dates or Period(since, moment(now).date())),
+        teams=teams,
+        keys=await with_days(store, names, first_keys(every_key, keys), first_day(now, HISTORY_DAYS)),
         keys_total=len(every_key),
         open_breakers=await read_open_breakers(store, names, now),
         stalled_runs=await select_runs(store, config, now, stalled_runs, LATEST),

@@ -1,12 +1,12 @@
 """What keeps agents from working now, though the guard itself is healthy."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 
 from msgspec import Struct
 
 from loopstop.analysis.reports.key_names import NamedKey, read_key_names
-from loopstop.analysis.reports.keys import Budget, KeySpend, read_keys
+from loopstop.analysis.reports.keys import Budget, KeySpend, TeamSpend, read_keys
 from loopstop.analysis.reports.units import moment
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
@@ -25,9 +25,14 @@ class FailingProvider(Struct, frozen=True):
 
 
 class SpentBudget(Struct, frozen=True):
-    key: str
+    key: str  # empty for a team's
     budget: Budget
     enforced: bool
+    resets: date | None
+
+    @property
+    def owner(self) -> str:
+        return f"key {self.key}" if self.key else f"team {self.budget.team}"
 
 
 class Problems(Struct, frozen=True):
@@ -39,11 +44,14 @@ async def read_problems(store: Store, config: Config, now: float) -> Problems:
     """Reads the keys first. A caller that already has them uses `problems_of`."""
     has_budgets = any(policy.day != UNLIMITED or policy.month != UNLIMITED for policy in config.policies)
     names = await read_key_names(store, config)
-    keys = await read_keys(store, names, now, moment(now).date()) if has_budgets else []
-    return await problems_of(store, names, keys, now)
+    if not (has_budgets or config.owners.teams):
+        return await problems_of(store, names, [], [], now)
+    return await problems_of(store, names, *await read_keys(store, config, names, now, moment(now).date()), now)
 
 
-async def problems_of(store: Store, names: Mapping[str, NamedKey], keys: Sequence[KeySpend], now: float) -> Problems:
+async def problems_of(
+    store: Store, names: Mapping[str, NamedKey], keys: Sequence[KeySpend], teams: Sequence[TeamSpend], now: float
+) -> Problems:
     rows = await store.read(
         f"""SELECT key, failures, failed_status, failed_at FROM key_days own
         WHERE day >= ? AND failed_at > ? AND failures > 0 AND (failures >= {FAILURES} OR tokens = 0)
@@ -55,4 +63,8 @@ async def problems_of(store: Store, names: Mapping[str, NamedKey], keys: Sequenc
         own = [row for row in rows if row[2] == status]
         labels = dict.fromkeys(names.get(sha256, NamedKey(sha256)).label for sha256, *_ in own)
         failing.append(FailingProvider(status, list(labels), sum(row[1] for row in own), moment(own[0][3])))
-    return Problems(failing, [SpentBudget(key.key, key.spent, key.enforced) for key in keys if key.spent])
+    spent = [SpentBudget("", team.spent, team.enforced, team.resets) for team in teams if team.spent]
+    spent += [
+        SpentBudget(key.key, key.spent, key.enforced, key.resets) for key in keys if key.spent and not key.spent.team
+    ]
+    return Problems(failing, spent)
