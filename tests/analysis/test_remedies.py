@@ -5,9 +5,11 @@ import random
 import re
 import shlex
 import sys
+import time
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import openai
 import pytest
@@ -21,10 +23,11 @@ from loopstop.guard.progress.assessments import CallAssessment
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 from loopstop.store import opened_store
+from loopstop.store.accounts import day_of
 from tests.admin import ask, latest_run, named
-from tests.commands import loopstop
+from tests.commands import in_process, loopstop
 from tests.guard.scripts import prose, word
-from tests.past import add_run, sha256
+from tests.past import DAY, add_run, charge, sha256
 from tests.provider import Call, Reply
 from tests.provider.agent import read
 from tests.store.test_upgrade import FORMAT_1, FORMAT_3, restore
@@ -222,6 +225,88 @@ async def test_the_setting_lets_the_run_pass(provider, start_proxy, make_agent, 
     assert await play(case, provider, again, make_agent, "first" if "session" in case.policy else "second") == DONE
     assert {record.action for record in again.records} <= {"pass", "notice"}
     assert set(case.policy.get("signals_off", ())) <= load(Options(overrides=pasted)).keys[KEY].policy.signals_off
+
+
+def team(**limits):
+    return {"keys": ["*"], **limits}
+
+
+FOUR, NINE = {"rounds": 4}, {"rounds": 9}
+USER, TEAM = "ann*@example.com", "R&D's [eu].1"
+OF_USER = ("users", "ann[*]@example.com")
+SHARED = {
+    "user's daily round": ({"policy": {"user": {"day": FOUR}}}, {(*OF_USER, "day")}),
+    "user's monthly dollar": ({"users": {"ann*": {"month": {"dollars": 0.0008}}}}, {(*OF_USER, "month")}),
+    "team's daily token": (
+        {"teams": {"A": team(day={"tokens": 10**9}), TEAM: team(day={"tokens": 3_000})}},
+        {("teams", TEAM, "day")},
+    ),
+    "team's monthly round": (
+        {"policy": {"day": FOUR, "user": {"day": FOUR}, "month": {"rounds": 900}}, "teams": {TEAM: team(month=FOUR)}},
+        {("teams", TEAM, "month"), ("policy", "day"), (*OF_USER, "day")},
+    ),
+    "key's daily round": ({"policy": {"day": FOUR, "session": NINE}}, {("policy", "day"), ("policy", "session")}),
+}
+
+
+@pytest.mark.parametrize("budget", SHARED)
+async def test_a_shared_budget_is_named_and_raised_in_its_own_table(provider, start_proxy, make_agent, db, budget):
+    (settings, tables), case = SHARED[budget], Case("", READING, options={"user": USER})
+    proxy = await start_proxy(db=db, **settings)
+    await play(case, provider, proxy, make_agent)
+    run = proxy.records[0].run
+
+    setting = await offered(proxy, run)
+
+    assert {line for line in setting.splitlines() if line.startswith("[")} == {f"[{dotted(each)}]" for each in tables}
+    shown = await in_process("show", run, "--db", db)
+    assert f": {budget} budget" in shown
+    assert "To continue" not in shown
+    assert f"{budget.capitalize()} budget" in await in_process("runs", "--db", db)
+    assert set(shown.partition("let it pass:")[2].split("\n\n")[1].splitlines()) <= set(setting.splitlines())
+    again = await start_proxy(db=db, **merged(settings, tomllib.loads(setting)))
+    assert await play(case, provider, again, make_agent, "second") == DONE
+    if budget.startswith("user"):
+        assert await play(Case("", READING, options={"user": "anna@example.com"}), provider, again, make_agent) != DONE
+
+
+async def test_a_shared_limit_is_raised_above_what_its_owner_has_used(provider, start_proxy, make_agent):
+    settings = {"policy": {"user": {"month": {"rounds": 5_000}}}, "teams": {"t": team(month={"rounds": 8_000})}}
+    proxy = await start_proxy(**settings)
+    async with opened_store(proxy.db) as store:
+        for key, user, rounds in (("sk-test", "ann", 5_000), ("sk-test", "bob", 3_000), ("sk-other", "ann", 1_000)):
+            await store.write(partial(charge, day=day_of(time.time()), key=key, user=user, rounds=rounds))
+    await play(Case("", READING, options={"user": "ann"}), provider, proxy, make_agent)
+
+    setting = tomllib.loads(await offered(proxy, proxy.records[0].run))
+
+    assert setting == {"teams": {"t": {"month": {"rounds": 9_100}}}, "users": {"ann": {"month": {"rounds": 5_100}}}}
+
+
+async def test_in_a_shared_chat_it_is_the_user_whose_budget_was_met(provider, start_proxy, make_agent):
+    proxy = await start_proxy(users={"bob": {"day": {"rounds": 1}}})
+    provider.script = lambda asked: Reply(prose(len(provider.asked), 3))
+    agent = make_agent(proxy, tools={}, **named("room"))
+    with suppress(openai.APIStatusError):
+        for at, user in enumerate(("ann", "bob", "bob")):
+            agent.options["user"] = user
+            await agent.run(prose(100 + at, 1))
+
+    run = await latest_run(proxy)
+
+    assert (run["id"], run["user"]) == (str(proxy.records[0].run), "bob")
+    assert (await offered(proxy, run["id"])).startswith("[users.bob.day]")
+
+
+async def test_a_forgotten_end_user_is_left_to_be_filled_in(proxy):
+    async with opened_store(proxy.db) as store:
+        run = await add_run(store, stop="rounds", stop_scope="user.day", ago=2 * DAY)
+
+    shown = await in_process("show", run, "--mark", "wrong", "--db", proxy.db)
+
+    assert "[users.NAME.day]" in shown
+    assert "no longer stored" in " ".join(shown.split())
+    assert "To continue, send the agent a new message" in shown, "that day is over"
 
 
 @pytest.mark.parametrize("case", ON_A_SHELL.values(), ids=ON_A_SHELL)

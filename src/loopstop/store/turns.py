@@ -14,6 +14,7 @@ from loopstop.store import trees
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, folded, totals
 from loopstop.store.base import Transaction
 from loopstop.store.links import decode_turn_state, encode_turn_state
+from loopstop.store.payers import OF_USER
 
 ACTIVE_FOR = 600.0  # seconds without a request after which an unfinished run is idle
 # A condition on `runs`. The result may have come with a request that is still under way, or that began another run.
@@ -170,6 +171,9 @@ async def _move(tx: Transaction, run: StoredRun, record: Record) -> bool:
 
 async def _note_stop(tx: Transaction, record: Record, condition: str) -> bool:
     """An operator's mark stays only if the reason does."""
+    if record.scope in OF_USER:  # several people may write in one chat
+        sql = f"UPDATE runs SET end_user = ?, folded_user = ? WHERE id = ? AND ({condition})"
+        await tx.fetch(sql, record.user, folded(record.user), record.run)
     sql = f"""UPDATE runs SET stopped_at = ?, stopped_step = ?, stop_scope = ?, stop_pending = 0, degraded = ?,
         enforced = ?, reason = ?, finding = ?, review = CASE WHEN reason = ? THEN review END, {NOTE_PRIOR}
         WHERE id = ? AND ({condition})"""

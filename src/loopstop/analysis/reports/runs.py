@@ -62,7 +62,7 @@ class Run(Struct, frozen=True, kw_only=True):
     session_name: str
     key: str  # its name now, or the start of its SHA-256
     key_sha256: str
-    user: str  # the end user that its first request named
+    user: str  # the end user that its first request named, or whose budget stopped it
     dialect: str
     model: str
     enforced: bool  # at its stop, or else at its latest request

@@ -21,6 +21,8 @@ from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.guard.wording import plural
+from loopstop.store.payers import period_of
+from loopstop.store.turns import ACTIVE_FOR
 
 NAME_LENGTH = 48  # characters of a name that a list shows
 MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
@@ -39,6 +41,15 @@ RESCUE_ENDS = {  # those of a rescue that failed
     RescueEnd.NO_PRICE: "it has no price",
     RescueEnd.STORED: "the provider stores this conversation, so an answer cannot be taken back",
     RescueEnd.PROVIDER: "the provider rejected the request, or gave no answer",
+}
+_SHARED_BUDGETS = {
+    Scope.SESSION: "Session's",
+    Scope.DAY: "Key's daily",
+    Scope.MONTH: "Key's monthly",
+    Scope.USER_DAY: "User's daily",
+    Scope.USER_MONTH: "User's monthly",
+    Scope.TEAM_DAY: "Team's daily",
+    Scope.TEAM_MONTH: "Team's monthly",
 }
 _RANDOM_ID = re.compile(r"[0-9a-f-]{16,}|ses_\w{20,}")  # a UUID, one that we once gave, or one of opencode's
 _ADVICE = {
@@ -117,12 +128,34 @@ def whose(run: Run) -> str:
     return f"user {clip(run.user, NAME_LENGTH)} · key {run.key}" if run.user else f"key {run.key}"
 
 
+def _cause(run: Run) -> str:
+    """A run that has spent nothing can be stopped by a budget that it shares, so that says whose it is."""
+    if run.stop_scope in _SHARED_BUDGETS and run.reason in BUDGET_REASONS:
+        return f"{_SHARED_BUDGETS[run.stop_scope]} {REASONS[run.reason].lower()}"
+    return "By an operator" if run.reason is Reason.OPERATOR else REASONS[run.reason]
+
+
+def is_out_of_budget(run: Run, now: datetime) -> bool:
+    """Whether the budget that stopped it counts against a new run too, and has not been reset."""
+    if run.stopped_at is None or run.stop_scope in (None, Scope.RUN):
+        return False
+    if run.stop_scope in (Scope.SESSION, Scope.COMMAND):
+        return True
+    return now.date() < period_of(run.stop_scope, run.stopped_at.timestamp())[1]
+
+
+def is_live(run: Run, now: datetime) -> bool:
+    """Whether more steps are to be expected. A stop that was only observed does not end them."""
+    if run.status is Status.WOULD_STOP:
+        return not run.finished and (now - run.last_at).total_seconds() < ACTIVE_FOR
+    return run.status in (Status.ACTIVE, Status.STALLED)
+
+
 def why(run: Run) -> tuple[str, str]:
     """Why a run stands out in a list: a short label, and a sentence. Both are empty for a healthy run."""
     if run.stopped_at:
-        cause = "By an operator" if run.reason is Reason.OPERATOR else REASONS[run.reason]
         since = {"resumed": run.resumed_at, "finished anyway": run.finished, f"marked {run.review}": run.review}
-        return ", ".join([cause, *(words for words, is_so in since.items() if is_so)]), run.finding
+        return ", ".join([_cause(run), *(words for words, is_so in since.items() if is_so)]), run.finding
     if run.status is Status.STALLED:
         return "Overdue result", f"Waiting for {run.awaited_tool}"
     if run.failed_status:
@@ -144,7 +177,7 @@ def verdict(run: Run) -> str:
     where = f"after step {run.stopped_step}" if run.stopped_step else "before its first step"
     if run.reason is Reason.OPERATOR:
         return f"{what} by an operator {where}"
-    return f"{what} {where}: {REASONS[run.reason].lower()}"
+    return f"{what} {where}: {_cause(run).lower()}"
 
 
 def without_embeddings(run: Run) -> str:
@@ -180,7 +213,7 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
         cause = f"This run was resumed {ago(run.resumed_at, now)}." if run.resumed_at else "A new message followed."
         yield Note("info", cause, "The agent went on in run", run.followed_by)
     elif run.resumed_at:
-        budget = "" if run.stop_scope in (None, Scope.RUN) else " The budget that stopped it still applies."
+        budget = " The budget that stopped it still applies." * is_out_of_budget(run, now)
         text = f"If its agent goes on, it starts afresh.{budget}"
         yield Note("good", f"This session was resumed {ago(run.resumed_at, now)}.", text)
     if session and session.resumed_at and session.resumed_at > run.last_at and not (session.held or run.resumed_at):

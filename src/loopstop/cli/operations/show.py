@@ -18,7 +18,6 @@ from loopstop.cli.operations.target import find_run, id_argument
 from loopstop.cli.operations.terminal import json_option, note, paragraph, write_json
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.lineage.position import MAX_STOPS
-from loopstop.guard.policy import Scope
 from loopstop.guard.progress.assessments import CallOutcome, Progress
 from loopstop.guard.verdicts import Reason
 from loopstop.guard.wording import plural
@@ -143,7 +142,7 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
         marked = f"It is marked {run.review}." if run.review else ""
         details = run.finding, sentences.afterwards(run), sentences.without_embeddings(run), marked
         yield paragraph(" ".join(filter(None, details)))
-        if _goes_on_with_a_message(run, session):
+        if _goes_on_with_a_message(run, session, now):
             yield paragraph("To continue, send the agent a new message. That starts a new run.")
         if not run.review and run.reason is not Reason.OPERATOR:
             yield paragraph("If this stop was wrong, add --mark wrong to see the setting that prevents it.", dim=True)
@@ -155,7 +154,7 @@ def _outcome(timeline: Timeline, now: datetime) -> Iterator[str]:
         yield from ("", paragraph(timeline.remedy.note, dim=True))
 
 
-def _goes_on_with_a_message(run: Run, session: Session | None) -> bool:
+def _goes_on_with_a_message(run: Run, session: Session | None, now: datetime) -> bool:
     """No command to resume is named here, since the stopped agent may be the one that reads it."""
     is_barred = session is not None and (session.held or session.stops >= MAX_STOPS)
-    return run.resumable and run.stop_scope in (None, Scope.RUN) and not is_barred
+    return run.resumable and not (is_barred or sentences.is_out_of_budget(run, now))

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from loopstop.analysis.reports.key_names import KeyStatus, NamedKey, read_key
 from loopstop.analysis.reports.remedies.exemptions import exemptions, turned_off
-from loopstop.analysis.reports.remedies.limits import Settings, higher_limits
+from loopstop.analysis.reports.remedies.limits import OWNERS, UNKNOWN_USER, Settings, higher_limits
 from loopstop.analysis.reports.runs import Run, select_runs
 from loopstop.config import Config
 from loopstop.config.tables import dotted
@@ -20,8 +20,10 @@ from loopstop.guard.verdicts import BUDGET_REASONS, Reason
 from loopstop.store.base import Store
 from loopstop.store.controls import Mark
 
-_PASTE = "Paste it into the configuration. If the file already has one of these tables, add the lines to that table."
+_PASTE = "Paste it into the configuration. If the file already has one of these tables, set the values in that table."
 _CUT_SHORT = "The run did not finish, so its real needs are not known. These limits are generous."
+_ANY_KEY = "An end user's exception holds for that name under every key."
+_NO_USER = f"The end user's name is no longer stored. Write it in place of {UNKNOWN_USER}."
 _SMALLER_RESERVE = "Runs may then use all of the plan. A smaller share would only stop them later."
 _OTHER_CHECKPOINTS = "A run may then begin any number of sub-agents. Its other checkpoints still count them."
 _FINGERPRINTS = "Each # is a fingerprint, so that it covers only calls like those that were stopped."
@@ -45,7 +47,7 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
         return Remedy(_toml({("plan_reserve",): '"none"'}, key), f"{_PASTE} {_SMALLER_RESERVE}")
     if run.reason is Reason.SUBAGENTS:
         return Remedy(_toml(turned_off({"subagents"}, key.policy), key), f"{_PASTE} {_OTHER_CHECKPOINTS}")
-    settings = await higher_limits(store, key, run)
+    settings = await higher_limits(store, config, key, run)
     if run.reason not in BUDGET_REASONS:
         settings |= await exemptions(store, key.policy, run)
     notes = [_CUT_SHORT] if run.reason in BUDGET_REASONS and not run.finished else []
@@ -58,6 +60,7 @@ async def read_remedy(store: Store, config: Config | None, now: float, run: Run)
     entries = [split_pattern(path[1]) for path in sorted(settings) if path[0] == "tools"]
     notes += [_FINGERPRINTS] * any(entry.fingerprints for entry in entries)
     notes += [_WHOLE_TOOL.format(entry.name) for entry in entries if entry.is_whole_tool][:1]
+    notes += [_ANY_KEY if run.user else _NO_USER] * any(path[0] == "users" for path in settings)
     notes += [_SIGNALS_OFF] * (("signals_off",) in settings)
     return Remedy(_toml(settings, key), " ".join([_PASTE, *notes]))
 
@@ -72,11 +75,12 @@ async def _stop_before_lock(store: Store, config: Config | None, now: float, run
 
 
 def _toml(settings: Settings, key: NamedKey) -> str:
-    """The settings go in the key's own policy if the key has a name, and otherwise in the global one."""
+    """A policy's settings go in the key's own policy if the key has a name, and otherwise in the global one."""
     has_entry = key.status in (KeyStatus.ISSUED, KeyStatus.REVOKED, KeyStatus.CONFIGURED)
     policy = ("keys", key.name, "policy") if has_entry else ("policy",)
-    tables = groupby(sorted(settings, key=lambda path: path[:-1]), key=lambda path: path[:-1])
+    placed = {path if path[0] in OWNERS else (*policy, *path): value for path, value in settings.items()}
+    tables = groupby(sorted(placed, key=lambda path: path[:-1]), key=lambda path: path[:-1])
     return "\n\n".join(
-        "\n".join([f"[{dotted((*policy, *table))}]", *(f"{path[-1]} = {settings[path]}" for path in paths)])
+        "\n".join([f"[{dotted(table)}]", *(f"{path[-1]} = {placed[path]}" for path in paths)])
         for table, paths in tables
     )
