@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.provider import Call, Reply, diligent, stubborn
+from tests.provider import Call, Reply, stubborn
 
 SORRY = "Sorry, I could not finish that."
 
@@ -50,10 +50,3 @@ async def test_an_error_still_gives_its_cause(start_proxy, make_agent):
     assert message.startswith(f"{SORRY} The key's daily budget")
     assert "loopstop" not in message.lower()
     assert raised.value.response.headers["x-loopstop-run"] == str(proxy.records[0].run)
-
-
-async def test_every_answer_names_its_run(provider, proxy, make_agent, dialect, stream):
-    provider.script = diligent(3)
-    agent = make_agent(proxy, dialect, stream=stream)
-    await agent.run()
-    assert {heard.headers["x-loopstop-run"] for heard in agent.heard} == {str(proxy.records[0].run)}

@@ -23,11 +23,11 @@ from loopstop.guard.commands import Ask
 from loopstop.guard.history.fingerprints import digest, without_text
 from loopstop.guard.lineage.matching import digest_of_answer, session_id
 from loopstop.guard.lineage.rotation import Rotation
-from loopstop.guard.lineage.stored import StoredSession
-from loopstop.guard.records import Action, Alert, Failure, Gap, Record
+from loopstop.guard.lineage.stored import Link, StoredSession
+from loopstop.guard.records import Action, Alert, Failure, Gap, Record, Shown
 from loopstop.guard.spending.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.spending.spend import Usage, tokens_in
-from loopstop.guard.verdicts import Verdict
+from loopstop.guard.verdicts import Reason, Verdict
 from loopstop.guard.wording.partial import error
 from loopstop.store import accounts, links, turns
 from loopstop.store.base import Transaction
@@ -170,28 +170,35 @@ async def _link_compaction(
         match = await matcher.find(links.Stored(tx))
     if (compaction := request.compaction_in(answer)) and match and not match.is_guess:  # a handle counts as knowledge
         await turns.give_handle(tx, digest(matcher.key, compaction), match.link.turn)
+        _show_run(context, match.link)
     return ()
+
+
+def _show_run(context: Context, link: Link) -> None:
+    context.sink.shown = partial(Shown, Action.PASS, Reason.NONE, link.session.name, link.run.id)
 
 
 async def relay_fetch(context: Context, body: bytes, response_id: str) -> Metered:
     """Fetches or cancels a stored response. No budget refuses that, since the cost has already been incurred."""
     meter = Meter(context, DIALECT, "")
-    asked, problem = Round(context, context.source, meter, 0), None
+    asked, problem, handle = Round(context, context.source, meter, 0), None, digest(context.caller.key, response_id)
+    if link := await context.engine.ledger.attempt(lambda tx: links.Stored(tx).by_handle(handle)):
+        _show_run(context, link)
     try:
         with context.cancel_scope:
             await asked.run(body, partial(reader_for, context.path), Ask())
     except REQUEST_ERRORS as raised:
         problem = problem_of(raised, answering=asked.reader is not None)
     if asked.reader and asked.reader.ended and not asked.reader.pending:
-        await _collect(meter, digest(context.caller.key, response_id), asked.reader)
+        await _collect(meter, handle, asked.reader, link.state.prompt if link else 0)
     return Metered(asked.rest(), problem)
 
 
-async def _collect(meter: Meter, handle: int, reader: Reader) -> None:
+async def _collect(meter: Meter, handle: int, reader: Reader, prompt: int) -> None:
     """Charge a background response to the run that started it, the first time that it is fetched whole or cancelled."""
     bill, answer = meter.bill, reader.answers()[0]
     meter.price_as(reader.model)
-    usage = reader.usage or await _estimated(bill, handle, reader)
+    usage = reader.usage or Usage(prompt, tokens_in(reader.written), estimated=True)  # a cancelled one reports none
     meter.add(usage, meter.rate)
     record = bill.record(replace(bill.metered, tool_calls=len(answer.calls)))
 
@@ -209,9 +216,3 @@ async def _collect(meter: Meter, handle: int, reader: Reader) -> None:
         return ()
 
     await bill.settle(record, write=write)
-
-
-async def _estimated(bill: Bill, handle: int, reader: Reader) -> Usage:
-    """A cancelled response reports no usage."""
-    link = await bill.transact(lambda tx: links.Stored(tx).by_handle(handle))
-    return Usage(link.state.prompt if link else 0, tokens_in(reader.written), estimated=True)

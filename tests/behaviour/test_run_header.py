@@ -1,0 +1,58 @@
+"""Every response to a request of a run names that run."""
+
+import anthropic
+import openai
+import pytest
+from google.genai.errors import APIError
+
+from tests.provider import Reply, diligent, stubborn
+
+REFUSED = (openai.APIStatusError, anthropic.APIStatusError, APIError)
+
+every_dialect = pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "gemini", "bedrock", "vertex"])
+
+
+def runs_named_to(agent):
+    return {int(reply.headers["x-loopstop-run"]) for reply in agent.replies}
+
+
+@every_dialect
+@pytest.mark.parametrize("script", [diligent(2), stubborn(), stubborn(closing=None)], ids=["pass", "finish", "stop"])
+async def test_an_answer(provider, proxy, make_agent, dialect, stream, script):
+    provider.script = script
+    agent = make_agent(proxy, dialect, stream=stream)
+    await agent.run()
+    assert runs_named_to(agent) == {proxy.records[0].run}
+
+
+@every_dialect
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({}, 429),
+        ({"policy": {"day": {"rounds": 0}}}, 402),
+        ({"policy": {"user": {"day": {"rounds": 0}}}}, 402),
+        ({"upstream_timeout": "0.05s"}, 504),
+    ],
+    ids=["provider", "key", "user", "silence"],
+)
+async def test_an_error(provider, start_proxy, make_agent, dialect, stream, settings, status):
+    provider.script = [Reply("Slow down.", status=429, delay=1 if status == 504 else 0)]
+    proxy = await start_proxy(**settings)
+    agent = make_agent(proxy, dialect, stream=stream, headers={"x-loopstop-user": "ann"})
+    with pytest.raises(REFUSED):
+        await agent.run()
+    assert agent.replies[-1].status_code == status
+    assert runs_named_to(agent) == {(await proxy.recorded(1))[0].run}
+
+
+async def test_a_fetched_response_and_a_compaction(provider, proxy, make_agent):
+    provider.script = diligent(2)
+    agent = make_agent(proxy, "responses")
+    last = await agent.run()
+    await agent.client.responses.compact(model="gpt-4o-mini", input=agent.history)
+    queued = await agent.client.responses.create(model="gpt-4o-mini", input="Take your time.", background=True)
+    await agent.client.responses.retrieve(queued.id)
+
+    *_, compacted, created, fetched = (reply.headers["x-loopstop-run"] for reply in agent.replies)
+    assert compacted == last.headers["x-loopstop-run"] != created == fetched
