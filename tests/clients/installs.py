@@ -1,7 +1,7 @@
 """Installs the pinned frameworks, each group in an environment of its own, outside the checkout.
 
 LOOPSTOP_CLIENTS names the groups to test: `all`, or some of GROUPS with commas between. In CI,
-`core` and `coding` are always among them.
+`core`, `coding` and `litellm` are always among them.
 """
 
 import fcntl
@@ -20,6 +20,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loop
 GROUPS = (
     "core",
     "coding",
+    "litellm",
     "mini",
     "crewai",
     "autogen",
@@ -38,7 +39,7 @@ def wanted():
     if unknown := names - {"all", *GROUPS}:
         raise pytest.UsageError(f"LOOPSTOP_CLIENTS: no group {', '.join(unknown)}; there are {', '.join(GROUPS)}")
     if os.environ.get("CI") == "true":
-        names |= {"core", "coding"}
+        names |= {"core", "coding", "litellm"}
     return set(GROUPS) if "all" in names else names
 
 

@@ -13,6 +13,7 @@ from loopstop.guard.spending.spend import DOLLAR, MAX_MONEY, UNSPECIFIED, Servic
 # LiteLLM gives the cost of a plain answer in a header, and that of a stream in its usage if the request asks for it.
 ASK_FOR_COST = (b"x-litellm-include-cost-in-streaming-usage", b"true")
 GATEWAY_HEADER = b"x-litellm-call-id"
+MODEL_HEADER = b"x-litellm-model-name"  # the model behind an alias
 _COST_HEADER = b"x-litellm-response-cost"
 
 _MEDIA = {"audio": "audio_tokens", "image": "image_tokens", "video": "video_tokens"}

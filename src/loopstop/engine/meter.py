@@ -77,10 +77,12 @@ class Meter:
         """For a request whose model only its answer names."""
         self.bill.model, self.rate = model, self._rate_after_use(model, UNSPECIFIED)
 
-    def add_round(self, usage: Usage | None, served: str = "") -> None:
+    def add_round(self, usage: Usage | None, served: str = "", routed_to: str = "") -> None:
         """One request to the request's own model, whether or not the client gets its answer, which names `served`."""
         if self.rate is None and self.bill.model.startswith("arn:") and (rate := self.rate_of(served)):
             self.rate = replace(rate, estimated=True)  # an inference profile of one's own does not show its model
+        if routed_to and usage and usage.money is None and (self.rate is None or self.rate.estimated):
+            usage = self._at_list_price(usage, routed_to)
         self.add(usage, self.rate, rounds=1)
         if usage and usage.money is not None:
             self._unlisted.gateways.add(self._target.base_url)
@@ -100,6 +102,11 @@ class Meter:
             usage = replace(usage, money=money, estimated=usage.estimated or estimated)
         self._has_unpriced |= usage.money is None and usage.tokens > 0
         return self.bill.add(usage, rounds, model=model, is_paid=is_paid)
+
+    def _at_list_price(self, usage: Usage, model: str) -> Usage:
+        """In place of the cost that a gateway did not report."""
+        rate = prices.rate_of(self._config, self._target, model)
+        return replace(usage, money=rate.as_served(usage).cost(usage), estimated=True) if rate else usage
 
     def _rate_after_use(self, model: str, service: Service) -> Rate | None:
         """Once the tokens are spent, a guess is better than no price."""

@@ -34,6 +34,8 @@ SUBAGENT_HEADERS = (
 
 # How the names of the headers begin in which a LiteLLM proxy describes its own caller.
 LITELLM_CALLER = "x-litellm-user_api_key_"
+_LITELLM_END_USER = f"{LITELLM_CALLER}end_user_id"
+_LITELLM_HOLDER = (f"{LITELLM_CALLER}alias", f"{LITELLM_CALLER}user_id")  # of its virtual key
 
 # How Claude Code and Codex mark what a stop hook said, and the news that work in the background has ended.
 STOP_HOOK_OPENING = "Stop hook feedback:"
@@ -69,18 +71,17 @@ _BEFORE_STATUS_END = re.compile(r"(?<=42)(?=9)|(?<=5[02])(?=\d)")
 def session_name(headers: Mapping[str, str]) -> str | None:
     """The name that the client gives its session. Header names are in lower case, and values are read as Latin-1."""
     name = next(filter(None, map(headers.get, SESSION_HEADERS)), None)
-    return name and _name_in(name)
-
-
-def _name_in(name: str) -> str:
-    """What the value of a header stands for."""
-    if name.isascii() and "%" not in name:
+    if name is None or (name.isascii() and "%" not in name):
         return name
     if header_for(unquote(name)) == name:  # it is our own response header, sent back
         return unquote(name)
+    return _decoded(name)
+
+
+def _decoded(value: str) -> str:
     with suppress(UnicodeError):  # curl sends UTF-8, and Node.js Latin-1
-        return name.encode("latin-1").decode()
-    return name
+        return value.encode("latin-1").decode()
+    return value
 
 
 def header_for(name: str) -> str:
@@ -106,8 +107,10 @@ def header_named_by(key: str) -> str:
 
 def end_user(in_body: str, headers: Mapping[str, str]) -> str:
     """The end user that a request names, if any. Two long names stay apart when they are shortened."""
-    name = _name_in(headers[USER_HEADER]).strip() if USER_HEADER in headers else ""
-    name = name or (in_body.strip() if in_body and not _DEVICE_AND_SESSION.match(in_body) else "")
+    name = unquote(_decoded(headers[USER_HEADER])).strip() if USER_HEADER in headers else ""
+    given = headers.get(_LITELLM_END_USER, in_body)  # LiteLLM does not give each provider the body's
+    name = name or (given.strip() if given and not _DEVICE_AND_SESSION.match(given) else "")
+    name = name or next(filter(None, map(headers.get, _LITELLM_HOLDER)), "")
     return name if len(name) <= MAX_USER_LENGTH else f"{name[: MAX_USER_LENGTH - 17]}…{digest(name) % 2**64:016x}"
 
 

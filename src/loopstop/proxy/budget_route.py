@@ -13,7 +13,7 @@ from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.routing import keys
 from loopstop.store import Store
 
-PATH = "/loopstop/budget"
+PATHS = ("/loopstop/budget", "/v1/loopstop/budget")  # OpenAI's SDK asks under its base URL
 
 
 async def serve(source: ConfigSource, engine: Engine, store: Store, scope: HTTPScope, send: Send) -> None:

@@ -59,6 +59,7 @@ def alerts_in(logged):
         (None, {"metadata": {"user_id": "d"}}, "d"),
         ("Zoë".encode(), {}, "Zoë"),
         (b"Zo%C3%AB", {}, "Zoë"),
+        (b"ann%40example.com", {}, "ann@example.com"),
         (None, {"metadata": {"user_id": '{"device_id":"ab","session_id":"cd"}'}}, ""),
         (None, {"metadata": {"user_id": "user_ab12_account__session_cd"}}, ""),
     ],

@@ -89,6 +89,15 @@ async def test_a_stream_is_asked_for_its_cost_and_else_charged_by_the_last_one(p
     assert charged == [(0.25, False), (pytest.approx(0.25), True)]
 
 
+async def test_a_stream_without_a_cost_is_charged_as_the_model_that_the_gateway_names(provider, start_proxy, ask):
+    routed = {"x-litellm-call-id": "1", "x-litellm-model-name": "anthropic/claude-haiku-4-5"}
+    provider.script = [Reply("Hi.", **TOKENS, headers=routed)]
+    proxy = await start_proxy(policy=BUDGET)
+    assert "Hi." in (await ask(proxy, "support", stream=True)).text
+    [record] = await proxy.recorded(1)
+    assert (record.spend.money, record.estimated) == (published_rate("claude-haiku-4-5").cost(Usage(100_000, 10)), True)
+
+
 @pytest.mark.parametrize("cost", ["0", "None", "nan", "1e99"])
 async def test_without_a_cost_no_answer_is_passed_on_and_trials_end(provider, start_proxy, ask, stream, cost):
     provider.script = [Reply("Hi.", headers={"x-litellm-response-cost": cost})]

@@ -199,7 +199,7 @@ class Relay:
                         added = self._meter.add(sent.usage(), self.switching.rate, rounds=1, model=ask.model)
                         self._meter.bill.rescue += added
                     else:
-                        self._meter.add_round(sent.usage(), sent.reader.model if sent.reader else "")
+                        self._meter.add_round(sent.usage(), sent.reader.model if sent.reader else "", sent.routed_to)
         except (UpstreamError, InterruptError) as error:
             if isinstance(error, InterruptError) and error.cause is Cause.DEADLINE:
                 return Interrupted()

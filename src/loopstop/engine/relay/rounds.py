@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Reader
-from loopstop.dialects.usage import GATEWAY_HEADER, cost_in
+from loopstop.dialects.usage import GATEWAY_HEADER, MODEL_HEADER, cost_in
 from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter
 from loopstop.engine.ports import Context, Reply, Source
@@ -47,6 +47,7 @@ class Round:
         self.error: bytes | None = None  # the body, where the status is no success
         self.fitted: Answer | None = None  # a rescue's first answer, in the form that the client asked for
         self.cost: int | None = None  # as the answer's headers report it
+        self.routed_to = ""  # the model that a gateway names in a stream's headers
         self.was_cut = self.is_whole = self._abandoned = False
         self._context, self._source, self._meter, self._prompt, self._aside = context, source, meter, prompt, aside
         self._call: ProviderCall | None = None  # only if traces are exported
@@ -98,7 +99,8 @@ class Round:
                 return
             if not (streamed := reply.is_stream(stream)):  # a stream's headers leave before its cost is known
                 self.cost = cost_in(reply.headers)
-            elif GATEWAY_HEADER in dict(reply.headers):
+            elif GATEWAY_HEADER in (headers := dict(reply.headers)):
+                self.routed_to = headers.get(MODEL_HEADER, b"").decode(errors="replace")
                 context.engine.unlisted.gateways.add(self._source.target.base_url)
             reader = self.reader = reader_for(streamed)
             if not (streamed or in_pieces):

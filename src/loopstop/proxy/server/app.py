@@ -88,11 +88,11 @@ async def running_app(
 
         async def app(scope: HTTPScope, receive: Receive, send: Send) -> None:
             path = scope["path"]
+            if path in budget_route.PATHS:
+                await budget_route.serve(source, engine, store, scope, send)
+                return
             if path in OPERATOR_PATHS or path.startswith("/loopstop/"):
-                if path == budget_route.PATH:
-                    await budget_route.serve(source, engine, store, scope, send)
-                else:
-                    await operator_routes(scope, receive, send)
+                await operator_routes(scope, receive, send)
                 return
             if not warm_up.is_done:
                 await warm_up.wait()
