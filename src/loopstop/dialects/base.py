@@ -187,6 +187,7 @@ class Request(ABC):
     _starts: Sequence[int]  # the first entry of each message, and then the end
     _preamble: Raw | bytes = b""  # what the model reads before the history
     _written: Self | None = None  # see `restored`
+    _prefixes: dict[int, int]  # those that have been worked out
 
     @abstractmethod
     def __init__(self, dialect: "Dialect", path: str, body: bytes) -> None:
@@ -204,15 +205,20 @@ class Request(ABC):
     def restored(self, messages: Sequence[Message], places: Sequence[int]) -> Self:
         """The same request, read as these messages. `places` has, for each and for the end, where a notice goes."""
         view = copy(self)
-        view.message, view._starts, view._written = messages.__getitem__, places, self
+        view.message, view._starts, view._written, view._prefixes = messages.__getitem__, places, self, {}
         return view
 
     def prefix(self, count: int) -> int:
         """A signed 64-bit digest of the first `count` messages, as they were written."""
         count = min(count, len(self._starts) - 1)
+        if count in self._prefixes:
+            return self._prefixes[count]
         if self._written is not None:
-            return digest(*map(_spelled_out, map(self.message, range(count))))
-        return xxh3_64_intdigest(b"\0".join(self._comparable[: self._starts[count] + 1])) - 2**63
+            prefix = digest(*map(_spelled_out, map(self.message, range(count))))
+        else:
+            prefix = xxh3_64_intdigest(b"\0".join(self._comparable[: self._starts[count] + 1])) - 2**63
+        self._prefixes[count] = prefix
+        return prefix
 
     def instructions(self) -> str:
         """The system prompt, wherever this dialect keeps it."""
@@ -279,7 +285,7 @@ class Request(ABC):
 
     def _open(self, dialect: "Dialect", body: bytes, decoder: Decoder[E]) -> E:
         """Decode the envelope, and take from it what all dialects have."""
-        self.dialect = dialect
+        self.dialect, self._prefixes = dialect, {}
         self.body = self._readable = body
         try:
             try:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.engine.billing.ledger import Ledger
+from loopstop.engine.offload import offload
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.guard import Recalled
 from loopstop.guard.history.steps import Answer
@@ -23,6 +24,7 @@ from loopstop.store.base import StoreError
 
 SNAPSHOT_AFTER = 16  # turns read in one go; adding so many takes about as long as restoring a snapshot
 EVIDENCE_SHARE = 0.75  # of the capacity. It is kept apart, so that it cannot push out the text that the store lacks.
+REBUILD_COST = 32  # a byte of assessments takes as long as this many of a request
 MAX_BRIEFS = 2048
 
 _BARE_WEIGHT, _STEP_WEIGHT, _NOTICE_WEIGHT = 3000, 1000, 500  # bytes
@@ -62,7 +64,8 @@ class CachedLineage(Struct):
             turns += () if is_current else await ancestry.read(ledger.store, link.turn, known if evidence else 0)
         if not turns:
             return
-        evidence = _rebuilt(turns, evidence if turns[0].parent == known else None)
+        size = REBUILD_COST * sum(len(turn.assessments) for turn in turns)
+        evidence = await offload(size, _rebuilt, turns, evidence if turns[0].parent == known else None)
         self.recalled = replace(self.recalled, evidence=evidence)
         if len(turns) > SNAPSHOT_AFTER:
             snapshot = evidence.snapshot()

@@ -14,12 +14,13 @@ from loopstop.engine.bill import Bill
 from loopstop.engine.cache import CachedLineage
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError, InterruptError
+from loopstop.engine.offload import LARGE, offload, size_of
 from loopstop.engine.subscription import Subscription
 from loopstop.guard import commands
 from loopstop.guard.commands import Answered, Ask, Ending, Failed, GetOpinion, Interrupted, Judge
 from loopstop.guard.guard import Guard
 from loopstop.guard.history.fingerprints import digest
-from loopstop.guard.history.steps import Judgment
+from loopstop.guard.history.steps import Judgment, Step
 from loopstop.guard.lineage.linking import Linked, Linker
 from loopstop.guard.lineage.matching import Matcher
 from loopstop.guard.lineage.position import IncomingRequest
@@ -58,7 +59,11 @@ class Responder(Protocol):
 class Turn:
     """Call `begin`, and then `run`."""
 
-    def __init__(self, engine: Engine, bill: Bill, responder: Responder, *, with_excerpts: bool = False) -> None:
+    def __init__(
+        self, engine: Engine, bill: Bill, responder: Responder, *, size: int = 0, with_excerpts: bool = False
+    ) -> None:
+        """`size` is that of a live request, for `offload`. A turn without one never uses a thread."""
+        self._size = size
         self._engine, self._bill, self._responder, self._with_excerpts = engine, bill, responder, with_excerpts
         self._has_saved = False  # its notices, before they went upstream
         self._wait: int | None = None  # once the client is kept waiting: a digest that is the same for a retry
@@ -83,6 +88,8 @@ class Turn:
             may_have_breakers = position.session.has_breakers or not position.session.last_at
             return guard, allowance, await breakers.load(tx, payer) if tx and may_have_breakers else {}
 
+        if self._size >= LARGE:
+            await self._read_ahead(matcher)
         loaded = await bill.transact(load)
         self._from_memory = loaded is None
         guard, allowance, known_breakers = loaded or await load(None)
@@ -97,7 +104,9 @@ class Turn:
         responder.start(linked, cached)
         known_breakers = cached.breakers if self._from_memory else known_breakers
         plan = self._subscription.plan if self._subscription else None
-        self._commands = guard.run(cached.recalled, allowance, known_breakers, plan)
+        self._commands = await offload(self._size, guard.run, cached.recalled, allowance, known_breakers, plan)
+        if self._size:
+            self._size += sum([size_of(item.answer) for item in guard.position.items if isinstance(item, Step)])
         position = guard.position  # the evidence may have moved the request to another run
         bill.payer = replace(bill.payer, session=position.session, run=position.run, gap=position.gap)
         bill.prompt = guard.estimate.prompt
@@ -108,12 +117,14 @@ class Turn:
         reply: object = None
         try:
             try:
-                while not isinstance(command := self._commands.send(reply), Ending):
+                while not isinstance(command := await offload(self._size, self._commands.send, reply), Ending):
                     if isinstance(command, Ask):
                         if command.notices:
                             await self._save_notices()
                         self._added_seconds = self._added_seconds or self._engine.clock.time() - bill.at
                         reply = await responder.ask(command)
+                        if self._size and isinstance(reply, Answered):
+                            self._size += sum(map(size_of, reply.answers))
                     else:
                         reply = await self._carry_out(command)
                 delivery = await responder.deliver(command)
@@ -126,7 +137,7 @@ class Turn:
                     "part of the guard failed on a request, which goes on without it", exc_info=responder.faults[0]
                 )
             calls = len(delivery.answer.calls) if delivery.answer and not delivery.own else 0
-            outcome = self._outcome(delivery, bill.spend(calls))
+            outcome = await offload(self._size, self._outcome, delivery, bill.spend(calls))
             self._cached.add(outcome, self._linked)
             if self._cached.link and self._cached.link.lineage == self._linked.lineage:
                 self._engine.lineages.put(self._linked.lineage, self._cached)
@@ -141,6 +152,12 @@ class Turn:
     def so_far(self) -> Outcome:
         """What has been decided, before there is an answer."""
         return self._outcome(Delivery(status=0), NOTHING)
+
+    async def _read_ahead(self, matcher: Matcher) -> None:
+        """Decode what linking will need, since every other request waits while its transaction is open."""
+        await offload(self._size, matcher.read_answers)
+        match = await self._engine.ledger.attempt(lambda tx: matcher.find(links.Stored(tx)))
+        await offload(self._size, matcher.messages, (match and match.index) or 0)
 
     async def _carry_out(self, command: commands.Command) -> object:
         bill = self._bill
@@ -195,7 +212,8 @@ class Turn:
     async def _save_notices(self) -> None:
         """They are stored before they are sent."""
         replacing, self._has_saved = self._has_saved, True
-        await self._engine.ledger.post(partial(turns.save, outcome=self.so_far(), replacing=replacing))
+        outcome = await offload(self._size, self.so_far)
+        await self._engine.ledger.post(partial(turns.save, outcome=outcome, replacing=replacing))
 
     def _outcome(self, delivery: Delivery, spend: Spend) -> Outcome:
         engine, bill = self._engine, self._bill

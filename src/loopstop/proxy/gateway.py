@@ -1,6 +1,5 @@
 """Takes each request of an agent: checks its key, and hands it to the engine as a conversation or `unguarded`."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from loopstop.engine.bill import MAX_NAME_LENGTH
 from loopstop.engine.cancellation import CancelScope, CancelScopes
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, InterruptError, Problem, problem_of
+from loopstop.engine.offload import offload
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import begin
@@ -37,7 +37,6 @@ from loopstop.proxy.routing.mcp_clients import refuse_mcp_request
 from loopstop.proxy.routing.router import Router
 from loopstop.store import Store
 
-LARGE_BODY = 2**20  # bytes
 # Clients that try a WebSocket first fall back to HTTP at once on this status.
 NO_WEBSOCKET = 426, "websocket_unsupported", "Loopstop relays a WebSocket only after a valid handshake on /responses."
 
@@ -162,13 +161,8 @@ def keep_alive_for(dialect: Dialect, headers: Mapping[str, str], has_passed: boo
 async def begin_turn(context: Context, dialect: Dialect, body: bytes, query: str = "") -> Turn | None:
     """None for a request that cannot be guarded."""
     try:
-        request = frameworks.as_it_happened(dialect.read(context.path, body, query))
-        # Each pass over a large body takes milliseconds, so other streams get their turn in between.
-        if len(body) > LARGE_BODY:
-            await asyncio.sleep(0.001)
-        turn = await begin(context, request)
-        if len(body) > LARGE_BODY:
-            await asyncio.sleep(0.001)
+        request = await offload(len(body), lambda: frameworks.as_it_happened(dialect.read(context.path, body, query)))
+        return await begin(context, request)
     except UnreadableError:
         return None
     except (DeniedError, TooDeepError):
@@ -176,7 +170,6 @@ async def begin_turn(context: Context, dialect: Dialect, body: bytes, query: str
     except Exception:
         log.exception("the guard failed on a request, which is relayed unguarded")
         return None
-    return turn
 
 
 async def _refuse(response: ClientResponse, dialect: Dialect, problem: Problem, trace: RequestTrace | None) -> None:

@@ -21,6 +21,7 @@ from loopstop.engine.billing.prices import cache_saving, token_prices
 from loopstop.engine.cache import CachedLineage
 from loopstop.engine.errors import Cause, InterruptError, Problem, UpstreamError, problem_of
 from loopstop.engine.meter import Meter
+from loopstop.engine.offload import MESSAGE_SIZE, offload
 from loopstop.engine.ports import Context
 from loopstop.engine.relay import asides
 from loopstop.engine.relay.endings import Endings
@@ -61,57 +62,66 @@ _NOTHING: frozenset[Fallback] = frozenset()
 
 async def begin(context: Context, request: Request) -> Turn:
     """Raises `DeniedError` or `TooDeepError`."""
-    caller, headers, policy = context.caller, context.headers, context.caller.policy
     meter = Meter(context, request.dialect.name, request.model, request.service, request.user)
     try:
         if meter.needs_price:
             await meter.require_price(stream=request.stream)
-        relay, agent = Relay(context, request, meter), frameworks.subagent_name(headers)
-        matcher = matcher_for(context, request, meter.bill)
-        traits = RequestTraits(
-            has_tools=request.has_tools,
-            streamed=request.stream,
-            can_trim=request.can_trim_tools,
-            can_fold=not request.stored and request.is_as_written,
-            has_terminal=policy.contract == "always" and bool(frameworks.terminal_tool(request, policy)),
-            given_up=relay.known_fallbacks,
-            holds_tools=request.holds_tools,
-            kept=request.stored or (request.background and not request.stream),
-            has_free_text=lambda: request.choice is Choice.AUTO and request.response_schema() is None,
-        )
-        incoming = IncomingRequest(
-            history=matcher.messages,
-            traits=traits,
-            size=request.text_size(),
-            identity=matcher.identity,
-            max_output=None if request.max_output is None else request.max_output * request.choices,
-            is_side=frameworks.is_side_request(request, headers),
-            agent=digest(agent) if agent else 0,
-            parent_session=session_id(caller.key, parent)
-            if agent and (parent := frameworks.parent_session(headers))
-            else "",
-            setup=partial(_setup_of, request),
-            instructions=request.instructions,
-            answers_in_json=lambda: request.response_schema() is not None,
-            chained=bool(request.previous),
-            may_be_copied=not request.stored,
-            account=account_of(context, request) if caller.rotates else None,
-            is_automatic=partial(frameworks.is_automatic, request),
-            prices=partial(token_prices, meter.rate),
-            cache_saving=cache_saving(meter.rate),
-            rescue_model=lambda: relay.switching.model,
-            is_named=bool(matcher.name),
-        )
-        turn = Turn(context.engine, meter.bill, relay, with_excerpts=context.config.excerpts)
+        relay = Relay(context, request, meter)
+        incoming, matcher = await offload(relay.size, _incoming, context, request, meter, relay)
+        turn = Turn(context.engine, meter.bill, relay, size=relay.size, with_excerpts=context.config.excerpts)
         await turn.begin(incoming, matcher)
         meter.bill.label = frameworks.label_of(
-            request, headers, is_side=incoming.is_side, is_first=meter.bill.begins_run, folders=context.config.folders
+            request,
+            context.headers,
+            is_side=incoming.is_side,
+            is_first=meter.bill.begins_run,
+            folders=context.config.folders,
         )
     except BaseException:
         meter.bill.close()
         raise
     context.sink.shown = turn.shown
     return turn
+
+
+def _incoming(context: Context, request: Request, meter: Meter, relay: "Relay") -> tuple[IncomingRequest, Matcher]:
+    caller, headers, policy = context.caller, context.headers, context.caller.policy
+    matcher, agent = matcher_for(context, request, meter.bill), frameworks.subagent_name(headers)
+    traits = RequestTraits(
+        has_tools=request.has_tools,
+        streamed=request.stream,
+        can_trim=request.can_trim_tools,
+        can_fold=not request.stored and request.is_as_written,
+        has_terminal=policy.contract == "always" and bool(frameworks.terminal_tool(request, policy)),
+        given_up=relay.known_fallbacks,
+        holds_tools=request.holds_tools,
+        kept=request.stored or (request.background and not request.stream),
+        has_free_text=lambda: request.choice is Choice.AUTO and request.response_schema() is None,
+    )
+    incoming = IncomingRequest(
+        history=matcher.messages,
+        traits=traits,
+        size=request.text_size(),
+        identity=matcher.identity,
+        max_output=None if request.max_output is None else request.max_output * request.choices,
+        is_side=frameworks.is_side_request(request, headers),
+        agent=digest(agent) if agent else 0,
+        parent_session=session_id(caller.key, parent)
+        if agent and (parent := frameworks.parent_session(headers))
+        else "",
+        setup=partial(_setup_of, request),
+        instructions=request.instructions,
+        answers_in_json=lambda: request.response_schema() is not None,
+        chained=bool(request.previous),
+        may_be_copied=not request.stored,
+        account=account_of(context, request) if caller.rotates else None,
+        is_automatic=partial(frameworks.is_automatic, request),
+        prices=partial(token_prices, meter.rate),
+        cache_saving=cache_saving(meter.rate),
+        rescue_model=lambda: relay.switching.model,
+        is_named=bool(matcher.name),
+    )
+    return incoming, matcher
 
 
 def matcher_for(context: Context, request: Request, bill: Bill) -> Matcher:
@@ -139,6 +149,7 @@ class Relay:
     def __init__(self, context: Context, request: Request, meter: Meter) -> None:
         self.cancel_scope: AbstractContextManager[None] = context.cancel_scope
         self._context, self._request, self._meter = context, request, meter
+        self.size = len(request.body) + MESSAGE_SIZE * len(request)  # for `offload`
         for_model = context.source.target.base_url, request.model[:MAX_NAME_LENGTH]
         self._places = {Remember.MODEL: for_model, Remember.KEY: (*for_model, context.caller.key)}
         known = context.engine.given_up
@@ -182,9 +193,7 @@ class Relay:
         scope.deadline = inf if ask.seconds is None else time.monotonic() + ask.seconds
         self._problem, self._by_rescue = None, ask.model is not None
         try:
-            body = self._body(
-                self.switching.amended(amendments, self._switch) if ask.model or self._switching else amendments
-            )
+            body = await offload(self.size, self._body, amendments)
             if failed := self._failed and self._failed.get((ask.model, body)):  # nothing changes, so its error stands
                 sent = self._round = failed
                 self._context.sink.reply = failed.reply
@@ -210,7 +219,7 @@ class Relay:
         finally:
             scope.deadline = inf
         if (reader := sent.reader) is None:
-            return self._failure(ask, amendments, body, sent)
+            return await self._failure(ask, amendments, body, sent)
         if self._meter.trial and sent.is_whole:
             self._meter.require_cost()
         if ask.model and not (sent.was_cut or reader.broken):
@@ -233,7 +242,7 @@ class Relay:
         if isinstance(aside, GetOpinion):
             return await asides.opinion(self._context, self._request, self._meter, aside)
         amendments = self._amendments(Ask(notices=(JUDGES_QUESTION,), given_up=self.known_fallbacks))
-        amendments = self.switching.amended(amendments, self._switch)
+        amendments = await offload(self.size, self.switching.amended, amendments, self._switch)
         return await asides.judgment(self._context, self._request, self._meter, aside.policy, amendments)
 
     async def deliver(self, ending: Ending | Exception) -> Delivery:
@@ -289,6 +298,8 @@ class Relay:
         )
 
     def _body(self, amendments: Amendments) -> bytes:
+        if amendments.model or self._switching:
+            amendments = self.switching.amended(amendments, self._switch)
         try:
             return self._request.amend(amendments, self._context.source.target.address)
         except TooDeepError:
@@ -299,11 +310,11 @@ class Relay:
                 raise UpstreamError("The request could not be rewritten for another model.") from fault
             return self._request.body
 
-    def _failure(self, ask: Ask, amendments: Amendments, body: bytes, sent: Round) -> Failed:
+    async def _failure(self, ask: Ask, amendments: Amendments, body: bytes, sent: Round) -> Failed:
         """Tells the guard what of ours may be the cause."""
         is_new = (ask.model, body) not in self._failed
         if is_new and (ask.model or (sent.status in REJECTED and body is not self._request.body)):
-            log_rejection(self._context, self._request, ask.model, body, sent)
+            await offload(len(body), log_rejection, self._context, self._request, ask.model, body, sent)
         self._failed[ask.model, body], error = sent, sent.error or b""
         further = self._switching and self._switching.after_rejection(amendments, self._switch, sent.status, error)
         self._switch = further or self.changes.switch

@@ -13,6 +13,7 @@ from loopstop.dialects.base import Reader
 from loopstop.dialects.usage import GATEWAY_HEADER, MODEL_HEADER, cost_in
 from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter
+from loopstop.engine.offload import offload
 from loopstop.engine.ports import Context, Reply, Source
 from loopstop.engine.trace import ProviderCall
 from loopstop.guard.commands import Ask
@@ -109,7 +110,7 @@ class Round:
                 # Each read wakes every coroutine above it, so a long stream goes on in a task of its own.
                 await asyncio.create_task(self._pass_on(reply, reader, ask, count()))
             if not self.was_cut:
-                self._close(reader, is_stream=streamed or in_pieces, whole_calls=ask.whole_calls)
+                await offload(self._size, self._close, reader, ask, streamed or in_pieces)
             if context.caller.issued:
                 await context.ownership.give(context.caller.key, reader.stored_ids)
         except asyncio.CancelledError:
@@ -139,10 +140,10 @@ class Round:
         elif not (self.is_whole or self.was_cut or call.error):
             call.error = Failure.UPSTREAM_BROKE_OFF if self.reply else Failure.UPSTREAM_UNREACHABLE
 
-    def _close(self, reader: Reader, *, is_stream: bool, whole_calls: bool) -> None:
+    def _close(self, reader: Reader, ask: Ask, is_stream: bool) -> None:
         errored = reader.broken
         reader.close()
-        if is_stream and whole_calls and reader.broken and not errored and reader.answers()[0].calls:
+        if is_stream and ask.whole_calls and reader.broken and not errored and reader.answers()[0].calls:
             raise UpstreamError(f"The answer from {self._source.target.host} ended inside a tool call.")
         self.is_whole = not (is_stream and reader.broken)
 

@@ -113,6 +113,11 @@ class Matcher:
             start -= 1
         return self.history.prefix(start) ^ self._salt
 
+    def read_answers(self) -> None:
+        """Decode and digest now what `find` will need."""
+        for start, _ in self._answers():
+            self.history.prefix(start)
+
     async def find(self, links: Links) -> Match | None:
         if self.history.previous:
             link = await links.by_handle(digest(self.key, self.history.previous))

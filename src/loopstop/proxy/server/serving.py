@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import ClassVar
 
@@ -31,6 +32,8 @@ FLUSH_SECONDS = 1.0
 MAX_FILES_IF_UNLIMITED = 10_240
 # The collector's threshold. Open requests hold far more objects than the default 700, and are freed without it.
 YOUNG_OBJECTS = 20_000
+# While `offload` has a thread at work, the event loop waits this long after each system call. The default is 5 ms.
+SWITCH_SECONDS = 0.0005
 
 
 class Serving(Struct, frozen=True):
@@ -90,6 +93,7 @@ async def serve(
         # Imported objects are never freed, and scanning them in each full collection would pause every stream.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
+        sys.setswitchinterval(SWITCH_SECONDS)
         on_ready()
         await stop.wait()
 

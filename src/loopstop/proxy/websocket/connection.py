@@ -26,6 +26,7 @@ from loopstop.engine.cancellation import CancelScope, CancelScopes
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, Problem, problem_of
 from loopstop.engine.metered import relay_metered
+from loopstop.engine.offload import offload
 from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
 from loopstop.engine.trace import RequestTrace
@@ -104,7 +105,7 @@ class Connection:
     async def _take(self, data: bytes) -> None:
         stream_id = None
         try:
-            event = events.client_event(data)
+            event = await offload(len(data), events.client_event, data)
             stream_id = event.stream_id
             if event.type == events.CREATE:
                 lane, body = self._lane_for(stream_id), HeldBody(self._services.held)
@@ -167,8 +168,10 @@ class Connection:
                     rest = _error_event(dialect, problem_of(error), trace)
                 with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
                     await sink.write(rest)
+                size = len(items or b"") + sum(map(len, sink.events))
+                history = await offload(size, events.history_after, items, sink.events)
                 others = sum(each.size for each in self._lanes.values() if each is not lane)
-                lane.keep(events.history_after(items, sink.events), MAX_HISTORY - others)
+                lane.keep(history, MAX_HISTORY - others)
         finally:
             self._scopes.discard(cancel_scope)
             services.scopes.open.discard(cancel_scope)
@@ -183,8 +186,9 @@ class Connection:
         caller, http = await self._route()
         if caller.issued:
             await services.ownership.check(caller.key, "POST", self.path, data)
-        items, metadata = event.items(parent), mapping(event.client_metadata)
-        whole = events.with_input(data, items) if parent and items is not None else data
+        size = len(data) + (len(parent.items) if parent else 0)
+        items, metadata = await offload(size, event.items, parent), mapping(event.client_metadata)
+        whole = await offload(size, events.with_input, data, items) if parent and items is not None else data
         return caller, SocketSource(lane, http, frameworks.headers_in_message(metadata), data, whole, items, parent)
 
     async def _route(self) -> tuple[Caller, HttpSource]:

@@ -14,6 +14,7 @@ from loopstop.dialects.adapting.table import adapted_headers
 from loopstop.dialects.codec import encode, fields_of, object_of, restore_surrogates
 from loopstop.dialects.responses.websocket import NOT_FOUND, History, client_event, shortened
 from loopstop.engine.billing.prices import Target
+from loopstop.engine.offload import offload
 from loopstop.proxy.http.source import HttpSource
 from loopstop.proxy.http.upstream import Headers
 from loopstop.proxy.websocket.upstream import SocketReply, UpstreamSocket
@@ -81,14 +82,15 @@ class SocketSource(Struct, frozen=True):
         socket = self.lane.socket
         assert socket
         if self.http.is_other_model:
-            reply = await socket.ask(self._with_own_headers(body), None)
+            reply = await socket.ask(await offload(len(body), self._with_own_headers, body), None)
             reply.edit = _hide_model
             return reply
-        items = self.items if body is self.whole else client_event(body).items()
+        items = self.items if body is self.whole else await offload(len(body), lambda: client_event(body).items())
         if not (self.parent and socket.history and items is not None):
             return await socket.ask(body, items)
         is_unchanged = body is self.whole and socket.history == self.parent
-        reply = await socket.ask(self.sent if is_unchanged else shortened(body, items, socket.history), items)
+        message = self.sent if is_unchanged else await offload(len(body), shortened, body, items, socket.history)
+        reply = await socket.ask(message, items)
         return await socket.ask(body, items) if reply.error_code == NOT_FOUND else reply
 
     def for_model(self, model: str) -> "SocketSource":
