@@ -8,9 +8,12 @@ from collections import defaultdict
 from contextlib import asynccontextmanager
 
 import aiohttp
+from msgspec.json import decode
 
 from bench.speed import wire
 from bench.speed.workloads import numbered_answers
+
+_PREVIOUS = b'"previous_response_id":"PREVIOUS",'
 
 
 class Agents:
@@ -25,25 +28,29 @@ class Agents:
     def reset(self):
         self.requests = self.bytes = self.touched = 0
         self.first_bytes = []  # seconds from each request to the start of its answer
-        self.longest_pause = 0.0  # inside an answer
 
-    def requests_of(self, run):
-        """Each time it is played, a run has an opening of its own."""
+    def requests_of(self, run, last=0):
+        """All, or so many of the last. Each time it is played, a run has an opening of its own."""
         history, done = wire.entries(self._dialect, {"role": "system", "content": f"Run {uuid.uuid4()}"}), 0
-        for number, at in self._steps[id(run)]:
+        for number, at in self._steps[id(run)][-last:]:
             history += (entry for message in run.messages[done:at] for entry in wire.entries(self._dialect, message))
             done = at
-            yield wire.request(self._dialect, history, run.tools, number, self._stream)
+            yield self._request(history, run.tools, number)
+
+    def _request(self, history, tools, number):
+        return wire.request(self._dialect, history, tools, number, self._stream)
 
     async def ask(self, body):
         """True unless the run was ended."""
         url, sent = f"http://127.0.0.1:{self._target.port}{wire.path(self._dialect, self._stream)}", time.perf_counter()
         async with self._http.post(url, data=body) as response:
             await response.content.readany()
-            self.first_bytes.append((last := time.perf_counter()) - sent)
+            self.first_bytes.append(time.perf_counter() - sent)
             while await response.content.readany():
-                self.longest_pause = max(self.longest_pause, -last + (last := time.perf_counter()))
-        action = response.headers.get("x-loopstop-action", "pass")
+                pass
+        return self._count(body, response.headers.get("x-loopstop-action", "pass"))
+
+    def _count(self, body, action):
         self.requests, self.bytes = self.requests + 1, self.bytes + len(body)
         self.touched += action != "pass"
         return action not in ("finish", "stop")
@@ -68,6 +75,41 @@ class Agents:
         return self._target.cpu() - before
 
 
+class SocketAgents(Agents):
+    """Each run has a WebSocket, on which a turn brings only its new items. No header says what the guard did."""
+
+    def __init__(self, http, target, runs):
+        super().__init__(http, target, runs, "responses", stream=True)
+        self._sockets = {}  # by task: the socket, and its latest response
+
+    def _request(self, history, tools, number):
+        start = self._unanswered(history)
+        body = super()._request(history[start:], tools, number)
+        history[:] = [None]  # the provider holds all that
+        return b'{"type":"response.create",%b%b' % (_PREVIOUS if start else b"", body[1:])
+
+    @staticmethod
+    def _unanswered(history):
+        if history[0]:
+            return 0
+        is_answer = (item.get("role") == "assistant" or item.get("type") == "function_call" for item in history[1:])
+        return 1 + sum(itertools.takewhile(bool, is_answer))
+
+    async def ask(self, body):
+        socket, previous = self._sockets.get(asyncio.current_task(), (None, ""))
+        if _PREVIOUS not in body[:100]:
+            if socket:
+                await socket.close()
+            url = f"http://127.0.0.1:{self._target.port}{wire.path(self._dialect, self._stream)}"
+            socket = await self._http.ws_connect(url, max_msg_size=0, decode_text=False)
+        await socket.send_frame(body.replace(b"PREVIOUS", previous.encode(), 1), aiohttp.WSMsgType.TEXT)
+        while b'"response.completed"' not in (event := (await socket.receive()).data):
+            if b'"type":"error"' in event:
+                raise SystemExit(event)
+        self._sockets[asyncio.current_task()] = socket, decode(event)["response"]["id"]
+        return self._count(body, "stop" if b"[loopstop]" in event else "pass")
+
+
 @asynccontextmanager
 async def agents_of(target, runs, dialect="chat", stream=True):
     headers = {"authorization": "Bearer sk-bench", "content-type": "application/json", **dict(target.headers)}
@@ -75,4 +117,6 @@ async def agents_of(target, runs, dialect="chat", stream=True):
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=timeout, raise_for_status=True
     ) as http:
-        yield Agents(http, target, runs, dialect, stream)
+        yield (
+            SocketAgents(http, target, runs) if dialect == "websocket" else Agents(http, target, runs, dialect, stream)
+        )

@@ -2,18 +2,23 @@
 
 import asyncio
 import statistics
+from contextlib import suppress
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import asyncpg
 import psutil
 
-from bench.speed import proxies, workloads
+from bench.speed import proxies, wire, workloads
 from bench.speed.agents import agents_of
+from bench.speed.pauses import large
 from bench.speed.provider import providing
 from tests.stores import Postgres, postgres_binaries
 
 SOURCES = ("tau2", "mcpmark", "codex-deepswe")
 AGENTS = 16
 SECONDS = 8
+IDLE_SECONDS = 20
 MODES = {"plain": False, "streamed": True}
 
 
@@ -39,7 +44,7 @@ async def cpu(corpus):
 async def dialects(corpus):
     for source in SOURCES:
         runs = workloads.recorded(corpus, source)
-        for dialect in ("chat", "responses", "messages", "gemini"):
+        for dialect in wire.DIALECTS:
             with providing(runs, dialect), proxies.loopstop() as target:
                 yield {"runs": source, "dialect": dialect} | await _cost(target, runs, dialect)
 
@@ -103,7 +108,7 @@ async def latency(corpus):
 
 async def streams(corpus):
     runs = [workloads.recorded(corpus, "tau2")[0]]
-    runs = [runs[0]._replace(messages=[runs[0].messages[0], *workloads.talking(40).messages])]
+    runs = [runs[0]._replace(messages=[runs[0].messages[0], *workloads.answering(160).messages])]
     with providing(runs, gap=0.5), proxies.loopstop() as target:
         async with agents_of(target, runs) as load:
             playing, peak, most_open = asyncio.ensure_future(load.cpu_of(2000, runs=1)), 0, 0
@@ -123,20 +128,24 @@ async def length(_):
             yield {"steps": steps, "ms": 1000 * seconds / load.requests, "ns a byte": 1e9 * seconds / load.bytes}
 
 
-async def large(_):
-    runs = [workloads.talking(3000), workloads.reading(1, size=10 * 2**20)]
-    with providing(runs, gap=0.002), proxies.loopstop() as target:
-        async with agents_of(target, runs) as bystander, agents_of(target, runs) as sender:
-            bodies = [body for _ in range(5) for body in sender.requests_of(runs[1])]
-            listening = asyncio.create_task(bystander.play(runs=1))
-            for body in bodies:
-                await asyncio.sleep(0.2)
-                await sender.ask(body)
-            await listening
-        yield {
-            "request MB": len(bodies[1]) / 2**20,
-            "longest pause of another stream, ms": 1000 * bystander.longest_pause,
-        }
+async def idle(corpus):
+    """At the start, and after loops, embeddings and a page of the dashboard."""
+
+    async def at_rest():
+        while target.process.children():
+            await asyncio.sleep(1)
+        before = target.cpu()
+        await asyncio.sleep(IDLE_SECONDS)
+        return {"MB": target.megabytes(), "CPU": f"{(target.cpu() - before) / IDLE_SECONDS:.2%}"}
+
+    runs = workloads.recorded(corpus, "swebench-java", "exhausted") + workloads.recorded(corpus, "mcpmark")
+    with providing(runs, opinion="STUCK"), proxies.loopstop("--as-service") as target:
+        yield {"when": "at the start"} | await at_rest()
+        async with agents_of(target, runs) as load:
+            await load.cpu_of(AGENTS, runs=len(runs) // AGENTS)
+        with suppress(HTTPError):  # it asks for a token
+            urlopen(f"http://127.0.0.1:{target.port}/loopstop/").close()
+        yield {"when": f"after {load.requests} requests", "busy MB": target.megabytes()} | await at_rest()
 
 
 async def sessions(_):
@@ -150,5 +159,5 @@ async def sessions(_):
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (cpu, dialects, paced, looping, postgres, latency, streams, length, large, sessions)
+    for scenario in (cpu, dialects, paced, looping, postgres, latency, streams, length, large, idle, sessions)
 }

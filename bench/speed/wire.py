@@ -9,6 +9,8 @@ from msgspec.json import decode, encode
 
 MODEL = "gpt-4o-mini"
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+DIALECTS = (*PATHS, "gemini", "websocket")
+MAX_STREAMED = 2**21  # characters; a longer text comes in one event
 TAG = "bench-answer-"  # followed by the number of the answer that the provider is to give
 
 
@@ -20,6 +22,7 @@ def _calls(message):
 
 
 def _tokens(text, size=4):
+    size = size if len(text) <= MAX_STREAMED else len(text)
     return [text[start : start + size] for start in range(0, len(text), size)]
 
 

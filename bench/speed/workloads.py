@@ -8,6 +8,8 @@ from typing import NamedTuple
 from msgspec.json import decode, encode
 
 MAX_RUNS = 100
+_CHANCE = random.Random(1)
+_WORDS = ["".join(_CHANCE.choices(string.ascii_lowercase, k=7)) for _ in range(5000)]
 _TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 
 
@@ -30,23 +32,48 @@ def recorded(corpus, source, outcome="success"):
 
 def reading(steps, size=1000):
     """A healthy run that reads a new page of `size` bytes at each step."""
-    chance = random.Random(steps)
-    words = ["".join(chance.choices(string.ascii_lowercase, k=7)) for _ in range(5000)]
     messages = [{"role": "user", "content": "Read the manual."}]
     for page in range(steps):
-        call = {"name": "read", "arguments": encode({"page": page}).decode()}
-        text = "\n".join(" ".join(chance.choices(words, k=8)) for _ in range(size // 64))
-        messages.append(
-            {"role": "assistant", "tool_calls": [{"id": f"call_{page}", "type": "function", "function": call}]}
-        )
-        messages.append({"role": "tool", "tool_call_id": f"call_{page}", "content": text})
+        messages += _step({f"call_{page}": ({"page": page}, _page(size))})
     return Run(_TOOLS, [*messages, {"role": "assistant", "content": "It is read."}])
 
 
-def talking(tokens):
-    """One question, and an answer of this many tokens."""
-    text = "".join(random.Random(tokens).choices(string.ascii_lowercase + "     ", k=4 * tokens))
-    return Run(_TOOLS, [{"role": "user", "content": "Tell a story."}, {"role": "assistant", "content": text}])
+def then_looping(run, steps, size=100):
+    """The run, which then makes one call again and again, with one result of `size` bytes."""
+    result = f"Error: there is no such page.\n{_page(size)}"
+    loop = [message for step in range(steps) for message in _step({f"again_{step}": ({"page": -1}, result)})]
+    return run._replace(messages=[*run.messages[:-1], *loop, run.messages[-1]])
+
+
+def calling(calls, size=16):
+    """One step with this many calls, each with arguments of `size` bytes."""
+    task, end = reading(0).messages
+    made = {f"call_{page}": ({"page": page, "note": _page(size)}, _page(128)) for page in range(calls)}
+    return Run(_TOOLS, [task, *_step(made), end])
+
+
+def with_tools(run, count):
+    tools = ({"name": f"tool_{number}", "description": _page(1000)} for number in range(count))
+    return run._replace(tools=[*run.tools, *({"type": "function", "function": tool} for tool in tools)])
+
+
+def answering(size):
+    return Run(_TOOLS, [{"role": "user", "content": "Tell a story."}, {"role": "assistant", "content": _page(size)}])
+
+
+def _step(calls):
+    """`calls` has the arguments and the result of each, by its id."""
+    made = [
+        {"id": id_, "type": "function", "function": {"name": "read", "arguments": encode(arguments).decode()}}
+        for id_, (arguments, _) in calls.items()
+    ]
+    results = [{"role": "tool", "tool_call_id": id_, "content": result} for id_, (_, result) in calls.items()]
+    return [{"role": "assistant", "tool_calls": made}, *results]
+
+
+def _page(size):
+    words = _CHANCE.choices(_WORDS, k=size // 8)
+    return "\n".join(" ".join(words[start : start + 8]) for start in range(0, len(words), 8))
 
 
 def numbered_answers(runs):
