@@ -32,7 +32,7 @@ def credentials_in(source: str) -> Any:
         from botocore.credentials import CredentialResolver
         from botocore.session import Session
     except ImportError:
-        raise ValueError("needs botocore; install it with `pip install 'loopstop[aws]'`") from None
+        raise ValueError('needs the "aws" extra; install loopstop with it') from None
     try:
         session = Session(profile=source.removeprefix(PROFILE) if source.startswith(PROFILE) else None)
         chain = session.get_component("credential_provider")
