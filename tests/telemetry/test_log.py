@@ -8,8 +8,9 @@ import structlog
 
 from loopstop.guard.records import Record
 from loopstop.guard.verdicts import Reason
+from loopstop.telemetry.events import log_decision
 from loopstop.telemetry.line_queue import MAX_WAITING
-from loopstop.telemetry.log import configure_logging, log_decision
+from loopstop.telemetry.log import configure_logging
 from tests.provider import stubborn
 
 log = structlog.get_logger()

@@ -4,6 +4,7 @@
 has teams and end users, and `upstreams` builds the upstreams from what `providers` knows. `loader` makes the `Config`
 of `settings` from it all, and `source` keeps that current while the proxy runs. `spelling` writes a policy as TOML.
 `network` has what all outgoing connections share, such as the environment's forward proxy and certificates.
+`urls` has the proxy's own addresses, and `aws` finds the credentials that an upstream signs with.
 """
 
 from loopstop.config.loader import load

@@ -36,6 +36,8 @@ class Team(Struct, frozen=True, eq=False, weakref=True):
 
 
 class Owners(Struct, dict=True):
+    """Only the settings are fields, so two are equal if their settings are. The rest is built from those."""
+
     team_settings: Table
     user_settings: Table
 

@@ -15,10 +15,10 @@ from litestar.response import Redirect
 from msgspec import Struct
 
 from loopstop.config import ConfigSource
+from loopstop.config.urls import ROOT, public_origin, site_problem
 from loopstop.dashboard.render import AnyRequest
 from loopstop.dashboard.token import admin_token
 from loopstop.store import Store, sign_outs
-from loopstop.telemetry.urls import ROOT, public_origin, site_problem
 
 Connection = ASGIConnection[Any, Any, Any, Any]
 

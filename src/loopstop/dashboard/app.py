@@ -12,6 +12,7 @@ from litestar.response import Redirect
 from litestar.static_files import create_static_files_router
 
 from loopstop.config import ConfigSource
+from loopstop.config.urls import API, ROOT
 from loopstop.dashboard import api, pages
 from loopstop.dashboard.access import HEADERS, Access
 from loopstop.dashboard.backend import Backend
@@ -19,7 +20,6 @@ from loopstop.dashboard.errors import error_response
 from loopstop.dashboard.parameters import RunQuery, StepQuery
 from loopstop.store.base import Store
 from loopstop.telemetry.health import Health
-from loopstop.telemetry.urls import API, ROOT
 
 _MAX_BODY = 4096  # bytes: a token or a review mark
 

@@ -8,10 +8,10 @@ from litestar import MediaType, Response
 from litestar.exceptions import HTTPException, ValidationException
 
 from loopstop.config import ConfigError
+from loopstop.config.urls import API, ROOT
 from loopstop.dashboard.access import HEADERS
 from loopstop.dashboard.render import AnyRequest, here, render
 from loopstop.store.base import StoreError
-from loopstop.telemetry.urls import API, ROOT
 
 
 def error_response(request: AnyRequest, error: Exception) -> Response[Any]:

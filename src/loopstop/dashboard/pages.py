@@ -16,12 +16,12 @@ from loopstop.analysis.reports.overview import DAYS, KEYS, read_overview
 from loopstop.analysis.reports.overview.problems import Problems, read_problems
 from loopstop.analysis.reports.review import read_review
 from loopstop.analysis.reports.runs import list_runs
+from loopstop.config.urls import ROOT
 from loopstop.dashboard.access import return_to
 from loopstop.dashboard.backend import Proxy
 from loopstop.dashboard.parameters import Before, Date, Days, Keys, RunId, SessionId, Steps, Text, Wanted, period
 from loopstop.dashboard.render import AnyRequest, here, link, render
 from loopstop.store.controls import Mark
-from loopstop.telemetry.urls import ROOT
 
 Opened = Annotated[float | None, QueryParameter(ge=0, le=1e11)]  # when the page was first loaded
 

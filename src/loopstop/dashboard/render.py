@@ -14,12 +14,12 @@ from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.overview import MAX_KEYS
 from loopstop.analysis.reports.timeline import CONTEXT, WINDOW
 from loopstop.analysis.reports.timeline.rows import rows_of
+from loopstop.config.urls import ROOT
 from loopstop.dashboard import charts
 from loopstop.dashboard.parameters import MAX_STEP
 from loopstop.guard.history.excerpts import MAX_CALLS
 from loopstop.guard.spending.budgets import NEARLY_SPENT
 from loopstop.guard.wording import plural
-from loopstop.telemetry.urls import ROOT
 
 AnyRequest = Request[Any, Any, Any]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from loopstop.config import Config, ConfigError
-from loopstop.telemetry.urls import ROOT
+from loopstop.config.urls import ROOT
 
 SHORTEST = 16  # characters, for a token that the operator supplies
 

@@ -13,7 +13,7 @@ from loopstop.proxy.http.response import ClientResponse
 from loopstop.proxy.http.source import HttpSource
 from loopstop.proxy.http.upstream import Body
 from loopstop.proxy.routing.mcp_clients import refuse_mcp_message
-from loopstop.telemetry.log import log_gap
+from loopstop.telemetry.events import log_gap
 
 _FREE = (PathKind.FREE, PathKind.MODEL_LIST, PathKind.TOKEN_COUNT)
 

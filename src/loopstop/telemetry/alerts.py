@@ -3,9 +3,9 @@
 from html import escape
 
 from loopstop.analysis.wording import key_label, printable, run_name
+from loopstop.config.urls import ROOT
 from loopstop.guard.history.excerpts import clip
 from loopstop.guard.records import Alert, AlertKind
-from loopstop.telemetry.urls import ROOT
 
 _MAX_TEXT_LENGTH = 580  # Slack takes 3,000 characters in a section, and escaping can turn one into five
 

@@ -16,9 +16,9 @@ from html import escape
 import structlog
 
 from loopstop.config import ConfigSource
+from loopstop.config.urls import public_origin
 from loopstop.guard.records import Alert
 from loopstop.telemetry.alerts import details_of, fields_of, headline_of
-from loopstop.telemetry.urls import public_origin
 
 log = structlog.get_logger()
 

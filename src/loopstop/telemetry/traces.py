@@ -27,7 +27,7 @@ from loopstop.engine.trace import ProviderCall, RequestTrace
 from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.telemetry import otlp
-from loopstop.telemetry.log import decision_fields
+from loopstop.telemetry.events import decision_fields
 
 FLUSH_SECONDS = 2.0  # the longest that a collector can delay an exit
 QUIET_SECONDS = 600.0  # between two lines from one part of the SDK, which would log every retry

@@ -12,9 +12,9 @@ from yarl import URL
 
 from loopstop.config import ConfigSource
 from loopstop.config.network import is_transient, proxy_for, retry_after, ssl_context
+from loopstop.config.urls import public_origin
 from loopstop.guard.records import Alert
 from loopstop.telemetry.alerts import message_of
-from loopstop.telemetry.urls import public_origin
 
 log = structlog.get_logger()
 

@@ -9,13 +9,13 @@ import structlog
 import uvloop
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
+from loopstop.config.urls import ROOT
 from loopstop.dashboard.token import admin_link
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
 from loopstop.proxy.server.workers import Workers
 from loopstop.telemetry import otlp
 from loopstop.telemetry.log import configure_logging
-from loopstop.telemetry.urls import ROOT
 
 
 def serve(options: Options, workers: int) -> None:

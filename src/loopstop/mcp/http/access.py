@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from loopstop.config import Config
+from loopstop.config.urls import site_problem
 from loopstop.engine.errors import DeniedError
 from loopstop.guard.policy import Policy
 from loopstop.proxy.http.upstream import Headers
 from loopstop.proxy.routing.credentials import admin_token_of
 from loopstop.proxy.routing.keys import ISSUED_PREFIX, identify
 from loopstop.store import Store
-from loopstop.telemetry.urls import site_problem
 
 KEY_HEADER = "x-loopstop-key"
 

@@ -23,7 +23,7 @@ from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
 from loopstop.proxy.server.warm_up import WarmUp
 from loopstop.proxy.websocket.endpoint import WebSocketEndpoint
 from loopstop.store import Store, opened_store
-from loopstop.telemetry import Telemetry
+from loopstop.telemetry.telemetry import Telemetry
 
 
 class Handler(Protocol):

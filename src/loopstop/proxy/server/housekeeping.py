@@ -10,8 +10,8 @@ import structlog
 from loopstop.config import ConfigSource
 from loopstop.store.base import Store, StoreError
 from loopstop.store.retention import prune
-from loopstop.telemetry import Telemetry
 from loopstop.telemetry.stalls import claim_stalls
+from loopstop.telemetry.telemetry import Telemetry
 
 log = structlog.get_logger()
 

@@ -7,13 +7,13 @@ import msgspec
 import structlog
 
 from loopstop.config import ConfigError, ConfigSource
+from loopstop.config.urls import ROOT
 from loopstop.dashboard.token import admin_token
 from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.store import Store, StoreError
 from loopstop.store.tools import tool_events
-from loopstop.telemetry import Telemetry
 from loopstop.telemetry.metrics import CONTENT_TYPE
-from loopstop.telemetry.urls import ROOT
+from loopstop.telemetry.telemetry import Telemetry
 
 OPERATOR_PATHS = frozenset({"/", "/healthz", "/metrics", "/favicon.ico", ROOT})  # and all paths under ROOT
 SCRAPE_READ_SECONDS = 1.0  # for which a scrape waits for the store

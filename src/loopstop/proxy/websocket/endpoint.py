@@ -7,6 +7,7 @@ from aiohttp import WSCloseCode, web
 
 from loopstop import frameworks
 from loopstop.config import ConfigSource
+from loopstop.config.urls import site_problem
 from loopstop.dialects import dialect_at
 from loopstop.dialects.responses import RESPONSES
 from loopstop.engine.cancellation import CancelScopes
@@ -19,7 +20,6 @@ from loopstop.proxy.http.upstream import HOP_BY_HOP, MAX_HEADER, HandshakeError,
 from loopstop.proxy.routing.router import Router
 from loopstop.proxy.websocket.connection import Connection, Services
 from loopstop.store import Store
-from loopstop.telemetry.urls import site_problem
 from loopstop.waiting import wait_until
 
 CLOSE_SECONDS = 1.0  # for a client to confirm that the connection is closed

@@ -6,7 +6,7 @@ Another site can point a name of its own at this address, or make a browser send
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from loopstop.config import Config
+from loopstop.config.settings import Config
 
 ROOT = "/loopstop"
 API = f"{ROOT}/api"
