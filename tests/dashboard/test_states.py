@@ -3,6 +3,7 @@
 import html
 import re
 import time
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -26,6 +27,12 @@ async def page_text(proxy, path=""):
 
 async def command(proxy, *arguments):
     return await in_process(*arguments, "--db", proxy.db)
+
+
+async def status(proxy, folder):
+    config = folder / "status.toml"
+    config.write_text(f"port = {urlsplit(proxy.url).port}")
+    return await command(proxy, "status", "--config", config)
 
 
 async def all_that_is_said(proxy, run):
@@ -155,7 +162,7 @@ async def test_resume_says_whether_it_changed_anything(provider, proxy, make_age
 
 
 @pytest.mark.parametrize("seconds", [60, 3600, DAY - 60])
-async def test_a_run_is_stalled_for_as_long_as_it_hangs(provider, start_proxy, make_agent, db, seconds):
+async def test_a_run_is_stalled_for_as_long_as_it_hangs(provider, start_proxy, make_agent, db, tmp_path, seconds):
     proxy, provider.script = await start_proxy(db=db, policy=QUICK_READS), diligent()
     await make_agent(proxy).run(limit=1)
     run = proxy.records[0].run
@@ -165,7 +172,7 @@ async def test_a_run_is_stalled_for_as_long_as_it_hangs(provider, start_proxy, m
     assert (await run_of(proxy, run))["status"] == "stalled"
     assert "Waiting for read" in await page_text(proxy, "?days=1")
     assert "The result of read was due" in await command(proxy, "show", run)
-    assert "Stalled" in await command(proxy, "status")
+    assert "Stalled" in await status(proxy, tmp_path)
     await control(proxy, "stop")
     assert (await ask(proxy, "/overview"))["stalled_runs"] == []
 
@@ -241,6 +248,34 @@ async def test_an_observed_run_is_not_said_to_be_advised(provider, start_proxy, 
     assert "Loop, would be " in await page_text(proxy, "/runs")
 
 
+async def test_a_budgets_stop_is_never_put_down_to_missing_embeddings(provider, start_proxy, make_agent, db):
+    proxy, provider.script = await start_proxy(db=db, policy={"user": {"day": {"rounds": 3}}}), diligent(steps=20)
+    await make_agent(proxy, user="ann").run()
+    run = proxy.records[0].run
+
+    review = await ask(proxy, "/review")
+
+    assert (review["degraded"], [each["id"] for each in review["sample"]]) == ([], [str(run)])
+    assert (await ask(proxy, "/overview"))["degraded_stops"] == 0
+    assert "Stopped after step 2: user's daily round budget" in await page_text(proxy, f"/runs/{run}")
+
+
+@pytest.mark.parametrize(("scope", "ago", "applies"), [("user.day", 0, True), ("team.month", 32 * DAY, False)])
+async def test_a_budget_still_applies_after_a_resume_only_until_it_resets(proxy, past, scope, ago, applies):
+    run = await add_run(past, stop="rounds", stop_scope=scope, ago=ago)
+
+    await command(proxy, "resume", run)
+
+    assert ("The budget that stopped it still applies" in await page_text(proxy, f"/runs/{run}")) is applies
+
+
+@pytest.mark.parametrize(("ago", "is_live"), [(0, True), (3600, False)])
+async def test_an_observed_run_can_be_followed_only_while_it_goes_on(proxy, past, ago, is_live):
+    run = await add_run(past, "ppp", stop="loop", enforced=0, stopped_step=1, ago=ago)
+
+    assert ("Follow" in await page_text(proxy, f"/runs/{run}")) is is_live
+
+
 async def test_a_rescue_is_told_by_how_it_ends(provider, start_proxy, make_agent):
     proxy = await start_proxy(policy={"rescue": {"model": "gpt-4o"}})
     provider.script = lambda asked: (diligent(steps=20) if asked.model == "gpt-4o" else stubborn())(asked)
@@ -282,7 +317,7 @@ async def test_a_run_is_found_by_its_whole_answer_however_long(provider, start_p
     assert "No run matches" in await command(proxy, "runs", answer[:55_000])
 
 
-async def test_an_end_user_is_shown_and_found_by_name(provider, start_proxy, make_agent, db):
+async def test_an_end_user_is_shown_and_found_by_name(provider, start_proxy, make_agent, db, tmp_path):
     proxy, provider.script = await start_proxy(db=db), stubborn()
     runs = {}
     for user in ("Ann_1@example.com", "Bob <b>Ölçer</b>"):
@@ -291,8 +326,8 @@ async def test_an_end_user_is_shown_and_found_by_name(provider, start_proxy, mak
 
     for user, run in runs.items():
         assert (await run_of(proxy, run))["user"] == user
-        assert all(user in text for text in (await all_that_is_said(proxy, run))[:-1])
-    assert "Ann_1@example.com" in await command(proxy, "status")
+        assert all(user in text for text in await all_that_is_said(proxy, run))
+    assert "Ann_1@example.com" in await status(proxy, tmp_path)
     ann, bob = ([run] for run in runs.values())
     for wanted, expected in (
         ({"search": "ANN_1@"}, ann),

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from loopstop.analysis.reports.remedies import Remedy, read_remedy
-from loopstop.analysis.reports.runs import PAGE, Run, select_runs
+from loopstop.analysis.reports.runs import DEGRADED, PAGE, Run, select_runs
 from loopstop.analysis.reports.search import MAX_ID
 from loopstop.config import Config
 from loopstop.store.base import Store
@@ -42,11 +42,11 @@ async def read_review(
     """`mark` and `before` pick among the marked stops. One marked or unmarked after `since` also keeps its place."""
     changed = "1 = 0" if since is None else f"reviewed_at >= {since:f}"
     ((degraded, others, right, wrong, kept_degraded, kept_others),) = await store.read(
-        f"""SELECT COUNT(*) FILTER (WHERE review IS NULL AND degraded = 1),
-            COUNT(*) FILTER (WHERE review IS NULL AND degraded = 0),
+        f"""SELECT COUNT(*) FILTER (WHERE review IS NULL AND {DEGRADED}),
+            COUNT(*) FILTER (WHERE review IS NULL AND NOT {DEGRADED}),
             COUNT(*) FILTER (WHERE review = 'right'), COUNT(*) FILTER (WHERE review = 'wrong'),
-            COUNT(*) FILTER (WHERE review IS NOT NULL AND {changed} AND degraded = 1),
-            COUNT(*) FILTER (WHERE review IS NOT NULL AND {changed} AND degraded = 0)
+            COUNT(*) FILTER (WHERE review IS NOT NULL AND {changed} AND {DEGRADED}),
+            COUNT(*) FILTER (WHERE review IS NOT NULL AND {changed} AND NOT {DEGRADED})
         FROM runs WHERE {_STOPS}"""
     )
 
@@ -55,8 +55,8 @@ async def read_review(
 
     queued = f"(review IS NULL OR {changed})"
     with_mark = f"review = '{mark}'" if mark else "review IS NOT NULL"
-    without_embeddings = await stops(f"{queued} AND degraded = 1", "id DESC", PAGE + min(kept_degraded, MAX_KEPT))
-    sample = await stops(f"{queued} AND degraded = 0", _SHUFFLED, SAMPLE + min(kept_others, MAX_KEPT))
+    without_embeddings = await stops(f"{queued} AND {DEGRADED}", "id DESC", PAGE + min(kept_degraded, MAX_KEPT))
+    sample = await stops(f"{queued} AND NOT {DEGRADED}", _SHUFFLED, SAMPLE + min(kept_others, MAX_KEPT))
     marked = await stops(f"({with_mark} OR {changed}) AND id < {before or MAX_ID:d}", "id DESC", PAGE + 1)
     listed = {run.id: run for run in (*without_embeddings, *sample, *marked[:PAGE])}
     remedies = {run.id: await read_remedy(store, config, now, run) for run in listed.values()}

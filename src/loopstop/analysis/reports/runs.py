@@ -14,7 +14,7 @@ from loopstop.analysis.wording import run_name
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
-from loopstop.guard.verdicts import Reason, State
+from loopstop.guard.verdicts import BUDGET_REASONS, Reason, State
 from loopstop.store import accounts
 from loopstop.store.base import Row, Store
 from loopstop.store.controls import RESUMABLE, Mark
@@ -25,6 +25,8 @@ MAX_PAGE = 1_000
 # Under observe: an opinion would have been asked, and nothing would have ended the run.
 ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"
 SPENT_SINCE = [f"{measure} - prior_{measure}" for measure in accounts.MEASURES]  # since the stop or `asked_step`
+_BY_BUDGET = ", ".join(f"'{reason}'" for reason in sorted(BUDGET_REASONS))
+DEGRADED = f"(degraded = 1 AND reason NOT IN ({_BY_BUDGET}))"  # embeddings play no part in a budget's stop
 
 # The SQL for each field of `Run` that is not simply the column of its name.
 _DERIVED = {
@@ -35,6 +37,7 @@ _DERIVED = {
     "rescued": "EXISTS (SELECT 1 FROM rescues WHERE run = runs.id AND rescues.steps > 0 AND rescues.enforced = 1)",
     "rescue_end": """(SELECT ended FROM rescues WHERE run = runs.id AND rescues.enforced = 1
         AND (ended <> '' OR rescues.steps > 0) ORDER BY turn + 0 DESC LIMIT 1)""",
+    "degraded": f"CASE WHEN {DEGRADED} THEN 1 ELSE 0 END",
     "resumable": f"CASE WHEN {RESUMABLE} THEN 1 ELSE 0 END",
     **{field: f"CASE WHEN {AWAITS_RESULT} THEN {field} END" for field in ("awaited_tool", "due_at")},
 }

@@ -181,8 +181,7 @@ def verdict(run: Run) -> str:
 
 
 def without_embeddings(run: Run) -> str:
-    """Empty for a stop by a budget, in which embeddings play no part."""
-    return "This was decided without embeddings." if run.degraded and run.reason not in BUDGET_REASONS else ""
+    return "This was decided without embeddings." if run.degraded else ""
 
 
 def afterwards(run: Run) -> str:

@@ -21,6 +21,7 @@ from loopstop.analysis.reports.tools import ToolCalls, Tools
 from loopstop.analysis.wording import REASONS, count, duration
 from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.terminal import json_option, note, paragraph, table, write_json
+from loopstop.guard.history.excerpts import clip
 from loopstop.guard.wording import plural
 
 _TOOL_COUNTS = ("Calls", "Timeouts", "Retries", "Outages", "Breakers opened", "Refused")
@@ -124,7 +125,7 @@ def _overview_tables(overview: Overview) -> Iterator[str]:
 
 
 def _id_and_name(run: Run) -> str:
-    return f"{run.id} {run.name}".rstrip()
+    return " ".join(filter(None, (run.id, run.name, clip(run.user, sentences.NAME_LENGTH))))
 
 
 def _part_of(shown: int, total: int) -> str:

@@ -29,6 +29,6 @@ async def command(source: Source, words: tuple[str, ...], as_json: bool) -> None
         write_json(session)
     elif before.resumable:
         goes_on = "A stopped run starts afresh at its next request. An agent that has exited must be started again."
-        click.echo(paragraph(f"Resumed the {name}. {goes_on}"))
+        click.echo(paragraph(f"Resumed the {name}. {goes_on} Session, daily and monthly budgets still apply."))
     else:
         click.echo(paragraph(f"Nothing to resume: the {name} was not stopped or locked."))

@@ -10,7 +10,7 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_b
 from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.rescues import Rescues, read_rescues
-from loopstop.analysis.reports.runs import Run, Status, in_period, overdue, select_runs, status_conditions
+from loopstop.analysis.reports.runs import DEGRADED, Run, Status, in_period, overdue, select_runs, status_conditions
 from loopstop.analysis.reports.spend import Costliest, Period, read_costliest
 from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
@@ -65,7 +65,7 @@ async def read_overview(
     counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in statuses.values())
     (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE {in_period(start)} AND side = 0")
     stops = await store.read(
-        f"""SELECT reason, SUM(enforced), SUM(1 - enforced), SUM(degraded) FROM runs
+        f"""SELECT reason, SUM(enforced), SUM(1 - enforced), COUNT(*) FILTER (WHERE {DEGRADED}) FROM runs
         WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0
         GROUP BY reason ORDER BY COUNT(*) DESC, reason"""
     )
