@@ -52,6 +52,10 @@ def agent_of(headers: Mapping[str, str]) -> CodingAgent | None:
     return None
 
 
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return agent_of(headers) is CODEX
+
+
 def label_of(request: Request, headers: Mapping[str, str], *, is_side: bool, is_first: bool, folders: bool) -> RunLabel:
     """`is_side` is what `is_side_request` says, and `is_first` that the request begins a run.
 

@@ -20,7 +20,6 @@ from typing import Any
 from loopstop.dialects.base import Choice, Request, Tool
 from loopstop.dialects.content import paragraphs
 from loopstop.frameworks.conventions import SUBMIT, Convention, convention_of, opening, without_commands
-from loopstop.frameworks.identity import may_be_mini
 from loopstop.frameworks.schemas import ObjectSchema, json_object
 from loopstop.frameworks.terminal import is_terminal, may_take_terminal_action, terminal_action, terminal_tool
 from loopstop.guard.history.steps import Answer, Call, Message, Role
@@ -30,6 +29,8 @@ from loopstop.guard.policy import Policy
 DEFAULT_STOP_WORD = "TERMINATE"
 # One rejection is normal: SWE-agent answers the first `submit` with a checklist.
 REJECTED_ENDINGS = 2
+# How the user agents of mini-swe-agent's HTTP libraries start. Other harnesses borrow its prompt.
+MINI_LIBRARIES = ("openai/python", "azureopenai/python", "litellm/", "python-requests/")
 
 
 def is_last_word(request: Request, policy: Policy, answer: Answer) -> bool:
@@ -75,7 +76,8 @@ def ending(
     if convention := convention_of(request):
         if mark and convention.submits:
             # Plain text submits nothing, but mini-swe-agent is known to discard it and ask again.
-            return None if may_be_mini(headers) else _as_text(request, mark, without_commands(text))
+            may_be_mini = headers.get("user-agent", "").lower().startswith(MINI_LIBRARIES)
+            return None if may_be_mini else _as_text(request, mark, without_commands(text))
         if convention.shell_tool:
             return Answer(calls=(Call("", request.tools()[0].name, _json({"command": convention.write(text)})),))
         return Answer(convention.write(text))

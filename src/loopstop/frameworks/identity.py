@@ -1,16 +1,11 @@
-"""What a client says about itself: its session, end user, sub-agents and side requests, and what it would retry."""
+"""What a client says about itself: its session, its end user and its sub-agents."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from http import HTTPStatus
 from urllib.parse import quote, unquote
 
-from loopstop.dialects.base import Choice, Request
-from loopstop.frameworks.agents import CODEX, agent_of
-from loopstop.frameworks.conventions import convention_of
 from loopstop.guard.history.fingerprints import digest
-from loopstop.guard.history.steps import Role
 
 # The first that is present names the session.
 SESSION_HEADERS = (
@@ -37,10 +32,6 @@ LITELLM_CALLER = "x-litellm-user_api_key_"
 _LITELLM_END_USER = f"{LITELLM_CALLER}end_user_id"
 _LITELLM_HOLDER = (f"{LITELLM_CALLER}alias", f"{LITELLM_CALLER}user_id")  # of its virtual key
 
-# How Claude Code and Codex mark what a stop hook said, and the news that work in the background has ended.
-STOP_HOOK_OPENING = "Stop hook feedback:"
-AUTOMATIC_ENDINGS = ("</hook_prompt>", "</task-notification>", "</subagent_notification>")
-
 # Where a sub-agent has a session of its own, these name its parent's.
 PARENT_HEADERS = ("x-codex-parent-thread-id", "x-parent-session-id")
 
@@ -54,18 +45,8 @@ IDENTITY_IN_MESSAGE = {
 }
 _HEADER_IN_MESSAGE = re.compile(r"ws_request_header_(x_(?:openai|codex)_[a-z0-9_]+)")
 
-# How Claude Code begins the last message of a side request that keeps the agent's tools.
-SIDE_PROMPTS = (
-    "CRITICAL: Respond with TEXT ONLY",  # compaction
-    "[SUGGESTION MODE",  # what the user might type next
-)
-
-# How the user agents of mini-swe-agent's HTTP libraries start. Other harnesses borrow its prompt.
-MINI_LIBRARIES = ("openai/python", "azureopenai/python", "litellm/", "python-requests/")
-
 # Claude Code's `metadata.user_id` names a device and a session: as a JSON object, or in older versions as one word.
 _DEVICE_AND_SESSION = re.compile(r'\{.*"device_id"|user_[0-9a-f]+_account_[0-9a-f-]*_session_')
-_BEFORE_STATUS_END = re.compile(r"(?<=42)(?=9)|(?<=5[02])(?=\d)")
 
 
 def session_name(headers: Mapping[str, str]) -> str | None:
@@ -124,55 +105,3 @@ def subagent_name(headers: Mapping[str, str]) -> str:
 
 def parent_session(headers: Mapping[str, str]) -> str:
     return next(filter(None, map(headers.get, PARENT_HEADERS)), "")
-
-
-def is_side_request(request: Request, headers: Mapping[str, str]) -> bool:
-    """Whether the request itself shows that it wants no step of the agent."""
-    if request.asks_for_summary or request.choice is Choice.NONE:
-        return True
-    if "x-claude-code-session-id" not in headers:
-        return False
-    if request.max_output == 1:  # it checks that a model is there, as it does at each start on Bedrock
-        return True
-    text = _last_text(request)
-    return any(text.startswith(prompt) or f"\n{prompt}" in text for prompt in SIDE_PROMPTS)
-
-
-def is_automatic(request: Request, is_first_try: bool) -> bool:
-    """Whether the client wrote the last message itself, to send its agent back to work.
-
-    A message that got no answer stays in the history, and what the person types next is joined to it.
-    """
-    text = _last_text(request).strip()
-    return text.endswith(AUTOMATIC_ENDINGS) or (is_first_try and text.startswith(STOP_HOOK_OPENING))
-
-
-def _last_text(request: Request) -> str:
-    latest = (request.message(index) for index in reversed(range(len(request))))
-    return next((message.text for message in latest if message.role is not Role.SYSTEM), "")
-
-
-def is_codex(headers: Mapping[str, str]) -> bool:
-    return agent_of(headers) is CODEX
-
-
-def may_be_mini(headers: Mapping[str, str]) -> bool:
-    return headers.get("user-agent", "").lower().startswith(MINI_LIBRARIES)
-
-
-def error_status(request: Request | None, headers: Mapping[str, str]) -> int:
-    """The status for an error that is final: 402, unless this client would retry that, or pause its other users."""
-    if is_codex(headers):  # it sends a request six times after a 402 or a 403, and hides the message of a 429
-        return HTTPStatus.BAD_REQUEST.value
-    convention = None if request is None else convention_of(request)
-    status = convention.status if convention else HTTPStatus.PAYMENT_REQUIRED
-    if status is HTTPStatus.PAYMENT_REQUIRED and f"{LITELLM_CALLER}hash" in headers:
-        return HTTPStatus.BAD_REQUEST.value  # after a 402, LiteLLM takes the deployment out of service for everyone
-    return status.value
-
-
-def final_message(message: str, headers: Mapping[str, str]) -> str:
-    """opencode retries any error whose text has a status such as 503, be it in a budget or inside a run's id."""
-    if not headers.get("user-agent", "").lower().startswith("opencode"):
-        return message
-    return _BEFORE_STATUS_END.sub("\N{WORD JOINER}", message)  # which is invisible

@@ -28,6 +28,7 @@ MAX_WAITING = 1_000
 DRAIN = 3.0  # seconds that a shutdown waits for programs
 NOTIFICATIONS_A_MINUTE = 5
 
+_DROPPED = "an alert was dropped, since there are too many"
 # All that a program gets of our environment, in which any other variable could hold a key.
 _VARIABLES = (
     *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "SYSTEMROOT"),
@@ -50,7 +51,7 @@ class AlertPrograms:
         if not config.notify:
             return
         if len(self._notified_at) == NOTIFICATIONS_A_MINUTE and now - self._notified_at[0] < 60:
-            log.warning("an alert was dropped, since there are too many", setting="notify")
+            log.warning(_DROPPED, setting="notify")
             return
         self._notified_at.append(now)
         self._notify.start(notifier_command(headline_of(alert), details_of(alert), sys.platform))
@@ -81,7 +82,7 @@ class Runner:
         if len(self._jobs) < MAX_WAITING:
             self._jobs.append(self._threads.submit(self._run, command, text))
         else:
-            log.warning("an alert was dropped, since there are too many", setting=self._setting)
+            log.warning(_DROPPED, setting=self._setting)
 
     async def close(self) -> None:
         if self._jobs:

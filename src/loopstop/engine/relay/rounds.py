@@ -29,7 +29,7 @@ SMALL_READ = 1024  # bytes read at a time near a budget's end, so that a burst i
 
 
 class Purpose(Struct, frozen=True):
-    """Of an aside."""
+    """What a call is for, as its span names it. See `ProviderCall`."""
 
     kind: str
     model: str
@@ -125,9 +125,8 @@ class Round:
                 self._end_call(self._call)
 
     def _begin_call(self, ask: Ask, stream: bool) -> ProviderCall:
-        purpose = self._aside or Purpose(
-            "rescue" if ask.model else "fold" if ask.fold else "round", ask.model or "", ""
-        )
+        kind = "rescue" if ask.model else "fold" if ask.fold else "round"
+        purpose = self._aside or Purpose(kind, ask.model or "", "")
         self._call = ProviderCall(purpose.kind, purpose.model, purpose.dialect, self._source.target, stream)
         return self._call
 
