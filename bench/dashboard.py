@@ -115,6 +115,7 @@ def pages(usual, longest):
         "review, those marked wrong": "/review?mark=wrong",
         "API: spend by model and day": f"/api/spend?by=model,day&since={SINCE}",
         "API: spend by user": f"/api/spend?by=user&since={SINCE}",
+        "API: the 100 costliest users": f"/api/spend?by=user&since={SINCE}&limit=100",
         "API: judgments, 7 days": "/api/judgments",
     }
 

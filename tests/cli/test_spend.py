@@ -70,7 +70,9 @@ async def test_what_the_proxy_charged_adds_up_by_any_names(provider, start_proxy
     async with visitor(proxy, headers={"authorization": f"Bearer {token()}"}) as operator:
         assert (await operator.get("/api/spend?by=model,team")).json() == written
         limited = (await operator.get("/api/spend?by=model,team&limit=1")).json()
+        by_user = [(await operator.get(f"/api/spend?by=user{limit}")).json() for limit in ("", "&limit=2")]
     assert limited == written | {"rows": written["rows"][:1]}
+    assert by_user[1] == by_user[0] | {"rows": by_user[0]["rows"][:2]}
 
 
 async def test_both_dates_are_included(store, sheet):

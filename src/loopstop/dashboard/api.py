@@ -46,7 +46,7 @@ async def spend(
     by: Text = "key",
     since: Date = "",
     until: Date = "",
-    limit: Annotated[int | None, QueryParameter(ge=0, description="The most rows to give.")] = None,
+    limit: Annotated[int | None, QueryParameter(ge=0, le=10**9, description="The most rows to give.")] = None,
 ) -> Breakdown:
     """Spend by a list such as `team,key,user,model,day`, the costliest first. By default, that of this month."""
     try:

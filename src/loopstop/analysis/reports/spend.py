@@ -19,8 +19,9 @@ from loopstop.store.base import Row, Store
 COSTLIEST = 5  # how many of each the overview lists
 
 _FIGURES = ("requests", "tokens", "money", "notional", "estimated", "unpriced")
-_SUMS = ", ".join(f"CAST(SUM({column}) AS BIGINT) AS {column}" for column in _FIGURES)
+_SUMS = ", ".join(f"CAST(COALESCE(SUM({column}), 0) AS BIGINT)" for column in _FIGURES)
 _IN_PERIOD = "day >= ? AND day <= ?"
+_OF_USERS = f"FROM spend_days WHERE {_IN_PERIOD} AND end_user > ''"
 
 Figures = Sequence[int]  # the values of `_FIGURES`
 Labels = tuple[str, ...]
@@ -42,6 +43,10 @@ class Period(Struct, frozen=True):
 
     since: date
     until: date
+
+    @property
+    def days(self) -> tuple[str, str]:
+        return str(self.since), str(self.until)
 
 
 class Cost(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -115,6 +120,8 @@ async def read_spend(
     by: list[Dimension],
     limit: int | None = None,
 ) -> Breakdown:
+    if by == [Dimension.USER] and limit is not None:
+        return await _read_by_user(store, period, limit)
     others = [each for each in by if each is not Dimension.USER]
     # In the order of the table's primary key, which spares SQLite the sorting. A team may be known only by its key.
     needed = {*others, "key"} if Dimension.TEAM in by else {*others}
@@ -123,7 +130,7 @@ async def read_spend(
     rows = await store.read(
         f"""SELECT {_SUMS}, {grouping} FROM spend_days
         WHERE {_IN_PERIOD} {"" if Dimension.USER in by else "AND end_user = ''"} GROUP BY {grouping}""",
-        *(str(period.since), str(period.until)),
+        *period.days,
     )
 
     @cache
@@ -142,13 +149,11 @@ async def read_spend(
         parts, total = _grouped(rows, labels)
         fields = {values: dict(zip(map(str, others), values, strict=True)) for values in parts}
         costs = [
-            _cost(figures, user if others != by else None, fields[values])
+            _cost(figures, user if others != by else None, **fields[values])
             for values in sorted(parts)
             for user, figures in sorted(parts[values].items())
         ]
-        for figure in ("tokens", "dollars"):  # each sort keeps the order of the one before it among equals
-            costs.sort(key=attrgetter(figure), reverse=True)
-        return Breakdown(period.since, period.until, by, _cost(total, None, {}), costs[:limit], len(costs))
+        return Breakdown(period.since, period.until, by, _cost(total), _ranked(costs)[:limit], len(costs))
 
     return await asyncio.to_thread(breakdown)  # so that very many users do not hold up streams
 
@@ -158,13 +163,38 @@ async def read_costliest(store: Store, config: Config, names: Mapping[str, Named
     for dimension in (Dimension.TEAM, Dimension.KEY, Dimension.MODEL, Dimension.DAY):
         found = await read_spend(store, config, names, period, [dimension], COSTLIEST + 1)
         by[dimension] = [row for row in found.rows if row.team != ""][:COSTLIEST]
-    users = await store.read(
-        f"""SELECT {_SUMS}, end_user FROM spend_days WHERE {_IN_PERIOD} AND end_user > ''
-        GROUP BY end_user ORDER BY money DESC, tokens DESC, end_user LIMIT {COSTLIEST}""",
-        *(str(period.since), str(period.until)),
-    )
-    by[Dimension.USER] = [_cost(figures, user, {}) for *figures, user in users]
+    by[Dimension.USER] = await _costliest_users(store, period, COSTLIEST)
     return Costliest(period.since, period.until, found.total, by)
+
+
+async def _read_by_user(store: Store, period: Period, limit: int) -> Breakdown:
+    """There may be a million users, so only the costliest leave the store."""
+    costs, (total,), (named,), ((users,),) = await asyncio.gather(
+        _costliest_users(store, period, limit),
+        store.read(f"SELECT {_SUMS} FROM spend_days WHERE {_IN_PERIOD} AND end_user = ''", *period.days),
+        store.read(f"SELECT {_SUMS} {_OF_USERS}", *period.days),
+        store.read(f"SELECT COUNT(*) FROM (SELECT DISTINCT end_user {_OF_USERS}) users", *period.days),
+    )
+    unknown = [_cost(rest, "")] if any(rest := _left(total, named)) else []
+    rows = _ranked(unknown + costs)[:limit]
+    return Breakdown(period.since, period.until, [Dimension.USER], _cost(total), rows, users + len(unknown))
+
+
+async def _costliest_users(store: Store, period: Period, limit: int) -> list[Cost]:
+    # PostgreSQL adds floating-point numbers twice as fast as large integers.
+    order = ", ".join(f"SUM(CAST({column} AS DOUBLE PRECISION)) DESC" for column in ("money", "tokens"))
+    rows = await store.read(
+        f"""SELECT {_SUMS}, end_user FROM spend_days WHERE {_IN_PERIOD} AND end_user IN (
+            SELECT end_user {_OF_USERS} GROUP BY end_user ORDER BY {order}, end_user LIMIT {limit:d})
+        GROUP BY end_user ORDER BY end_user""",
+        *period.days * 2,
+    )
+    return _ranked([_cost(figures, user) for *figures, user in rows])
+
+
+def _ranked(costs: list[Cost]) -> list[Cost]:
+    """The costliest first. Equals keep their order."""
+    return sorted(sorted(costs, key=attrgetter("tokens"), reverse=True), key=attrgetter("dollars"), reverse=True)
 
 
 def _grouped(
@@ -182,7 +212,7 @@ def _grouped(
     total = _sum([users[""] for users in parts.values()])
     for users in parts.values():
         everyone = users.pop("")
-        if any(rest := list(map(sub, everyone, _sum(users.values())))):
+        if any(rest := _left(everyone, _sum(users.values()))):
             users[""] = rest
     return parts, total
 
@@ -191,7 +221,11 @@ def _sum(rows: Collection[Figures]) -> Figures:
     return [sum(map(itemgetter(index), rows)) for index in range(len(_FIGURES))]
 
 
-def _cost(figures: Figures, user: str | None, names: Mapping[str, str]) -> Cost:
+def _left(whole: Figures, part: Figures) -> Figures:
+    return list(map(sub, whole, part))
+
+
+def _cost(figures: Figures, user: str | None = None, **names: str) -> Cost:
     requests, tokens, money, notional, estimated, unpriced = figures
     return Cost(
         **names,
