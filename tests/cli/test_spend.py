@@ -5,6 +5,8 @@ import csv
 import io
 import json
 import time
+from collections import Counter
+from dataclasses import replace
 from datetime import UTC, date, datetime
 
 import pytest
@@ -13,9 +15,9 @@ from click.testing import CliRunner
 from loopstop.analysis.reports.spend import Period, period_of
 from loopstop.cli import main
 from loopstop.cli.operations.spend import ROWS
-from tests.admin import token, visitor
+from tests.admin import ask, token, visitor
 from tests.past import add_spend, sha256
-from tests.provider import Reply
+from tests.provider import Reply, stubborn
 
 MARCH = ("--since", "2026-03-01", "--until", "2026-03-31")
 FIGURES = ["requests", "tokens", "dollars", "notional_dollars", "estimated_dollars", "unpriced_tokens"]
@@ -73,6 +75,38 @@ async def test_what_the_proxy_charged_adds_up_by_any_names(provider, start_proxy
         by_user = [(await operator.get(f"/api/spend?by=user{limit}")).json() for limit in ("", "&limit=2")]
     assert limited == written | {"rows": written["rows"][:1]}
     assert by_user[1] == by_user[0] | {"rows": by_user[0]["rows"][:2]}
+
+
+async def test_opinions_rescues_and_metered_requests_count_once_for_a_key_in_two_teams(
+    provider, start_proxy, make_agent, http, db, sheet
+):
+    usage, prices = {"input_tokens": 900, "output_tokens": 100}, {"own": 1, "wise": 10, "strong": 100, "vectors": 1000}
+    proxy = await start_proxy(
+        db=db,
+        keys={"ci": {"sha256": sha256("sk-test")}},
+        teams={name: {"keys": ["ci"], "month": {"dollars": 100}} for name in ("all", "web")},
+        prices={model: {"input": price, "output": price} for model, price in prices.items()},
+        policy={"opinion": {"model": "wise"}, "rescue": {"model": "strong"}},
+    )
+    looping = stubborn()
+    provider.script = lambda asked: replace(looping(asked), **usage)
+    provider.opinion = lambda _: Reply("STUCK", **usage)
+    agent = make_agent(proxy, model="own", user="ann")
+    await agent.run()
+    body, headers = {"model": "vectors", "input": "A word.", "user": "ann"}, {"authorization": "Bearer sk-test"}
+    embedded = (await http.post(f"{proxy.url}/v1/embeddings", json=body, headers=headers)).json()["usage"]
+    await proxy.recorded(len(agent.heard) + 1)
+
+    asked = Counter(each.model for each in (*provider.asked, *provider.opinions))
+    tokens = {model: 1000 * asked[model] for model in prices} | {"vectors": embedded["total_tokens"]}
+    bill = {model: tokens[model] * price / 1e6 for model, price in prices.items()}
+    _, *rows = await sheet("--by", "team,user,model")
+    assert {tuple(row[:3]): (int(row[4]), float(row[5])) for row in rows} == {
+        ("all, web", "ann", model): (tokens[model], bill[model]) for model in prices
+    }
+    overview = await ask(proxy, "/overview")
+    totals = [overview["spend"], overview["costliest"]["total"], *(team["month"] for team in overview["teams"])]
+    assert [total["dollars"] for total in totals] == [pytest.approx(sum(bill.values()))] * 4
 
 
 async def test_both_dates_are_included(store, sheet):

@@ -52,6 +52,10 @@ class Store(ABC):
         """Run a query of any length without holding up requests. Raises `StoreError`."""
 
     @abstractmethod
+    def empty_log(self) -> None:
+        """Soon drop the copies of deleted rows that the database's log holds, where a client can."""
+
+    @abstractmethod
     async def close(self) -> None:
         """Finish the writes that are waiting, and close the database."""
 

@@ -56,6 +56,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await _forget(store, "runs", f"end_user <> '' AND last_at < {cutoff}", "end_user = '', folded_user = NULL", cutoff)
     # An end user's budget needs the whole of this month.
     await _forget_users(store, pruner, min(day_of(cutoff), f"{day_of(now)[:8]}01"))
+    store.empty_log()
     return runs
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import sqlite3
 import time
 from collections import Counter
 
@@ -247,6 +248,32 @@ async def test_totals_lose_their_names_after_retention_and_their_month(
         await prune(store, config, time.time() + days_later * DAY)
     found = await rows(db, "SELECT end_user, tokens FROM spend_days ORDER BY end_user")
     assert found == ([("", 300), ("ann@example.com", 100), ("bob@example.com", 100)] if is_kept else [("", 300)])
+
+
+async def test_a_forgotten_name_is_gone_from_the_file_and_its_log(start_proxy, ask, http, tmp_path, monkeypatch):
+    def connect(*arguments, connect=sqlite3.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA secure_delete = OFF")  # as in most builds but Debian's
+        return connection
+
+    def copies():
+        return sum(file.read_bytes().lower().count(b"@example.com") for file in tmp_path.glob("names.db*"))
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    db, policy = str(tmp_path / "names.db"), {"user": {"day": {"rounds": 2}}, "session": {"rounds": 100}}
+    proxy = await start_proxy(db=db, policy=policy)
+    assert await served(ask, proxy, "Zoë@example.com") == 2
+    await ask(proxy, metadata={"user_id": "ann@example.com"})
+    await http.post(f"{proxy.url}/v1/embeddings", json={"model": "gpt-4o", "input": "A", "user": "bob@example.com"})
+    headers = {"x-loopstop-user": "cy@example.com", "x-loopstop-session": "held"}
+    await http.post(f"{proxy.url}/v1/chat/completions", json=QUESTION, headers=headers)
+    await proxy.recorded(6)
+    async with opened_store(db) as store:
+        await store.write(lambda tx: tx.fetch("UPDATE sessions SET held = 1 WHERE name = 'held'"))
+        assert copies()
+        await prune(store, load(Options(overrides={"policy": policy})), time.time() + 70 * DAY)
+        await until(lambda: not copies())
+    assert await rows(db, "SELECT COUNT(*) FROM runs UNION ALL SELECT SUM(requests) FROM spend_days") == [(1,), (5,)]
 
 
 def test_a_team_without_keys_is_a_mistake():

@@ -17,6 +17,9 @@ class Engine(Store):
         self.name = printable_name(db)
         self._closing = False
 
+    def empty_log(self) -> None:
+        """A server looks after its own."""
+
     def _outage(self, cause: object) -> StoreError:
         was_working = not self.problem
         self.problem = f"{self.name}: {cause}"

@@ -59,6 +59,7 @@ class SqliteStore(Engine):
         self._writing = asyncio.Lock()  # the file is not closed under a commit
         self._checkpoint_due = asyncio.Event()
         self._since_checkpoint = 0
+        self._empties_log = False  # at the next checkpoint
         self._loop = asyncio.get_running_loop()
         self._tasks = (self._loop.create_task(self._keep_writing()), self._loop.create_task(self._maintain()))
 
@@ -85,6 +86,9 @@ class SqliteStore(Engine):
             return await self._present_file().read(sql, arguments)
         except (sqlite3.Error, OverflowError, ValueError) as error:
             raise StoreError(f"{self.name}: {error}") from error
+
+    def empty_log(self) -> None:
+        self._empties_log = True
 
     async def close(self) -> None:
         self._closing = True
@@ -197,10 +201,12 @@ class SqliteStore(Engine):
             self._checkpoint_due.clear()
             try:
                 await self._reopen_if_replaced()
-                if self._since_checkpoint or self.problem:
-                    self._since_checkpoint = 0
+                if self._since_checkpoint or self._empties_log or self.problem:
+                    empties_log, self._empties_log, self._since_checkpoint = self._empties_log, False, 0
                     with suppress(sqlite3.Error):  # a lasting fault shows in the next write
                         await self._file.checkpoint()
+                        if empties_log:
+                            await self._file.empty_log()
                 if self.problem:
                     await self.write(lambda transaction: transaction.fetch(STAMP))
             except sqlite3.Error as error:

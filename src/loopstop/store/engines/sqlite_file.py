@@ -70,7 +70,7 @@ class SqliteFile(Struct):
             writer.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA busy_timeout = 0;"
                 "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8000; PRAGMA cache_spill = OFF;"
-                f"PRAGMA journal_size_limit = {KEPT_LOG}"
+                f"PRAGMA journal_size_limit = {KEPT_LOG}; PRAGMA secure_delete = ON"
             )
             return cls(identity, writer, keeper, readers, stack.pop_all(), committer, _data_version(writer))
 
