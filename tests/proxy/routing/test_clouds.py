@@ -200,5 +200,5 @@ def test_credentials_that_cannot_be_used_are_an_error_and_no_others_stand_in(con
 def test_without_the_extra_only_signing_fails(configure, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore.credentials", None)
     assert configure(f'upstream = "{BEDROCK}"').upstream.provider == "aws"
-    with pytest.raises(ConfigError, match=r"loopstop\[aws\]"):
+    with pytest.raises(ConfigError, match='the "aws" extra'):
         configure(f'upstreams.own = {{ url = "{BEDROCK}", aws_credentials = "environment" }}')
