@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from hashlib import sha256
 
 import anthropic
 import openai
@@ -23,6 +24,7 @@ MODELS = """
 model_list:
   - {model_name: fast, litellm_params: {model: openai/gpt-4o-mini}}
   - {model_name: smart, litellm_params: {model: anthropic/claude-haiku-4-5}}
+  - {model_name: gpt-4.1-nano, litellm_params: {model: anthropic/claude-haiku-4-5}}
   - {model_name: balanced, litellm_params: {model: openai/gpt-4o}}
   - {model_name: balanced, litellm_params: {model: openai/gpt-4.1}}
   - {model_name: careful, litellm_params: {model: openai/gpt-4o}}
@@ -36,11 +38,22 @@ environment_variables:
   OPENAI_API_KEY: sk-provider
   ANTHROPIC_API_KEY: sk-ant-provider
 """
-PRICES = {"fast": (0.15, 0.60), "smart": (1.00, 5.00)}  # dollars for a million tokens of input, and of output
+# Dollars for a million tokens of input, and of output. One alias has the name of a cheaper model.
+PRICES = {"fast": (0.15, 0.60), "smart": (1.00, 5.00), "gpt-4.1-nano": (1.00, 5.00)}
 IN_FRONT, BEHIND = "Run in front of LiteLLM", "Run behind LiteLLM"
 REFUSED = (openai.APIStatusError, anthropic.APIStatusError)
+DEAR = Reply("That was dear.", output_tokens=4000, input_tokens=20_000_000)
+TEAM = f"""
+[keys]
+ann.sha256 = "{sha256(b"sk-ann").hexdigest()}"
+bob.sha256 = "{sha256(b"sk-bob").hexdigest()}"
 
-each_alias = pytest.mark.parametrize("model", PRICES)
+[teams.platform]
+keys = ["ann", "bob", "litellm"]
+month = {{ dollars = 30 }}
+"""
+
+each_alias = pytest.mark.parametrize("model", ["fast", "smart"])
 
 
 @pytest.fixture(scope="module", params=[IN_FRONT, BEHIND], ids=["in-front", "behind"])
@@ -58,15 +71,21 @@ def issued(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(title, issued, tmp_path_factory):
-    added = STAND_IN if title == IN_FRONT else recipe(title, "yaml").replace("lsk-…", issued[1])
-    with litellm.serving(tmp_path_factory.mktemp("home"), MODELS, added) as gateway:
+    yaml = STAND_IN if title == IN_FRONT else recipe(title, "yaml").replace("lsk-…", issued[1])
+    with litellm.serving(tmp_path_factory.mktemp("home"), MODELS, yaml) as gateway:
         yield gateway
 
 
 @pytest.fixture
-async def proxy(title, gateway, provider, start_proxy, issued, tmp_path, monkeypatch):
+def added():
+    """TOML that follows the recipe's."""
+    return ""
+
+
+@pytest.fixture
+async def proxy(title, added, gateway, provider, start_proxy, issued, tmp_path, monkeypatch):
     config = tmp_path / "loopstop.toml"
-    config.write_text(recipe(title, "toml").replace("http://127.0.0.1:4000", gateway.url))
+    config.write_text(recipe(title, "toml").replace("http://127.0.0.1:4000", gateway.url) + added)
     if title == IN_FRONT:
         proxy = await start_proxy(config=config, upstream=None)
         door = await gateway.lead_to(provider)
@@ -103,7 +122,7 @@ def charged(proxy):
     return sum(record.spend.money for record in proxy.records) / DOLLAR
 
 
-@each_alias
+@pytest.mark.parametrize("model", PRICES)
 async def test_a_healthy_run_is_untouched_and_priced(provider, proxy, agent_of, model, dialect, stream):
     provider.script = diligent(3)
     last = await agent_of("ann", dialect, model=model, stream=stream).run()
@@ -128,16 +147,34 @@ async def test_a_loop_is_ended_after_an_opinion(provider, proxy, agent_of, model
 
 
 @pytest.mark.parametrize("model", ["balanced", "careful"])
-async def test_a_spent_budget_holds_and_hurts_nobody_else(provider, agent_of, model, dialect):
-    provider.script = [Reply("That was dear.", output_tokens=4000, input_tokens=20_000_000), Reply("Hello.")]
-    await agent_of("ann", dialect, model=model).run()
+async def test_a_spent_budget_holds_and_hurts_nobody_else(provider, agent_of, model, dialect, stream):
+    provider.script = [DEAR, Reply("Hello.")]
+    await agent_of("ann", dialect, model=model, stream=stream).run()
     for _ in range(3):
-        with pytest.raises(REFUSED, match="budget"):
-            await agent_of("ann", dialect, model=model).run("Try again.")
-    bobs = await agent_of("bob", dialect, model=model).run()
+        with pytest.raises(REFUSED, match="daily budget"):
+            await agent_of("ann", dialect, model=model, stream=stream).run("Try again.")
+    bobs = await agent_of("bob", dialect, model=model, stream=stream).run()
 
     assert (bobs.text, bobs.headers["x-litellm-model-group"]) == ("Hello.", model)
     assert sum(bool(asked.dialect) for asked in provider.asked) == 2
+
+
+@pytest.mark.parametrize("added", ['[users."cy@*"]\nday = { dollars = 1 }'], ids=["user"])
+async def test_so_does_that_of_one_end_user_of_a_key(provider, agent_of, stream):
+    provider.script = [Reply("That was dear.", input_tokens=1_000_000), Reply("Hello.")]
+    await agent_of("ann", model="careful", stream=stream, user="cy@example.com").run()
+    with pytest.raises(REFUSED, match="end user's daily budget"):
+        await agent_of("ann", model="careful", stream=stream, user="cy@example.com").run("Try again.")
+    assert (await agent_of("ann", model="careful", stream=stream, user="di@example.com").run()).text == "Hello."
+
+
+@pytest.mark.parametrize("added", [TEAM], ids=["team"])
+async def test_a_teams_cap_holds_for_all_its_keys(provider, agent_of, stream):
+    provider.script = [DEAR]
+    await agent_of("ann", model="careful", stream=stream).run()
+    with pytest.raises(REFUSED, match="Team platform's monthly budget"):
+        await agent_of("bob", model="careful", stream=stream).run()
+    assert sum(bool(asked.dialect) for asked in provider.asked) == 1
 
 
 async def test_a_fallback_does_not_get_past_a_stop(provider, proxy, agent_of):

@@ -81,7 +81,7 @@ class Meter:
         """One request to the request's own model, whether or not the client gets its answer, which names `served`."""
         if self.rate is None and self.bill.model.startswith("arn:") and (rate := self.rate_of(served)):
             self.rate = replace(rate, estimated=True)  # an inference profile of one's own does not show its model
-        if routed_to and usage and usage.money is None and (self.rate is None or self.rate.estimated):
+        if routed_to and usage and usage.money is None:
             usage = self._at_list_price(usage, routed_to)
         self.add(usage, self.rate, rounds=1)
         if usage and usage.money is not None:
@@ -104,9 +104,11 @@ class Meter:
         return self.bill.add(usage, rounds, model=model, is_paid=is_paid)
 
     def _at_list_price(self, usage: Usage, model: str) -> Usage:
-        """In place of the cost that a gateway did not report."""
-        rate = prices.rate_of(self._config, self._target, model)
-        return replace(usage, money=rate.as_served(usage).cost(usage), estimated=True) if rate else usage
+        """In place of the cost that a gateway did not report. Its alias may well be the name of another model."""
+        own, rate = self.rate, prices.rate_of(self._config, self._target, model)
+        if not rate or (own and not own.estimated and (own.entry or own.model == rate.model)):
+            return usage
+        return replace(usage, money=rate.as_served(usage).cost(usage), estimated=True)
 
     def _rate_after_use(self, model: str, service: Service) -> Rate | None:
         """Once the tokens are spent, a guess is better than no price."""

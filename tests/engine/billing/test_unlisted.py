@@ -89,13 +89,24 @@ async def test_a_stream_is_asked_for_its_cost_and_else_charged_by_the_last_one(p
     assert charged == [(0.25, False), (pytest.approx(0.25), True)]
 
 
-async def test_a_stream_without_a_cost_is_charged_as_the_model_that_the_gateway_names(provider, start_proxy, ask):
+@pytest.mark.parametrize(
+    ("alias", "charged_as", "estimated"),
+    [
+        ("support", "claude-haiku-4-5", True),
+        ("gpt-4o-mini", "claude-haiku-4-5", True),
+        ("claude-haiku-4-5", "claude-haiku-4-5", False),
+        ("configured", "gpt-4o", False),
+    ],
+)
+async def test_a_stream_without_a_cost_is_charged_as_the_model_that_the_gateway_names(
+    provider, start_proxy, ask, alias, charged_as, estimated
+):
     routed = {"x-litellm-call-id": "1", "x-litellm-model-name": "anthropic/claude-haiku-4-5"}
     provider.script = [Reply("Hi.", **TOKENS, headers=routed)]
-    proxy = await start_proxy(policy=BUDGET)
-    assert "Hi." in (await ask(proxy, "support", stream=True)).text
+    proxy = await start_proxy(policy=BUDGET, prices={"configured": {"same_as": "gpt-4o"}})
+    assert "Hi." in (await ask(proxy, alias, stream=True)).text
     [record] = await proxy.recorded(1)
-    assert (record.spend.money, record.estimated) == (published_rate("claude-haiku-4-5").cost(Usage(100_000, 10)), True)
+    assert (record.spend.money, record.estimated) == (published_rate(charged_as).cost(Usage(100_000, 10)), estimated)
 
 
 @pytest.mark.parametrize("cost", ["0", "None", "nan", "1e99"])
