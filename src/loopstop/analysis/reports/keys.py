@@ -1,5 +1,6 @@
 """What each key and team has spent, beside its budgets. Totals are daily ones: forks would count twice in `runs`."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
@@ -23,6 +24,7 @@ from loopstop.store.budget_alerts import has_run_out
 from loopstop.store.payers import DAILY, OF_TEAM, Payer
 
 HISTORY_DAYS = 30
+KEYS_AT_ONCE = 100  # so that very many keys do not hold up streams
 
 _NOTHING = (Totals(),) * 3  # in the period, today and this month
 
@@ -107,10 +109,12 @@ async def read_keys(
         (charged,) = await store.read(sql, name, first)
         members = [(key, totals) for key, totals in spent.values() if team.has(key.name)]
         teams[name] = await _team_spend(store, config, team, each_totals(charged), members, now)
-    keys = [
-        await _key_spend(store, key, totals, [teams[team.name] for team in config.owners.teams_of(key.name)], now)
-        for key, totals in spent.values()
-    ]
+    keys = []
+    for key, totals in spent.values():
+        own_teams = [teams[team.name] for team in config.owners.teams_of(key.name)]
+        keys.append(await _key_spend(store, key, totals, own_teams, now))
+        if len(keys) % KEYS_AT_ONCE == 0:
+            await asyncio.sleep(0)
     return sorted(keys, key=lambda key: (_urgency(key), key.key)), sorted(teams.values(), key=_urgency)
 
 
