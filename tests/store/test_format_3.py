@@ -56,6 +56,8 @@ async def shown(db, now):
     async with opened_store(db) as store:
         overview = await read_overview(store, load(Options()), now)
         runs = (await list_runs(store, now, RunFilter(), None)).runs
+    assert overview.costliest.total.dollars == pytest.approx(overview.spend.dollars)
+    assert overview.costliest.total.tokens == overview.spend.tokens
     totals = (overview.spend, overview.by_status, overview.observed.ended.runs, overview.observed.asked.runs)
     return to_builtins((runs, totals))
 
