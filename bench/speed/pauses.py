@@ -11,7 +11,7 @@ import psutil
 from bench.speed import proxies, wire
 from bench.speed.agents import agents_of
 from bench.speed.provider import providing
-from bench.speed.workloads import answering, calling, reading, then_looping, with_tools
+from bench.speed.workloads import answering, calling, ending_in, reading, then_looping, with_tools
 
 MB = 2**20
 LOOP_STEPS = 12
@@ -19,6 +19,8 @@ LOOP_STEPS = 12
 # For each: its run, how many of that run's last requests are sent, and whether they are streamed.
 CASES = {
     "a result of 58 MB": (partial(reading, 1, 58 * MB), 2, True),
+    "a result of 58 MB, with an emoji": (lambda: ending_in("😀", reading(1, 58 * MB), 2), 2, True),
+    "a task of 58 MB": (lambda: ending_in(reading(1, 58 * MB).messages[2]["content"], reading(1), 0), 2, True),
     "a history of 58 MB": (partial(reading, 58, MB), 2, True),
     "50,000 messages": (partial(reading, 25_000, 128), 2, True),
     "5,000 calls in a step": (partial(calling, 5000), 2, True),

@@ -57,6 +57,12 @@ def with_tools(run, count):
     return run._replace(tools=[*run.tools, *({"type": "function", "function": tool} for tool in tools)])
 
 
+def ending_in(text, run, index):
+    """The run, with this text at the end of one message."""
+    run.messages[index]["content"] += text
+    return run
+
+
 def answering(size):
     return Run(_TOOLS, [{"role": "user", "content": "Tell a story."}, {"role": "assistant", "content": _page(size)}])
 

@@ -6,13 +6,15 @@ import threading
 import pytest
 
 from loopstop.engine import offload, turn
+from loopstop.engine.relay import rounds
 from loopstop.guard import evidence
-from tests.provider import diligent, stubborn
+from loopstop.store import open_store, turns
+from tests.provider import Call, Reply, diligent, stubborn
 
 
 def count_all_as_large(monkeypatch):
-    monkeypatch.setattr(offload, "LARGE", 1)
-    monkeypatch.setattr(turn, "LARGE", 1)
+    for module in (offload, turn, rounds):
+        monkeypatch.setattr(module, "LARGE", 1)
 
 
 async def test_a_large_loop_meets_the_same_decisions_as_a_small_one(provider, proxy, make_agent, dialect, monkeypatch):
@@ -46,6 +48,16 @@ async def test_others_are_served_while_a_large_step_is_assessed(provider, proxy,
     served.set()
     await running
     assert waits == [True]
+
+
+async def test_each_call_of_a_large_step_is_traced_once(provider, proxy, make_agent, monkeypatch):
+    count_all_as_large(monkeypatch)
+    monkeypatch.setattr(turns, "PLANS_AT_ONCE", 2)
+    provider.script = [Reply(calls=[Call("search", {"query": f"page {page}"}) for page in range(5)]), Reply("Done.")]
+    await make_agent(proxy, "chat").run()
+    store = await open_store(proxy.db)
+    assert [times for (times,) in await store.read("SELECT times FROM plan_trace")] == [1] * 5
+    await store.close()
 
 
 async def test_an_interrupted_request_goes_on_only_once_its_thread_has_let_go():

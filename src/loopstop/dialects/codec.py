@@ -1,14 +1,18 @@
 """Decodes and encodes JSON, tolerating the mistakes that clients and providers make."""
 
 import re
+import secrets
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
 from msgspec.json import Decoder
+
+from loopstop.dialects.pieces import long_strings, pieces_of
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -16,6 +20,7 @@ Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError)
 ABSENT = Raw(b"null")
+HUGE = 4 * 2**20  # bytes, which take up to 30 ms to decode
 
 _ANY: Decoder[Any] = Decoder()
 _FIELDS = Decoder(dict[str, Raw])
@@ -36,7 +41,11 @@ class TooDeepError(Exception):
 
 def mend(data: bytes | Raw) -> bytes:
     """Make readable what a strict parser refuses: a BOM, invalid UTF-8, a text truncated inside an emoji."""
-    valid = bytes(data).decode("utf-8-sig", "replace").encode()
+    return b"".join(map(_mended, pieces_of(data))).removeprefix(BOM_UTF8)
+
+
+def _mended(piece: bytes) -> bytes:
+    valid = piece.decode(errors="replace").encode()
     # Escaped backslashes are put aside, as a byte that UTF-8 never has, so that each one left begins an escape.
     pieces = _LONE_SURROGATE.split(valid.replace(b"\\\\", b"\xff"))
     return _STAND_IN.join(pieces).replace(b"\xff", b"\\\\")
@@ -58,8 +67,33 @@ def read(decoder: Decoder[T], data: bytes | Raw) -> T | None:
     return None
 
 
+def read_text(decoder: Decoder[T], data: bytes | Raw) -> T | None:
+    """The same as `read`, for what may hold a huge text. The decoder's type must have no `Raw` in it."""
+    if len(data) < HUGE:
+        return read(decoder, data)
+    view, rest, done, texts = memoryview(data), bytearray(), 0, dict[str, str]()
+    with suppress(TypeError, msgspec.ValidationError, RecursionError):  # a piece or the whole is malformed
+        for start, end in long_strings(data):
+            pieces: list[Any] = [read(_ANY, b'"%b"' % piece) for piece in pieces_of(view[start:end])]
+            texts[name := secrets.token_hex()] = "".join(pieces)
+            rest += bytes(view[done:start]) + name.encode()
+            done = end
+        if texts:
+            return cast(T, msgspec.convert(_filled(read(_ANY, bytes(rest + view[done:])), texts), decoder.type))
+    return read(decoder, data)
+
+
+def _filled(value: Any, texts: dict[str, str]) -> Any:
+    """With each of these texts in place of its name."""
+    if type(value) is dict:
+        return {texts.get(key, key): _filled(each, texts) for key, each in value.items()}
+    if type(value) is list:
+        return [_filled(each, texts) for each in value]
+    return texts.get(value, value)
+
+
 def value_of(data: bytes | Raw) -> Any:
-    return read(_ANY, data)
+    return read(_ANY, data) if len(data) < HUGE else read_text(_ANY, data)
 
 
 def object_of(data: bytes | Raw) -> Json:

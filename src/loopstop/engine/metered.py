@@ -16,6 +16,7 @@ from loopstop.engine.bill import Bill
 from loopstop.engine.billing.prices import token_prices
 from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, Problem, problem_of
 from loopstop.engine.meter import Meter
+from loopstop.engine.offload import offload
 from loopstop.engine.ports import Context
 from loopstop.engine.relay.relay import account_of, matcher_for
 from loopstop.engine.relay.rounds import Round
@@ -54,7 +55,7 @@ async def relay_metered(
     `reader` is for an answer that does not come in its path's usual framing.
     """
     path, sink, plain = context.path, context.sink, body if isinstance(body, bytes) else b""
-    request = read_request(path_kind, path, plain)
+    request = await offload(len(plain), read_request, path_kind, path, plain)
     meter = Meter(context, DIALECT, request.model, request.service, request.user)
     # A conversation that could not be read gets the provider's own error.
     if bool(request.model) if dialect_at(path) else path_kind is not PathKind.UNKNOWN:

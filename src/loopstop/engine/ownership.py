@@ -11,6 +11,7 @@ from loopstop.dialects.metered.paths import fetched_response, may_refer_to_store
 from loopstop.dialects.stored import references_in
 from loopstop.engine.billing.ledger import Ledger
 from loopstop.engine.errors import DeniedError
+from loopstop.engine.offload import offload
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.records import Alert
 from loopstop.store import owners
@@ -26,7 +27,8 @@ class Ownership:
 
     async def check(self, key: str, method: str, path: str, body: bytes) -> None:
         """Raises `DeniedError` if the request of an issued key names something that is not its own."""
-        unknown = [each for each in _references(method, path, body) if digest(key, each.id) not in self._known]
+        references = await offload(len(body), _references, method, path, body)
+        unknown = [each for each in references if digest(key, each.id) not in self._known]
         if not unknown:
             return
         try:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 import structlog
@@ -145,6 +146,8 @@ class Turn:
                 self._engine.briefs.add(outcome.record.run, outcome.brief)
             exhausted = outcome.record.scope if outcome.has_ended else None
             await bill.settle(outcome.record, exhausted, partial(self._write, outcome), owed=delivery.owed)
+            if self._size >= LARGE:
+                await self._save_other_plans(outcome)
         finally:
             bill.close()
         return outcome
@@ -214,6 +217,11 @@ class Turn:
         replacing, self._has_saved = self._has_saved, True
         outcome = await offload(self._size, self.so_far)
         await self._engine.ledger.post(partial(turns.save, outcome=outcome, replacing=replacing))
+
+    async def _save_other_plans(self, outcome: Outcome) -> None:
+        plans = islice(turns.plans_of(outcome), turns.PLANS_AT_ONCE, None)
+        while some := list(islice(plans, turns.PLANS_AT_ONCE)):
+            await self._engine.ledger.post(partial(turns.save_plans, plans=some))
 
     def _outcome(self, delivery: Delivery, spend: Spend) -> Outcome:
         engine, bill = self._engine, self._bill

@@ -1,6 +1,7 @@
 """Writing down a turn: its record, its link, its run and its plans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -12,11 +13,12 @@ from loopstop.guard.records import ENDINGS, Alert, AlertKind, Record
 from loopstop.guard.verdicts import State
 from loopstop.store import trees
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, folded, totals
-from loopstop.store.base import Transaction
+from loopstop.store.base import Row, Transaction
 from loopstop.store.links import decode_turn_state, encode_turn_state
 from loopstop.store.payers import OF_USER
 
 ACTIVE_FOR = 600.0  # seconds without a request after which an unfinished run is idle
+PLANS_AT_ONCE = 4096  # in one transaction, for which all other requests wait
 # A condition on `runs`. The result may have come with a request that is still under way, or that began another run.
 AWAITS_RESULT = """due_at IS NOT NULL AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
     AND 0 = COALESCE((SELECT continued FROM turns WHERE run = runs.id AND turns.tool_calls > 0
@@ -40,6 +42,7 @@ _RUN = f"""{_INSERT_RUN}, finished = excluded.finished, steps = excluded.steps,
     enforced = CASE WHEN runs.stopped_at IS NULL THEN excluded.enforced ELSE runs.enforced END"""
 _RESCUE = """INSERT INTO rescues (turn, run, model, enforced, began, ended, steps, tokens, money)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+# A plan that the run has made before keeps its first step, and is counted.
 _PLAN = """INSERT INTO plan_trace (run, semantic_hash, step, status, tool, result_similarity) VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (run, semantic_hash) DO UPDATE SET status = excluded.status,
     result_similarity = excluded.result_similarity, times = plan_trace.times + 1"""
@@ -86,11 +89,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
         is_task = outcome.found_task and outcome.found_task[0] == handle
         if not is_task or (handle, await take_handle(tx, handle)) == outcome.found_task:
             await give_handle(tx, handle, record.turn, owed=outcome.delivery.owed)
-    for step in outcome.assessments if answered or outcome.has_ended else ():
-        for call in step.calls:  # a plan that the run has made before keeps its first step, and is counted
-            await tx.fetch(
-                _PLAN, run.id, call.semantic_hash, step.number, str(step.progress), call.tool, call.similarity
-            )
+    for plan in islice(plans_of(outcome), PLANS_AT_ONCE):
+        await tx.fetch(_PLAN, *plan)
     if rescue := record.rescue:
         flags, spent = (int(record.enforced), int(rescue.has_begun)), (rescue.steps, rescue.tokens, rescue.money)
         await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
@@ -108,6 +108,19 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
     return (
         [Alert.about(record, AlertKind.STOP)] if may_move and await _move(tx, run, record) and outcome.is_stop else ()
     )
+
+
+def plans_of(outcome: Outcome) -> Iterator[Row]:
+    """The rows for `plan_trace`, of which `save` writes only the first `PLANS_AT_ONCE`."""
+    for step in outcome.assessments if outcome.delivery.answer is not None or outcome.has_ended else ():
+        for call in step.calls:
+            yield outcome.run.id, call.semantic_hash, step.number, str(step.progress), call.tool, call.similarity
+
+
+async def save_plans(tx: Transaction, plans: Sequence[Row]) -> Sequence[Alert]:
+    for plan in plans:
+        await tx.fetch(_PLAN, *plan)
+    return ()
 
 
 async def named(tx: Transaction, alert: Alert) -> Alert:

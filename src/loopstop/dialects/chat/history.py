@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.codec import ABSENT, Json, arguments_of, encode, fields_of, mappings, read, string, value_of
+from loopstop.dialects.codec import ABSENT, Json, arguments_of, encode, fields_of, mappings, read_text, string, value_of
 from loopstop.dialects.content import NO_REASONING, Inserted, retold, said_in, text_of, with_texts
 from loopstop.dialects.ids import has_ending, is_made_up
 from loopstop.dialects.quirks import NoticeStyle
@@ -80,7 +80,7 @@ def answer_of(text: str, calls: tuple[Call, ...], reasoning: str) -> Answer:
 
 
 def message_of(raw: Raw) -> Message:
-    entry = read(_ENTRY, raw) or ChatMessage()
+    entry = read_text(_ENTRY, raw) or ChatMessage()
     if entry.role == "assistant":
         answer = entry.answer()
         return Message(Role.ASSISTANT, answer.text, answer.calls, reasoning=answer.reasoning)

@@ -39,7 +39,7 @@ _ENTRY = Decoder(_Entry)
 
 
 def _entry_of(raw: Raw) -> _Entry:
-    return codec.read(_ENTRY, raw) or _Entry()
+    return codec.read_text(_ENTRY, raw) or _Entry()
 
 
 def call_of(block: Json) -> Call:

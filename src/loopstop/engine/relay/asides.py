@@ -19,6 +19,7 @@ from loopstop.dialects.questions import MAX_OUTPUT
 from loopstop.engine.billing.prices import token_prices
 from loopstop.engine.errors import DeniedError, UpstreamError
 from loopstop.engine.meter import Meter
+from loopstop.engine.offload import offload
 from loopstop.engine.ports import Context, Source
 from loopstop.engine.relay.rounds import Purpose, Round
 from loopstop.guard.commands import REJECTED, Ask, GetOpinion
@@ -49,6 +50,7 @@ class _Aside(Struct, frozen=True, kw_only=True):
     body: Callable[[str, bytes | None], bytes]  # for an upstream's address, and its error for the first try
     reader: Callable[[bool], Reader]
     is_paid: bool = False  # with a key that we hold
+    size: int = 0  # of the request that `body` copies
 
 
 async def opinion(context: Context, request: Request, meter: Meter, command: GetOpinion) -> Opinion:
@@ -113,6 +115,7 @@ async def judgment(
         output=JUDGES_OUTPUT,
         body=lambda address, _: request.amend(replace(amendments, ask_usage=False), address),
         reader=partial(request.reader, amendments),
+        size=len(request.body),
     )
     try:
         async with asyncio.timeout(policy.timeout):
@@ -143,8 +146,11 @@ async def _ask(context: Context, meter: Meter, aside: _Aside) -> Round:
             meter.add(asked.usage(), rate, model=aside.purpose.model, is_paid=aside.is_paid)
         return asked
 
-    asked = await send(first := aside.body(source.target.address, None))
-    if asked.status in REJECTED and (second := aside.body(source.target.address, asked.error or b"")) != first:
+    async def body_after(error: bytes | None) -> bytes:
+        return await offload(aside.size, aside.body, source.target.address, error)
+
+    asked = await send(first := await body_after(None))
+    if asked.status in REJECTED and (second := await body_after(asked.error or b"")) != first:
         return await send(second)
     return asked
 

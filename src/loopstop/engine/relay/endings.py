@@ -28,7 +28,7 @@ class Endings(Struct, frozen=True):
     detour: bytes  # the one that this request itself needed
 
     def delivery(
-        self, ending: Ending | Exception, problem: Problem | None, *, finished: bool, by_rescue: bool
+        self, ending: Ending | Exception, problem: Problem | None, finished: bool, by_rescue: bool
     ) -> Delivery:
         """`problem` says why the latest round has no answer. The flags are about the answer, if it has one."""
         sent, reader = self.sent, self.sent.reader if self.sent else None

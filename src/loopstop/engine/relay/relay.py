@@ -253,7 +253,9 @@ class Relay:
             with self.cancel_scope:
                 await asyncio.sleep(ending.delay)
         endings = Endings(self._context, request, self._meter.bill, sent, self._detour)
-        delivery = endings.delivery(ending, self._problem, finished=self._is_last_word, by_rescue=self._by_rescue)
+        delivery = await offload(
+            self.size, endings.delivery, ending, self._problem, self._is_last_word, self._by_rescue
+        )
         if sent and sent.reply and self._context.caller.is_subscription:
             delivery = replace(delivery, windows=windows_in(sent.reply.headers, sent.replied_at))
         if sent and sent.reader and sent.reader.pending:  # the provider goes on with it, whatever became of the client

@@ -13,7 +13,7 @@ from loopstop.dialects.base import Reader
 from loopstop.dialects.usage import GATEWAY_HEADER, MODEL_HEADER, cost_in
 from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter
-from loopstop.engine.offload import offload
+from loopstop.engine.offload import LARGE, offload
 from loopstop.engine.ports import Context, Reply, Source
 from loopstop.engine.trace import ProviderCall
 from loopstop.guard.commands import Ask
@@ -164,8 +164,9 @@ class Round:
             self._count(data)
             if self._call and not self._call.first_chunk:
                 self._call.first_chunk = time.time_ns()
+            is_ready = reader.feed(data) if self._size < LARGE else await offload(self._size, reader.feed, data)
             # What comes with the very end of a stream might as well leave with it.
-            if reader.feed(data) and not is_held and not (reader.over and reply.is_drained()):
+            if is_ready and not is_held and not (reader.over and reply.is_drained()):
                 if self._context.caller.issued:
                     await self._context.ownership.give(self._context.caller.key, reader.stored_ids)
                 self._size -= await sink.pass_on(reader)

@@ -91,6 +91,7 @@ class Matcher:
         self.length, self.message = len(history), history.message
         self.prefix = history.prefix(self.length) ^ self._salt
         self.identity = self._identity() % 2**62 + 1  # the same for a retry
+        self._digests: dict[int, int] = {}  # of the answers that were read ahead, by their index
 
     def messages(self, start: int = 0) -> list[Message]:
         return list(map(self.message, range(start, self.length)))
@@ -115,8 +116,9 @@ class Matcher:
 
     def read_answers(self) -> None:
         """Decode and digest now what `find` will need."""
-        for start, _ in self._answers():
+        for start, index in self._answers():
             self.history.prefix(start)
+            self._digests[index] = digest_of_answer(self.key, self.message(index))
 
     async def find(self, links: Links) -> Match | None:
         if self.history.previous:
@@ -206,7 +208,8 @@ class Matcher:
         answer = self.message(index)
         if answer.reference and (link := await links.by_handle(digest(self.key, answer.reference))):
             return Match(link, index)
-        answer_digest, prefix = digest_of_answer(self.key, answer), self.history.prefix(start) ^ self._salt
+        answer_digest = self._digests.get(index) or digest_of_answer(self.key, answer)
+        prefix = self.history.prefix(start) ^ self._salt
         link = await links.exact(prefix, answer_digest, self.session, self.identity)
         if link and link.state.user == self.user_digest:
             return Match(link, index)

@@ -5,6 +5,7 @@ from typing import Any
 
 from loopstop.config import Upstream
 from loopstop.engine.errors import UpstreamError
+from loopstop.engine.offload import offload
 
 SERVICE = "bedrock"
 
@@ -18,7 +19,8 @@ async def signed(
 
     covered = {name: value for name, value in headers if name.startswith(("content-type", "x-amzn-"))}
     request = AWSRequest(method, url, covered, body)
-    SigV4Auth(await _credentials_of(upstream), SERVICE, upstream.aws_region).add_auth(request)
+    signer = SigV4Auth(await _credentials_of(upstream), SERVICE, upstream.aws_region)
+    await offload(len(body), signer.add_auth, request)
     others = [header for header in headers if not header[0].startswith(("content-type", "x-amz"))]
     return [*others, *request.headers.items()]
 

@@ -1,5 +1,6 @@
 """The engine's `Sink` over a WebSocket."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from aiohttp import WSMsgType, web
 
 from loopstop.dialects.responses.websocket import SEPARATOR
 from loopstop.proxy.http.response import KeptAlive
+
+EVENTS_AT_ONCE = 1024  # before other streams get their turn
 
 
 class SocketSink(KeptAlive):
@@ -26,6 +29,8 @@ class SocketSink(KeptAlive):
             for event in self.events[self._sent :]:
                 self._sent += 1
                 await self._socket.send_frame(event, WSMsgType.TEXT)
+                if not self._sent % EVENTS_AT_ONCE:
+                    await asyncio.sleep(0)
 
     async def _write(self, data: bytes) -> None:
         with suppress(ConnectionError):
