@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 from urllib.parse import quote, unquote
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
+from propcache import cached_property
 from xxhash import xxh3_64_intdigest
 
 from loopstop.dialects import codec

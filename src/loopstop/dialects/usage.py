@@ -66,7 +66,8 @@ def openai_usage(reported: Any, service_tier: Any = None) -> Usage | None:
     hour, reasoning = written and min(_hour_writes(usage), written), min(_first(outputs, "reasoning_tokens"), output)
     long = count(mapping(inputs.get("cache_write_tokens_details")).get("ttl_12h_tokens"))
     long, service = long and min(long, written - hour), service_in(({"service_tier": service_tier} | usage).get)
-    media = _media(inputs, outputs, input_ - read - written, read, output - reasoning)
+    has_media = any(map(inputs.get, _MEDIA.values())) or outputs.get("audio_tokens")
+    media = _media(inputs, outputs, input_ - read - written, read, output - reasoning) if has_media else ()
     return Usage(input_, output, read, written, hour, reasoning, _money(usage), False, long, service, media)
 
 

@@ -59,7 +59,7 @@ class Bill:
         self.trace: RequestTrace | None = None
         self.on_close: Callable[[], None] | None = None
         self._charges: list[Charge] = []
-        self._estimated = self._closed = False
+        self._estimated = self._closed = self._has_reserved = False
         self._paid_money = self._unpriced_tokens = 0
         self._started = engine.clock.monotonic()  # which stands still while the machine sleeps
         self._reservation = NOTHING  # for the latest round
@@ -118,6 +118,7 @@ class Bill:
             command.reserve(self.id, reserved, state)
         # A retry that overtakes a negligible request does reserve, so together they stay within a hundredth.
         if tx and (reserved.tokens or reserved.rounds) and not (from_memory and allowance.is_negligible):
+            self._has_reserved = True
             self._engine.ledger.in_flight.add(self.id)
             await accounts.reserve(tx, payer, reserved, state, now)
         return allowance
@@ -218,6 +219,8 @@ class Bill:
             if alerts is None:
                 return ()
             payer = self.payer
+            if self._has_reserved or payer.turn != self.id:  # a background response's is that of an earlier turn
+                await accounts.release(tx, payer.turn)
             await accounts.settle(tx, payer, record, now)
             await spend_days.add(tx, payer, record.model, record.spend, self._charges, now)
             for team in payer.teams:

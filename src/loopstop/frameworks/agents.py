@@ -42,13 +42,13 @@ AGENTS = (
     CodingAgent("Gemini CLI", {"user-agent": "geminicli"}, r"\*\*Workspace Directories:\*\*\n +- (.+)", Role.USER),
     CodingAgent("pi", {"user-agent": "pi/"}, r"\n<cwd>\n(.+)"),
 )
+_SIGNS = [(header, start, agent) for agent in AGENTS for header, start in agent.signs.items()]
 
 
 def agent_of(headers: Mapping[str, str]) -> CodingAgent | None:
-    for agent in AGENTS:
-        for header, start in agent.signs.items():
-            if header in headers and headers[header].lower().startswith(start):
-                return agent
+    for header, start, agent in _SIGNS:
+        if header in headers and headers[header].lower().startswith(start):
+            return agent
     return None
 
 

@@ -5,7 +5,7 @@ It is built from the assessments alone, so the stored ones give the same verdict
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 from msgspec import Raw, Struct, msgpack
@@ -31,6 +31,8 @@ TASK_KEPT = 1_500  # characters
 
 # What the evidence takes in memory besides `Seen`, measured with tracemalloc. Only the latest steps are held whole.
 EMPTY_BYTES, STEP_BYTES = 5_000, 2_000
+
+_STALE_STEPS: Callable[[Signal], int] = attrgetter("stale_steps")
 
 
 class _Snapshot(Struct):
@@ -59,7 +61,7 @@ class Evidence:
 
     @property
     def loop_count(self) -> int:
-        return max([signal.stale_steps for signal in self._signals.values()])
+        return max(map(_STALE_STEPS, self._signals.values()))
 
     @property
     def weight(self) -> int:

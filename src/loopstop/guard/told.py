@@ -1,9 +1,9 @@
 """What one turn tells the model: its notices, and the fold that may take their place."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 from msgspec.structs import replace
+from propcache import cached_property
 
 from loopstop.guard.folding import Fold
 from loopstop.guard.wording import notices

@@ -110,6 +110,10 @@ async def reserve(tx: Transaction, payer: Payer, spend: Spend, state: Reservatio
     )
 
 
+async def release(tx: Transaction, turn: int) -> None:
+    await tx.fetch("DELETE FROM reservations WHERE turn = ?", turn)
+
+
 async def user_of(tx: Transaction, turn: int) -> str:
     """The end user for whom this turn has reserved."""
     rows = await tx.fetch("SELECT end_user FROM reservations WHERE turn = ?", turn)
@@ -180,12 +184,11 @@ async def is_first_charge(tx: Transaction, turn: int) -> bool:
 
 
 async def settle(tx: Transaction, payer: Payer, record: Record, now: float) -> None:
-    """Charge the key and the session, and free the reservation."""
+    """Charge the key and the session."""
     charged = totals(record)
     if session := payer.session:
         names = session.name, None if session.name.isascii() else folded(session.name)
         await tx.fetch(_CHARGE_SESSION, session.id, payer.key, *names, now, int(record.enforced), *charged)
-    await tx.fetch("DELETE FROM reservations WHERE turn = ?", payer.turn)
     failure = (1, status, now) if (status := failed_status(record)) else (0, None, None)
     # Late, because all the key's other requests wait for this row until the commit.
     await tx.fetch(_CHARGE_KEY, payer.key, day_of(now), payer.key_name, *failure, *charged)

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from math import inf
 from typing import Any
 
 from msgspec import Raw
 from msgspec.json import Decoder
+from propcache import cached_property
 
 from loopstop.dialects.amending import AmendableRequest
 from loopstop.dialects.base import (

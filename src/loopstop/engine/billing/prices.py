@@ -148,7 +148,7 @@ class Rate(Struct, frozen=True):
             + (usage.cache_write and self._cost_of_writes(usage, price))
             + max(usage.output - usage.reasoning, 0) * price.output
             + (usage.reasoning and usage.reasoning * _or(price.reasoning, price.output))
-            + sum(tokens * _surcharge(price, name) for name, tokens in usage.media)
+            + (sum(tokens * _surcharge(price, name) for name, tokens in usage.media) if usage.media else 0)
         )
         return -(-total // MILLION) + (self.fee if usage.tokens else 0)
 

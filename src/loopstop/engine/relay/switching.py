@@ -6,10 +6,11 @@ reasoning, and so do all later ones to that model.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
+from propcache import cached_property
 
 from loopstop.dialects.base import Adaptation, Amendments, Request
 from loopstop.dialects.quirks import output_limit_in

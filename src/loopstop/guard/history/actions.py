@@ -1,6 +1,7 @@
 """Finds the action in an answer of an agent that acts in text, and presents it as a call."""
 
 import re
+from functools import lru_cache
 
 import msgspec
 
@@ -36,6 +37,7 @@ def has_action(text: str) -> bool:
     return text.startswith("{") or _divided(text)[1] != text
 
 
+@lru_cache(maxsize=1)  # the answer before a message is read twice
 def _action_of(text: str) -> tuple[Call, str]:
     """The answer's action and the thought before it. An answer that marks no action is all action."""
     text = text[-REACH:].strip()

@@ -31,8 +31,7 @@ def digest(*parts: str | bytes) -> int:
     """A signed 64-bit hash that is the same in every process."""
     value = 0
     for part in parts:
-        data = part.encode("utf-8", _SURROGATES) if isinstance(part, str) else part
-        value = xxh3_64_intdigest(data, value + 1 & (1 << 64) - 1)
+        value = xxh3_64_intdigest(part.encode("utf-8", _SURROGATES) if isinstance(part, str) else part, value + 1)
     return value - (1 << 63)
 
 

@@ -10,12 +10,12 @@ wrong one can stop a stranger's run. So a request starts a new lineage when in d
 from binascii import crc32, crc_hqx
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import islice, takewhile
 from operator import eq
 
 from msgspec import Struct
 from msgspec.structs import replace
+from propcache import cached_property
 
 from loopstop.guard.history.actions import planned_in
 from loopstop.guard.history.conversation import user_text

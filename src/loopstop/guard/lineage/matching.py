@@ -5,11 +5,11 @@ never links different end users. In an unnamed session it must also be the only 
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from operator import attrgetter, eq
 from typing import Protocol
 
 from msgspec.structs import replace
+from propcache import cached_property
 
 from loopstop.guard.folding import Fold
 from loopstop.guard.history.actions import has_action

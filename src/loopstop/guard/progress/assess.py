@@ -82,7 +82,7 @@ def assess_step(step: Step, number: int, policy: Policy, seen: Seen) -> StepAsse
         traces=traces,
         judged=step.judged,
         pieces=packed(unseen.keys(), "I"),
-        names=packed(codes_of(set(_words_at_ends(b"\n".join(unseen.values()))))),
+        names=packed(codes_of(set(_words_at_ends(b"\n".join(unseen.values()))))) if number else b"",
         sifting=judgment is Judgment.USELESS and seen.is_next_target(plan),
         off_task=is_off_task(subgoal_of(thought, plan), seen.task) if number else None,
         reports_absence=reports_absence,

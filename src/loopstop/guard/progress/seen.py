@@ -141,6 +141,8 @@ class Seen(Struct, dict=True):
 
     def are_own_words(self, plan: Plan, text: bytes) -> bool:
         """Whether the words that are new in this text all come from earlier recent calls."""
+        if not self._words:
+            return False
         codes = codes_of(without_figures(words_in(text[: MAX_TEXT // 2])[:-1]))  # the last word may be cut
         if 2 * len(codes - self._words) > len(codes):  # only for speed
             return False
