@@ -23,6 +23,7 @@ class Agents:
         for number, (run, at) in numbered_answers(runs).items():
             self._steps[id(run)].append((number, at))
         self._runs = itertools.cycle(runs)
+        self.headers_of_run = dict
         self.reset()
 
     def reset(self):
@@ -40,10 +41,10 @@ class Agents:
     def _request(self, history, tools, number):
         return wire.request(self._dialect, history, tools, number, self._stream)
 
-    async def ask(self, body):
+    async def ask(self, body, headers=None):
         """True unless the run was ended."""
         url, sent = f"http://127.0.0.1:{self._target.port}{wire.path(self._dialect, self._stream)}", time.perf_counter()
-        async with self._http.post(url, data=body) as response:
+        async with self._http.post(url, data=body, headers=headers) as response:
             await response.content.readany()
             self.first_bytes.append(time.perf_counter() - sent)
             while await response.content.readany():
@@ -59,10 +60,11 @@ class Agents:
         """Play this many runs, or for this long, with a request at most `every` so many seconds."""
         until = time.monotonic() + seconds
         for run in itertools.islice(self._runs, runs):
+            headers = self.headers_of_run()
             for body in self.requests_of(run):
                 if (began := time.monotonic()) > until:
                     return
-                if not await self.ask(body):
+                if not await self.ask(body, headers):
                     break
                 if every:
                     await asyncio.sleep(began + every - time.monotonic())
@@ -95,13 +97,13 @@ class SocketAgents(Agents):
         is_answer = (item.get("role") == "assistant" or item.get("type") == "function_call" for item in history[1:])
         return 1 + sum(itertools.takewhile(bool, is_answer))
 
-    async def ask(self, body):
+    async def ask(self, body, headers=None):
         socket, previous = self._sockets.get(asyncio.current_task(), (None, ""))
         if _PREVIOUS not in body[:100]:
             if socket:
                 await socket.close()
             url = f"http://127.0.0.1:{self._target.port}{wire.path(self._dialect, self._stream)}"
-            socket = await self._http.ws_connect(url, max_msg_size=0, decode_text=False)
+            socket = await self._http.ws_connect(url, headers=headers, max_msg_size=0, decode_text=False)
         await socket.send_frame(body.replace(b"PREVIOUS", previous.encode(), 1), aiohttp.WSMsgType.TEXT)
         while b'"response.completed"' not in (event := (await socket.receive()).data):
             if b'"type":"error"' in event:

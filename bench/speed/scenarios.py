@@ -11,6 +11,7 @@ import psutil
 
 from bench.speed import proxies, wire, workloads
 from bench.speed.agents import agents_of
+from bench.speed.budgets import budgets
 from bench.speed.pauses import large
 from bench.speed.provider import providing
 from tests.stores import Postgres, postgres_binaries
@@ -159,5 +160,5 @@ async def sessions(_):
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (cpu, dialects, paced, looping, postgres, latency, streams, length, large, idle, sessions)
+    for scenario in (cpu, dialects, paced, looping, postgres, budgets, latency, streams, length, large, idle, sessions)
 }
