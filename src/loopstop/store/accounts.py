@@ -15,7 +15,7 @@ from loopstop.guard.records import Failure, Record
 from loopstop.guard.spending.budgets import Account, Reservation, ReservationState
 from loopstop.guard.spending.spend import Spend
 from loopstop.store import rotations
-from loopstop.store.base import Transaction, first_id_at
+from loopstop.store.base import Row, Transaction, first_id_at
 from loopstop.store.links import SPEND
 from loopstop.store.payers import OF_TEAM, OF_USER, Payer
 
@@ -45,6 +45,9 @@ _CHARGE_KEY = f"""INSERT INTO key_days (key, day, key_name, failures, failed_sta
 _CHARGE_SESSION = f"""INSERT INTO sessions (id, key, name, folded, last_at, enforced, {TOTALS})
     VALUES ({", ".join("?" * (6 + len(MEASURES)))}) ON CONFLICT (id) DO UPDATE SET folded = excluded.folded,
     last_at = excluded.last_at, enforced = excluded.enforced, {adding("sessions")}"""
+
+
+_Query = tuple[str, Sequence[object]]  # what follows SELECT, and its arguments
 
 
 class Keys(Struct, frozen=True):
@@ -91,7 +94,12 @@ async def lock(tx: Transaction, payer: Payer) -> None:
 async def read(tx: Transaction, payer: Payer, accounts: Sequence[Account], now: float) -> list[Account]:
     """The payer's accounts as they are now, with what other requests have reserved."""
     keys = await keys_of(tx, payer)
-    return [await _read(tx, payer, keys, account, now) for account in accounts]
+    # Reservations first: a request that settles between the two reads is then counted twice, not missed.
+    reserved = await _fetch_each(tx, [_reserved_query(payer, keys, account, now) for account in accounts])
+    return [
+        account.with_reservations(map(_reservation, rows), payer.turn)
+        for account, rows in zip(await with_spend(tx, keys, accounts), reserved, strict=True)
+    ]
 
 
 async def is_stopped(tx: Transaction, session: StoredSession) -> bool:
@@ -132,44 +140,55 @@ async def keys_of(tx: Transaction, payer: Payer) -> Keys:
     return Keys(rotations.HAS_FIRST_KEY, first) if first else Keys("key = ?", payer.key)
 
 
-async def _read(tx: Transaction, payer: Payer, keys: Keys, account: Account, now: float) -> Account:
+async def with_spend(tx: Transaction, keys: Keys, accounts: Sequence[Account]) -> list[Account]:
+    """Each with what has been charged to it."""
+    spent = await _fetch_each(tx, [_spent_query(keys, account) for account in accounts])
+    return [replace(each, spent=Spend(*rows[0])) if rows else each for each, rows in zip(accounts, spent, strict=True)]
+
+
+async def _fetch_each(tx: Transaction, queries: Sequence[_Query]) -> list[list[Row]]:
+    """The rows of each query, in one round trip, since a key's other requests are waiting."""
+    found: list[list[Row]] = [[] for _ in queries]
+    sql = " UNION ALL ".join([f"SELECT {at}, {text}" for at, (text, _) in enumerate(queries)])
+    for row in await tx.fetch(sql, *[each for _, arguments in queries for each in arguments]) if queries else ():
+        found[row[0]].append(row[1:])
+    return found
+
+
+def _reserved_query(payer: Payer, keys: Keys, account: Account, now: float) -> _Query:
     owners: tuple[object, ...]
     if account.scope in OF_TEAM:
         belongs, owners = "teams LIKE ?", (f"%{_listed(str(account.owner))}%",)
     elif account.scope in OF_USER:
         belongs, owners = f"{keys.condition} AND end_user = ?", (keys.owner, account.owner)
-    else:
-        belongs, owners = (
-            (keys.condition, (keys.owner,)) if account.begins else (f"{account.scope} = ?", (account.owner,))
-        )
-    begins = datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp() if account.begins else 0
-    # Reservations first: a request that settles between the two reads is then counted twice, not missed.
-    rows = await tx.fetch(
-        f"""SELECT state, MIN(turn), COUNT(*), SUM(tokens), SUM(money) FROM reservations
-        WHERE {belongs} AND turn <> ? AND expires_at > ? AND (state <> {ReservationState.OWED:d} OR turn >= ?)
-        GROUP BY state, turn < ?""",
-        *(*owners, payer.turn, now, first_id_at(begins), payer.turn),
-    )
-    others = [Reservation(ReservationState(row[0]), row[1], Spend(row[2], 0, row[3], row[4])) for row in rows]
-    return (await with_spend(tx, keys, account)).with_reservations(others, payer.turn)
-
-
-async def with_spend(tx: Transaction, keys: Keys, account: Account) -> Account:
-    """With what has been charged to it."""
-    if account.scope in OF_TEAM:
-        rows = await tx.fetch(
-            f"SELECT {SUMS} FROM team_days WHERE team = ? AND day >= ?", account.owner, account.begins
-        )
-    elif account.scope in OF_USER:
-        sql = f"SELECT {SUMS} FROM spend_days WHERE end_user = ? AND {keys.condition} AND day >= ?"
-        rows = await tx.fetch(sql, account.owner, keys.owner, account.begins)
     elif account.begins:
-        rows = await tx.fetch(
-            f"SELECT {SUMS} FROM key_days WHERE {keys.condition} AND day >= ?", keys.owner, account.begins
-        )
+        belongs, owners = keys.condition, (keys.owner,)
     else:
-        rows = await tx.fetch(f"SELECT {COLUMNS} FROM {account.scope}s WHERE id = ?", account.owner)
-    return replace(account, spent=Spend(*rows[0])) if rows else account
+        belongs, owners = f"{account.scope} = ?", (account.owner,)
+    begins = datetime.fromisoformat(account.begins).replace(tzinfo=UTC).timestamp() if account.begins else 0
+    text = f"""state, MIN(turn), COUNT(*), SUM(tokens), SUM(money) FROM reservations
+        WHERE {belongs} AND turn <> ? AND expires_at > ? AND (state <> {ReservationState.OWED:d} OR turn >= ?)
+        GROUP BY state, turn < ?"""
+    return text, (*owners, payer.turn, now, first_id_at(begins), payer.turn)
+
+
+def _reservation(row: Row) -> Reservation:
+    return Reservation(ReservationState(row[0]), row[1], Spend(row[2], 0, row[3], row[4]))
+
+
+def _spent_query(keys: Keys, account: Account) -> _Query:
+    owner, begins = account.owner, account.begins
+    if account.scope in OF_TEAM:
+        return f"{SUMS} FROM team_days WHERE team = ? AND day >= ?", (owner, begins)
+    if account.scope in OF_USER:
+        return f"{SUMS} FROM spend_days WHERE end_user = ? AND {keys.condition} AND day >= ?", (
+            owner,
+            keys.owner,
+            begins,
+        )
+    if begins:
+        return f"{SUMS} FROM key_days WHERE {keys.condition} AND day >= ?", (keys.owner, begins)
+    return f"{COLUMNS} FROM {account.scope}s WHERE id = ?", (owner,)
 
 
 async def renew(tx: Transaction, turns: list[int], now: float) -> None:

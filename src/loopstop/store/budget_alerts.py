@@ -14,8 +14,7 @@ from loopstop.store.payers import OF_TEAM, OF_USER, Payer
 async def claim(tx: Transaction, payer: Payer, record: Record, exhausted: Scope | None, now: float) -> list[Alert]:
     """Call it once the record is charged. `exhausted` is the budget that stopped the request, if one did."""
     keys, alerts = await keys_of(tx, payer), []
-    for period in payer.periods(now):
-        account = await with_spend(tx, keys, period)
+    for account in await with_spend(tx, keys, payer.periods(now)):
         kind, owner = _owner_of(account, keys)
         if account.scope is exhausted:
             # Of a key's teams, the finding names the one whose cap it was.
