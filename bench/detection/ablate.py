@@ -3,6 +3,9 @@
 It takes out one rule, weight, kind of step or list of words at a time, and prints what changes, with fair opinions and
 with none. Runs are scored by folder. A case is right if it is ended in time or, if healthy, neither refused nor ended.
 Without opinions, any end is in time. Recordings have no streams or resent requests, so they cannot judge those signals.
+
+`--scripts` adds the scripted runs of `tests/guard`. A rule that changes nothing may still protect work that no
+recording shows, so try to script that work before you delete the rule.
 """
 
 import argparse

@@ -181,11 +181,8 @@ def _spent_query(keys: Keys, account: Account) -> _Query:
     if account.scope in OF_TEAM:
         return f"{SUMS} FROM team_days WHERE team = ? AND day >= ?", (owner, begins)
     if account.scope in OF_USER:
-        return f"{SUMS} FROM spend_days WHERE end_user = ? AND {keys.condition} AND day >= ?", (
-            owner,
-            keys.owner,
-            begins,
-        )
+        text = f"{SUMS} FROM spend_days WHERE end_user = ? AND {keys.condition} AND day >= ?"
+        return text, (owner, keys.owner, begins)
     if begins:
         return f"{SUMS} FROM key_days WHERE {keys.condition} AND day >= ?", (keys.owner, begins)
     return f"{COLUMNS} FROM {account.scope}s WHERE id = ?", (owner,)
