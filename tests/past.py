@@ -6,6 +6,7 @@ import json
 import time
 
 from loopstop.guard.lineage.stored import TurnState
+from loopstop.guard.plays import AFTER_STOP, HARSH_PLAYS
 from loopstop.guard.progress.assessments import (
     CallAssessment,
     Progress,
@@ -99,9 +100,11 @@ async def write_run(
         verdict = {"state": int(State.STOPPED), "reason": stop, "finding": FINDING}
         row |= verdict | {"stopped_at": at, "stopped_step": len(steps)}
         turns[columns.get("stopped_step", -1)] |= verdict | {"action": "stop"}
-    if (step := (row | columns).get("stopped_step", columns.get("asked_step"))) is not None:
-        row |= {"prior_rounds": step + 1, "prior_tool_calls": step, "prior_seconds": 0.0, "prior_unpriced": 0}
-        row |= {"prior_tokens": TOKENS * (step + 1), "prior_money": MONEY * (step + 1)}
+    if (step := (row | columns).get("stopped_step", columns.get("asked_step"))) is not None and not enforced:
+        later = {name: amount // len(turns) * (len(steps) - step) for name, amount in spend.items()}
+        later |= {"run": run, "key": sha256(key), "day_number": int(at // DAY), "used_up": ""}
+        plays = {"plays": int(AFTER_STOP if stop else HARSH_PLAYS), "seconds": 0.0, "unpriced": 0, "notional": 0}
+        await insert(tx, "skipped", later | plays)
     await insert(tx, "runs", row | columns)
     await insert(tx, "turns", *turns)
     await insert(tx, "handles", {"handle": run, "turn": turns[-1]["id"]})

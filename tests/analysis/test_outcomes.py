@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from loopstop.analysis.outcomes import Play, outcome_of
+from loopstop.analysis.outcomes import outcome_of
 from loopstop.analysis.recording import recording_of
 from loopstop.analysis.transcripts import Transcript
+from loopstop.guard.plays import Play
 from loopstop.guard.policy import BALANCED
 from tests.guard.scripts import conversation, prose, step
 

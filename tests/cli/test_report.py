@@ -2,6 +2,7 @@ import asyncio
 import json
 import time
 
+import pytest
 from click.testing import CliRunner
 
 from loopstop.cli import main
@@ -23,13 +24,25 @@ async def test_the_report_shows_stops_spend_and_whether_judgment_is_acted_on(sto
     await add_run(store, "ppp", judgments="xxx", finished=1)
     await add_run(store, "pppp", judgments="+xx+", finished=1)
 
-    _, text = await report("--db", db)
+    _, text = await report("--db", db, "--judgments")
     _, written = await report("--db", db, "--json")
 
     for expected in ("4 runs since", "Loop", "$0.15", "[red]build\\x1b[2J", "Δ = +1.00"):
         assert expected in text
     data = json.loads(written)
     assert (data["runs"], data["spend"]["dollars"], data["judgments"]["delta"]["value"]) == (4, 0.15, 1.0)
+
+
+@pytest.mark.parametrize("table", ["", "policy", "keys.ci.policy"])
+async def test_the_judgments_are_shown_unasked_only_with_a_judge(store, db, tmp_path, table):
+    await add_run(store, "ppp", judgments="xxx", finished=1)
+    await add_run(store, "pppp", judgments="+xx+", finished=1)
+    config = tmp_path / "loopstop.toml"
+    config.write_text(f'[keys.ci]\nsha256 = "{"0" * 64}"\n' + f"[{table}.judge]\n" * bool(table))
+
+    status, text = await report("--db", db, "--config", str(config))
+
+    assert (status, "Chance of finishing" in text, "Δ" in text) == (0, bool(table), bool(table))
 
 
 async def test_stops_made_with_embeddings_switched_off_are_counted_and_not_called_a_fault(
@@ -68,19 +81,24 @@ async def test_the_report_totals_what_enforcing_would_have_saved(store, db):
     _, text = await report("--db", db)
     observed = json.loads((await report("--db", db, "--json"))[1])["observed"]
 
-    ended, asked = ([row.split() for row in part.splitlines()[2:-1]] for part in text.split("\n\n")[1:3])
-    assert ended == [
-        ["All", "keys", "2", "1", "8,000", "$0.08"],
-        ["ci", "1", "0", "6,000", "$0.06"],
-        ["research", "1", "1", "2,000", "$0.02"],
+    assert [" ".join(row.split()) for row in text.split("\n\n")[1].splitlines()[2:5]] == [
+        "All keys 2 1 2 up to 11k up to $0.11",
+        "ci 1 0 0 up to 6,000 up to $0.06",
+        "research 1 1 2 up to 5,000 up to $0.05",
     ]
-    assert asked == [["All", "keys", "1", "1", "3,000", "$0.03"], ["research", "1", "1", "3,000", "$0.03"]]
-    assert "loopstop runs --asked --days 7" in text
+    assert "loopstop runs --status would_stop --days 7" in text
     assert observed["largest"][0]["id"] == str(endless)
     assert [(key["key"], key["ended"]["runs"], key["asked"]["runs"]) for key in observed["keys"]] == [
         ("ci", 1, 0),
         ("research", 1, 1),
     ]
+
+
+async def test_a_saving_is_deleted_with_its_run(store):
+    for days in (50, 1):
+        kept = await add_run(store, "pppp", stop="loop", enforced=0, stopped_step=1, ago=days * DAY)
+    await prune(store, load(Options()), time.time())
+    assert [run for (run,) in await store.read("SELECT run FROM skipped")] == [kept]
 
 
 async def test_a_period_longer_than_the_retention_has_all_its_spend_and_says_that_runs_are_gone(db, store):

@@ -5,10 +5,11 @@ import time
 import openai
 import pytest
 
+from loopstop.analysis.wording import count
 from loopstop.proxy.routing.keys import new_key
 from loopstop.store import issued_keys
 from loopstop.store.issued_keys import IssuedKey
-from tests.admin import named
+from tests.admin import ask, named
 from tests.past import sha256
 from tests.provider import Call, Reply, diligent, stubborn
 
@@ -39,23 +40,20 @@ async def test_what_enforcing_would_save_is_totalled_and_leads_to_the_runs(
     for key, name, steps in (("ci", "endless", 99), ("research", "slow", 14), ("research", "brief", 6)):
         provider.script = searching(steps)
         await make_agent(proxy, key=key, **named(name)).run(limit=16)
-    saved = sum(record.spend.tokens for record in proxy.records if record.step > 11)
-    after_asking = sum(record.spend.tokens for record in proxy.records[-3:])
+    observed = (await ask(proxy, "/overview"))["observed"]
+    least, most = (count(observed[end]["tokens"]) for end in ("sure_saving", "saving"))
 
     await visit(proxy)
     total, *by_key = await page.locator("#observed tbody tr").all()
     cells = await total.locator("td").all_inner_texts()
-    assert [cell.split("\n")[-1] for cell in cells] == [
-        *("2 runs", "1", f"{saved:,} tokens"),
-        *("1 run", "1", f"{after_asking:,} tokens"),
-    ]
+    assert [cell.split("\n")[-1] for cell in cells] == ["2 runs", "1", "1 run", "1", f"{least} to {most} tokens"]
     assert sorted([await row.locator("th").inner_text() for row in by_key]) == ["ci", "research"]
 
     for key, cell, names in (
         ("All keys", 0, ["slow", "endless"]),
         ("ci", 0, ["endless"]),
         ("All keys", 1, ["slow"]),
-        ("research", 3, ["brief"]),
+        ("research", 2, ["brief"]),
     ):
         await visit(proxy)
         row = page.locator("#observed tr", has=page.get_by_role("rowheader", name=key, exact=True))

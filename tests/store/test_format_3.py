@@ -99,7 +99,8 @@ async def test_runs_read_the_same_after_migration(provider, start_proxy, make_ag
     assert migrated_totals[1:] == totals[1:]
     assert migrated_totals[0] == pytest.approx(totals[0])
     for run, migrated in zip(runs, migrated_runs, strict=True):
-        assert migrated == run | {"saving": run["saving"] and pytest.approx(run["saving"], abs=1e-9)}
+        sure = run["sure_saving"] and dict.fromkeys(run["sure_saving"], 0)  # earlier releases did not note it
+        assert migrated == run | {"saving": run["saving"] and pytest.approx(run["saving"]), "sure_saving": sure}
 
 
 async def test_unpriced_tokens_go_to_the_day_on_which_they_were_used(db, in_format_2):

@@ -6,7 +6,6 @@ plays the run in each other way of `Play`. A stop is sure if all of them have it
 
 from array import array
 from collections.abc import Callable, Iterable
-from enum import IntEnum
 from functools import partial
 
 from msgspec import Struct
@@ -17,6 +16,7 @@ from loopstop.analysis.replay import EmbedFunction, Player, ReplayedAnswer, Surr
 from loopstop.analysis.transcripts import Origin, Transcript
 from loopstop.guard.history.excerpts import one_line
 from loopstop.guard.history.steps import Message, Role
+from loopstop.guard.plays import Play
 from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import ENDINGS, Action
@@ -27,22 +27,9 @@ UNPRICED = -1
 MAX_DEFERRED = 256  # turns
 
 _LETS_THROUGH = (Action.PASS, Action.NOTICE)
-
-
-class Play(IntEnum):
-    """A way to play a run, as a bit. Where the caller asks for one, that stands for all."""
-
-    ASSUMED = 1  # as the caller asks, or else without an opinion
-    WORKING = 2  # every opinion is WORKING
-    STUCK = 4  # every opinion is STUCK
-    DECLARED = 8  # on a subscription, the model declares at every offer that it repeats on purpose
-    UNDECLARED = 16  # it never does
-
-
 _PLAYS = tuple(Play)
 _LENIENT = (Play.WORKING, Play.DECLARED)
 _OPINIONS = {Play.WORKING: Opinion.WORKING, Play.STUCK: Opinion.STUCK}
-EVERY_PLAY = sum(Play)
 
 
 class Stop(Struct, frozen=True):

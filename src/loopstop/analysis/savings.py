@@ -1,14 +1,16 @@
 """Adds up the outcomes of many transcripts. A step, or a run, that several files have counts once."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import add, sub
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from loopstop.analysis.outcomes import EVERY_PLAY, UNPRICED, Play, ReplayedRun, ReplayedTranscript
+from loopstop.analysis.outcomes import UNPRICED, ReplayedRun, ReplayedTranscript
 from loopstop.analysis.repeats import Repeats
+from loopstop.analysis.skipped import Skipped
+from loopstop.guard.plays import Play
 
 
 class Amount(Struct, frozen=True):
@@ -32,12 +34,11 @@ class TouchedRun(Struct):
     steps: int  # of the whole transcript
     run: ReplayedRun
     # The step at which a run is stopped is still paid for, as its closing answer.
-    saved: dict[Play, Amount]
-    surely_saved: Amount = Amount()  # in every play; part of each of those
+    skipped: Skipped[Amount]
 
     def is_ended(self, play: Play) -> bool:
         """The plays may divide the steps into runs differently, so an earlier run's stop can end this one too."""
-        return play in self.run.stops or self.saved[play].steps > 0
+        return play in self.run.stops or self.skipped.saved_in(play).steps > 0
 
     @property
     def is_surely_ended(self) -> bool:
@@ -94,7 +95,7 @@ class Savings:
             return touched
         if not run.stops and not any(is_new[position] for position in run.acts):
             return None
-        touched = TouchedRun(outcome.id, outcome.recorded_outcome, len(is_new), run, dict.fromkeys(Play, Amount()))
+        touched = TouchedRun(outcome.id, outcome.recorded_outcome, len(is_new), run, Skipped(Amount()))
         self.touched.append(touched)
         if key:
             self._by_first_step[key] = touched
@@ -103,11 +104,12 @@ class Savings:
 
 def _add_savings(touched: TouchedRun, outcome: ReplayedTranscript, positions: list[int]) -> Amount:
     """Returns what the assumed play saves."""
-    flags = outcome.skipped
-    amounts = {play: _amount(outcome, (each for each in positions if flags[each] & play)) for play in Play}
-    touched.saved = {play: touched.saved[play] + amounts[play] for play in Play}
-    touched.surely_saved += _amount(outcome, (each for each in positions if flags[each] == EVERY_PLAY))
-    return amounts[Play.ASSUMED]
+    by_plays = defaultdict(list)
+    for position in positions:
+        by_plays[outcome.skipped[position]].append(position)
+    for plays, steps in by_plays.items():
+        touched.skipped.add(plays, _amount(outcome, steps))
+    return _amount(outcome, (each for each in positions if outcome.skipped[each] & Play.ASSUMED))
 
 
 def _amount(outcome: ReplayedTranscript, positions: Iterable[int]) -> Amount:

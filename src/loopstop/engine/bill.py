@@ -13,12 +13,13 @@ from loopstop.engine.caller import Caller
 from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
 from loopstop.engine.trace import RequestTrace
+from loopstop.guard.plays import Preview
 from loopstop.guard.policy import NO_PERIOD_LIMITS, PeriodLimits, Scope
 from loopstop.guard.records import Alert, Record, RunLabel
 from loopstop.guard.spending.budgets import Allowance, CostEstimate, ReservationState, allow
 from loopstop.guard.spending.spend import MAX_MONEY, MAX_TOKENS, NOTHING, Spend, Usage
 from loopstop.guard.verdicts import OPERATORS_STOP
-from loopstop.store import accounts, budget_alerts, spend_days, teams, turns
+from loopstop.store import accounts, budget_alerts, skipped, spend_days, teams, turns
 from loopstop.store.base import Transaction, new_id
 from loopstop.store.payers import Payer
 from loopstop.store.spend_days import Charge
@@ -57,6 +58,7 @@ class Bill:
         self.last = Usage()  # of the latest round
         self.label = RunLabel()
         self.trace: RequestTrace | None = None
+        self.preview: Preview | None = None  # of an observed request outside any run
         self.on_close: Callable[[], None] | None = None
         self._charges: list[Charge] = []
         self._estimated = self._closed = self._has_reserved = False
@@ -223,6 +225,8 @@ class Bill:
                 await accounts.release(tx, payer.turn)
             await accounts.settle(tx, payer, record, now)
             await spend_days.add(tx, payer, record.model, record.spend, self._charges, now)
+            if self.preview:
+                await skipped.add(tx, 0, self.preview, record)
             for team in payer.teams:
                 await teams.charge(tx, team, record.spend, now)
             if owed:

@@ -25,6 +25,7 @@ from loopstop.guard.history.fingerprints import digest, without_text
 from loopstop.guard.lineage.matching import digest_of_answer, session_id
 from loopstop.guard.lineage.rotation import Rotation
 from loopstop.guard.lineage.stored import Link, StoredSession
+from loopstop.guard.previewing import preview_of_refusal
 from loopstop.guard.records import Action, Alert, Failure, Gap, Record, Shown
 from loopstop.guard.spending.budgets import ASSUMED_OUTPUT, NEGLIGIBLE, CostEstimate
 from loopstop.guard.spending.spend import Usage, tokens_in
@@ -73,6 +74,7 @@ async def relay_metered(
                         error(refusal.finding, bill.payer.policy.stop_message), context.headers
                     )
                     raise DeniedError(status, "budget_exceeded", message)
+                bill.preview = preview_of_refusal(verdict) if verdict else None
                 if isinstance(body, bytes):
                     await asked.run(
                         body, reader or partial(reader_for, path), Ask(), in_pieces=may_stream_unannounced(path)

@@ -135,9 +135,12 @@ class Guard:
         if not position.items or not isinstance(task := position.items[0], Task):
             return
         may_go_on = not (position.after_stop and self.policy.enforce)
+        interrupts = position.said and not self.policy.enforce  # an observed run, in the middle of its work
         if len(position.items) > 1 or (new_words := evidence.new_words_in(task)) > LITTLE:
             self.position = replace(position, fresh=True)
-        elif may_go_on and not new_words and not evidence.has_moved and evidence.is_stale(task.as_step(), self.policy):
+        elif not new_words and (
+            interrupts or (may_go_on and not evidence.has_moved and evidence.is_stale(task.as_step(), self.policy))
+        ):
             linked = self.linked
             where = linked.previous, position.session, linked.turn, self._now
             self.position = locate(self.policy, self._request, *where, sent_back=True)

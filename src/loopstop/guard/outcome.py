@@ -25,6 +25,7 @@ from loopstop.guard.lineage.stored import (
     Switch,
     TurnState,
 )
+from loopstop.guard.previewing import preview_of
 from loopstop.guard.progress.assessments import CallOutcome, ConfirmedBy, StepAssessment
 from loopstop.guard.records import ENDINGS, Action, Failure, Record, RescueRecord
 from loopstop.guard.signals.useless import judgment_of
@@ -278,6 +279,7 @@ def _state(
         text_ends=ends_of(answer.text),
         plan=guard.plan_reserve.state_after(delivery.windows) if guard.plan_reserve else _NO_PLAN,
         checkpoint=record.checkpoint,
+        preview=None if record.enforced else preview_of(guard, usage.input or guard.estimate.prompt),
         was_summarised=before.was_summarised or bool(previous and previous.bridge is Bridge.SUMMARY),
     )
 

@@ -74,6 +74,7 @@ class Verdict(Struct, frozen=True):
     suspicion: Suspicion | None = None  # until that is confirmed, the verdict brings a notice and no more
     may_be_meant: bool = False  # its notice lets the model carry on, if the repetition is on purpose
     is_final: bool = False  # it is an operator's or the lock's, so no profile softens it
+    left: float | None = None  # under the limit of the budget that gives it
 
 
 OPERATORS_STOP = Verdict(Reason.OPERATOR, State.STOPPED, Finding("An operator stopped this session."), is_final=True)

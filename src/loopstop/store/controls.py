@@ -6,7 +6,7 @@ from functools import partial
 
 from loopstop.guard.verdicts import OPERATORS_STOP, State
 from loopstop.store.base import Store, Transaction, among
-from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT, NOTE_PRIOR
+from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT
 
 MARKED_AT_ONCE = 500  # so that requests never wait long for the store
 # A condition on `runs`: those that a resume lets start afresh.
@@ -32,7 +32,7 @@ async def stop_session(store: Store, session: str, now: float, *, enforced: bool
         if enforced:
             await tx.fetch(
                 f"""UPDATE runs SET stopped_at = ?, stopped_step = steps, stop_pending = 1, stop_scope = NULL,
-                    enforced = 1, reason = ?, finding = ?, degraded = 0, review = NULL, {NOTE_PRIOR}
+                    enforced = 1, reason = ?, finding = ?, degraded = 0, review = NULL
                 WHERE session = ? AND side = 0 AND finished = 0 AND followed_by IS NULL
                 AND (stopped_at IS NULL OR enforced = 0 OR (reason = 'operator' AND resumed_at IS NOT NULL))
                 AND (last_at > ? OR {AWAITS_RESULT}

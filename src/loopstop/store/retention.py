@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from loopstop.config import Config
 from loopstop.guard.policy import UNLIMITED
-from loopstop.store import spend_days
-from loopstop.store.accounts import day_of
+from loopstop.store import skipped, spend_days
+from loopstop.store.accounts import DAY, day_of
 from loopstop.store.base import Row, Store, Transaction, among, first_id_at
 
 GROUP = 50  # sessions, or runs, dealt with together
@@ -52,6 +52,8 @@ async def prune(store: Store, config: Config, now: float) -> int:
     ):
         runs += await _prune_sessions(store, config, cutoff, sessions)
         after = sessions[-1][0]
+    without_run = "day_number < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run)"
+    await pruner.delete("skipped", skipped.PRIMARY_KEY, without_run, [int(cutoff // DAY)])
     await _forget(store, "turns", "excerpts IS NOT NULL", "excerpts = NULL", cutoff)
     await _forget(store, "runs", f"end_user <> '' AND last_at < {cutoff}", "end_user = '', folded_user = NULL", cutoff)
     # An end user's budget needs the whole of this month.

@@ -8,10 +8,10 @@ from msgspec.structs import astuple, replace
 
 from loopstop.guard.lineage.stored import Link, StoredRun
 from loopstop.guard.outcome import Outcome
-from loopstop.guard.progress.assessments import Opinion, encode_assessments
+from loopstop.guard.progress.assessments import encode_assessments
 from loopstop.guard.records import ENDINGS, Alert, AlertKind, Record
 from loopstop.guard.verdicts import State
-from loopstop.store import trees
+from loopstop.store import skipped, trees
 from loopstop.store.accounts import COLUMNS, MEASURES, TOTALS, adding, failed_status, folded, totals
 from loopstop.store.base import Row, Transaction
 from loopstop.store.links import decode_turn_state, encode_turn_state
@@ -23,8 +23,6 @@ PLANS_AT_ONCE = 4096  # in one transaction, for which all other requests wait
 AWAITS_RESULT = """due_at IS NOT NULL AND finished = 0 AND (stopped_at IS NULL OR enforced = 0)
     AND 0 = COALESCE((SELECT continued FROM turns WHERE run = runs.id AND turns.tool_calls > 0
         ORDER BY turns.id + 0 DESC LIMIT 1), 0)"""
-NOTE_PRIOR = ", ".join(f"prior_{measure} = {measure}" for measure in MEASURES)
-
 
 _TURN = f"""INSERT INTO turns (id, run, at, thread, parent, prefix, mark, opening, preceding, position, trail, readings,
     excerpts, step, state, action, reason, finding, notices, refusals, failure, status, estimated, {COLUMNS})
@@ -94,9 +92,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
     if rescue := record.rescue:
         flags, spent = (int(record.enforced), int(rescue.has_begun)), (rescue.steps, rescue.tokens, rescue.money)
         await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
-    if not record.enforced and record.opinion is Opinion.NOT_ASKED:
-        sql = f"UPDATE runs SET asked_step = ?, {NOTE_PRIOR} WHERE id = ? AND asked_step IS NULL AND stopped_at IS NULL"
-        await tx.fetch(sql, record.step, run.id)
+    if not record.enforced:
+        await skipped.save(tx, outcome)
     if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(outcome):
         await _note_follower(tx, outcome)
     if outcome.counts_stop or outcome.clears_stops:
@@ -188,7 +185,7 @@ async def _note_stop(tx: Transaction, record: Record, condition: str) -> bool:
         sql = f"UPDATE runs SET end_user = ?, folded_user = ? WHERE id = ? AND ({condition})"
         await tx.fetch(sql, record.user, folded(record.user), record.run)
     sql = f"""UPDATE runs SET stopped_at = ?, stopped_step = ?, stop_scope = ?, stop_pending = 0, degraded = ?,
-        enforced = ?, reason = ?, finding = ?, review = CASE WHEN reason = ? THEN review END, {NOTE_PRIOR}
+        enforced = ?, reason = ?, finding = ?, review = CASE WHEN reason = ? THEN review END
         WHERE id = ? AND ({condition})"""
     stop = record.at, record.step, record.scope and record.scope.value, int(record.degraded), int(record.enforced)
     return await tx.change(sql, *stop, record.reason.value, record.finding, record.reason.value, record.run)
@@ -206,3 +203,5 @@ async def complete(tx: Transaction, link: Link, record: Record) -> None:
     await tx.fetch(sql, link.answer_digest, encode_turn_state(link.state), *astuple(record.spend), link.turn)
     sql = f"UPDATE runs SET {added}, unpriced = unpriced + ?, notional = notional + ? WHERE id = ?"
     await tx.fetch(sql, *totals(record), link.run.id)
+    if link.state.preview:
+        await skipped.add(tx, link.run.id, link.state.preview, record)

@@ -1,22 +1,24 @@
 """Runs, as lists show them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from loopstop.analysis.reports import search
 from loopstop.analysis.reports.key_names import NamedKey, not_issued, read_key_names
 from loopstop.analysis.reports.search import Condition
-from loopstop.analysis.reports.units import Totals, each_totals, first_day, midnight
+from loopstop.analysis.reports.units import Totals, first_day, midnight, totals_of
+from loopstop.analysis.skipped import Skipped
 from loopstop.analysis.wording import run_name
 from loopstop.config import Config
 from loopstop.guard.policy import Scope
 from loopstop.guard.rescue import RescueEnd
 from loopstop.guard.verdicts import BUDGET_REASONS, Reason, State
 from loopstop.store import accounts
-from loopstop.store.base import Row, Store
+from loopstop.store.base import Row, Store, among
 from loopstop.store.controls import RESUMABLE, Mark
 from loopstop.store.turns import ACTIVE_FOR, AWAITS_RESULT
 
@@ -24,7 +26,6 @@ PAGE = 50
 MAX_PAGE = 1_000
 # Under observe: an opinion would have been asked, and nothing would have ended the run.
 ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"
-SPENT_SINCE = [f"{measure} - prior_{measure}" for measure in accounts.MEASURES]  # since the stop or `asked_step`
 _BY_BUDGET = ", ".join(f"'{reason}'" for reason in sorted(BUDGET_REASONS))
 DEGRADED = f"(degraded = 1 AND reason NOT IN ({_BY_BUDGET}))"  # embeddings play no part in a budget's stop
 
@@ -89,7 +90,8 @@ class Run(Struct, frozen=True, kw_only=True):
     due_at: datetime | None
     steps: int
     spend: Totals  # a fork's includes what its parent had spent
-    saving: Totals | None  # under observe: what it spent after it would have been ended, or else asked about
+    saving: Totals | None  # under observe: the most that enforcing would have saved...
+    sure_saving: Totals | None  # ...and the least
 
 
 class RunFilter(Struct, frozen=True, kw_only=True):
@@ -110,7 +112,7 @@ class RunPage(Struct, frozen=True):
     next_before: str | None  # the `before` of the next page, if there is one
 
 
-_FIELDS = [field for field in Run.__struct_fields__ if field not in ("name", "spend", "saving")]
+_FIELDS = [field for field in Run.__struct_fields__ if field not in ("name", "spend", "saving", "sure_saving")]
 
 
 def in_period(start: float) -> str:
@@ -140,10 +142,23 @@ async def select_runs(store: Store, config: Config | None, now: float, clauses: 
     """The runs that `clauses` (WHERE, ORDER BY, LIMIT) pick."""
     cases = " ".join(f"WHEN {condition} THEN '{status}'" for status, condition in status_conditions(now).items())
     derived = _DERIVED | {"status": f"CASE {cases} END"}
-    columns = ", ".join([*(derived.get(field, field) for field in _FIELDS), *accounts.MEASURES, *SPENT_SINCE])
+    columns = ", ".join([*(derived.get(field, field) for field in _FIELDS), *accounts.MEASURES])
     rows = await store.read(f"SELECT {columns} FROM runs {clauses}", *arguments)
     keys = await read_key_names(store, config, {row[_FIELDS.index("key_sha256")] for row in rows})
-    return [_run_of(row, config, keys) for row in rows]
+    runs = [_run_of(row, config, keys) for row in rows]
+    found = await read_skipped(store, runs)
+    return [replace(run, saving=own.most, sure_saving=own.least) if (own := found.get(run.id)) else run for run in runs]
+
+
+async def read_skipped(store: Store, runs: Sequence[Run]) -> dict[str, Skipped[Totals]]:
+    """By id, for those observed runs that enforcing would have touched."""
+    observed = [run for run in runs if not run.enforced]
+    found = {run.id: Skipped(Totals()) for run in observed if run.stopped_at or run.asked_step is not None}
+    ids = [int(run.id) for run in observed]
+    sql = f"SELECT run, plays, {accounts.TOTALS} FROM skipped WHERE run {among(ids)}"
+    for run, plays, *spend in await store.read(sql, *ids) if ids else ():
+        found.setdefault(str(run), Skipped(Totals())).add(plays, totals_of(spend))
+    return found
 
 
 async def list_runs(
@@ -181,14 +196,13 @@ async def list_runs(
 
 def _run_of(row: Row, config: Config | None, keys: Mapping[str, NamedKey]) -> Run:
     run = dict(zip(_FIELDS, row, strict=False))
-    spend, since = each_totals(row[len(_FIELDS) :])
-    was_observed = not run["enforced"] if run["stopped_at"] else run["asked_step"] is not None
     run.update(
         {field: run[field] and str(run[field]) for field in ("id", "forked_from", "followed_by")},
         name=run_name(run["agent"], run["folder"]),
         state=State(run["state"]).name.lower(),
         key=(keys.get(run["key_sha256"]) or not_issued(config, run["key_sha256"], run["key"])).label,
-        spend=spend,
-        saving=since if was_observed else None,
+        spend=totals_of(row[len(_FIELDS) :]),
+        saving=None,
+        sure_saving=None,
     )
     return convert(run, Run, strict=False)  # which makes the enums, booleans and datetimes

@@ -1,7 +1,7 @@
 """What the reports mean, in the words that both the pages and the commands use."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from math import isclose
 
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from loopstop.analysis.reports.keys import effect
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
+from loopstop.analysis.reports.overview.observed import Observed, ObservedKey
 from loopstop.analysis.reports.overview.problems import FailingProvider, Problems, SpentBudget
 from loopstop.analysis.reports.rescues import Rescues
 from loopstop.analysis.reports.runs import Run, Status
@@ -108,6 +109,17 @@ def cost(spend: Totals) -> str:
     return f"{money(spend)} + {count(spend.unpriced_tokens)} unpriced tokens" if spend.dollars else "unpriced"
 
 
+def saved(found: Run | Observed | ObservedKey, word: Callable[[Totals], str] = cost) -> str:
+    """What enforcing would have saved: a range, or one figure where both ends read the same."""
+    least = found.sure_saving or Totals()
+    low, high = word(least), word(found.saving or Totals())
+    return high if low == high else f"{low} to {high}" if least.tokens else f"up to {high}"
+
+
+def tokens_saved(found: Run | Observed | ObservedKey) -> str:
+    return saved(found, lambda spend: count(spend.tokens))
+
+
 def spent(spend: Totals) -> str:
     """Tokens and dollars, and how many of the tokens those dollars leave out."""
     tokens = amount(spend.tokens, "tokens")
@@ -189,8 +201,7 @@ def afterwards(run: Run) -> str:
     at = run.asked_step if run.stopped_step is None else run.stopped_step
     if at is None or run.steps <= at:
         return "The agent finished with its next answer." if at is not None and run.finished else ""
-    saving = f", spending {spent(run.saving)}" if run.saving else ""
-    return f"It went on for {plural(run.steps - at, 'more step')}{saving}{', and then finished' * run.finished}."
+    return f"It went on for {plural(run.steps - at, 'more step')}{', and then finished' * run.finished}."
 
 
 def last_line(run: Run, now: datetime) -> str:
@@ -224,6 +235,8 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
         else:
             yield Note("info", "This key is only observed now.", f"{then} it was enforced.")
     yield from _trouble(run, now)
+    if run.saving and run.saving.tokens:
+        yield Note("info", "If enforced:", f"it would have saved {tokens_saved(run)} tokens ({saved(run)}).")
 
 
 def session_label(session: Session) -> str:

@@ -1,6 +1,5 @@
 """`loopstop report`."""
 
-import asyncio
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -15,7 +14,7 @@ from loopstop.analysis.reports.key_names import KeyStatus
 from loopstop.analysis.reports.keys import KeySpend
 from loopstop.analysis.reports.overview import DAYS, MAX_DAYS, MAX_KEYS, Overview, read_overview
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
-from loopstop.analysis.reports.overview.observed import Observed, Tally
+from loopstop.analysis.reports.overview.observed import Observed, ObservedKey
 from loopstop.analysis.reports.runs import Run
 from loopstop.analysis.reports.tools import ToolCalls, Tools
 from loopstop.analysis.wording import REASONS, count, duration
@@ -25,10 +24,11 @@ from loopstop.guard.history.excerpts import clip
 from loopstop.guard.wording import plural
 
 _TOOL_COUNTS = ("Calls", "Timeouts", "Retries", "Outages", "Breakers opened", "Refused")
+_SAVED = ("Tokens saved", "Cost saved")
 # The columns that are aligned to the right.
 _NUMBERS = {
     *("Stopped", "Would stop", "Rounds", "Tokens", "Cost", "Step", "Outages"),
-    *("Runs", "Finished anyway", "Decisions", "Finished", "Chance"),
+    *("Ended", "Asked", "Finished anyway", *_SAVED, "Decisions", "Finished", "Chance"),
     *_TOOL_COUNTS,
 }
 
@@ -42,24 +42,30 @@ _NUMBERS = {
     show_default=True,
     help="How many days to cover, including today (UTC).",
 )
+@click.option(
+    "--judgments",
+    "with_judgments",
+    is_flag=True,
+    help="Also show whether agents give up once they call their results useless. A judge turns this on.",
+)
 @json_option
-async def command(source: Source, days: int, as_json: bool) -> None:
+async def command(source: Source, days: int, with_judgments: bool, as_json: bool) -> None:
     """Summarize runs, stops and spend.
 
-    It also shows what stopping would have saved under the observe profile, and whether agents give up once they call
-    their results useless. It reads the database, so the proxy need not be running.
+    Under the observe profile, it also shows what enforcing would have saved. It reads the database, so the proxy need
+    not be running.
     """
-    now = time.time()
-    overview, judgments = await asyncio.gather(
-        read_overview(source.store, source.settings, now, days, MAX_KEYS), read_judgments(source.store, now, days)
-    )
+    now, config = time.time(), source.settings
+    overview = await read_overview(source.store, config, now, days, MAX_KEYS)
     if as_json:
-        write_json(asdict(overview) | {"judgments": judgments})
-    else:
-        click.echo("\n".join(_sections(overview, judgments, days)))
+        write_json(asdict(overview) | {"judgments": await read_judgments(source.store, now, days)})
+        return
+    click.echo("\n".join(_sections(overview, days)))
+    if with_judgments or config.policy.judge or any(key.policy.judge for key in config.keys.values()):
+        click.echo("\n".join(_judgment_tables(await read_judgments(source.store, now, days))))
 
 
-def _sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[str]:
+def _sections(overview: Overview, days: int) -> Iterator[str]:
     yield from (f"{note(each)}\n" for each in sentences.problems(overview.problems, overview.until))
     yield paragraph(f"{plural(overview.runs, 'run')} since {overview.since} (UTC)", bold=True)
     if overview.runs:
@@ -81,9 +87,12 @@ def _sections(overview: Overview, judgments: Judgments, days: int) -> Iterator[s
         yield from _observed_tables(overview.observed, days)
     if overview.runs or overview.keys or overview.open_breakers:
         yield from _overview_tables(overview)
-        title = "Chance of finishing, by how many results in a row the agent judged useless"
-        yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
-        yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
+
+
+def _judgment_tables(judgments: Judgments) -> Iterator[str]:
+    title = "Chance of finishing, by how many results in a row the agent judged useless"
+    yield _table(title, ("Streak", "Decisions", "Finished", "Chance"), map(_streak_row, judgments.by_streak))
+    yield from ("", *map(paragraph, _delta(judgments.delta).splitlines()))
 
 
 def _tools_table(tools: Tools) -> str:
@@ -92,19 +101,17 @@ def _tools_table(tools: Tools) -> str:
 
 
 def _observed_tables(observed: Observed, days: int) -> Iterator[str]:
-    ended = "If enforced: runs that would have been ended, and what that would have saved"
-    asked = "If enforced: other runs on which an opinion would have been asked, and what they spent afterwards"
-    for title, total, by_key, option in (
-        (ended, observed.ended, [(each.key, each.ended) for each in observed.keys], "--status would_stop"),
-        (asked, observed.asked, [(each.key, each.asked) for each in observed.keys], "--asked"),
-    ):
-        rows = [_tally_row(key, tally) for key, tally in (("All keys", total), *by_key) if tally.runs]
-        yield _table(title, ("Key", "Runs", "Finished anyway", "Tokens", "Cost"), rows)
-        if rows:
-            yield paragraph(f"To list them: loopstop runs {option} --days {days} [--key NAME] [--finished]", dim=True)
+    headings = ("Key", "Ended", "Asked", "Finished anyway", *_SAVED)
+    rows = [_observed_row("All keys", observed), *(_observed_row(each.key, each) for each in observed.keys)]
+    yield _table("If enforced: runs that would have been ended, or else asked about", headings, rows)
+    yield paragraph("The saving is highest if every second opinion says STUCK.")
+    yield paragraph(f"To list them: loopstop runs --status would_stop --days {days}, or with --asked", dim=True)
     if observed.largest:
-        headings = ("Run", "Key", "Tokens", "Cost", "Why")
-        yield _table("If enforced: the runs that spent most afterwards", headings, map(_saving_row, observed.largest))
+        yield _table(
+            "If enforced: the runs with most to save",
+            ("Run", "Key", *_SAVED, "Why"),
+            map(_saving_row, observed.largest),
+        )
 
 
 def _overview_tables(overview: Overview) -> Iterator[str]:
@@ -137,13 +144,13 @@ def _tool_row(tool: ToolCalls) -> Sequence[str]:
     return tool.tool, *map(count, counts), tool.server if tool.enforced else f"{tool.server} (observed)"
 
 
-def _tally_row(key: str, tally: Tally) -> Sequence[str]:
-    return key, f"{tally.runs:,}", f"{tally.finished:,}", count(tally.saving.tokens), sentences.cost(tally.saving)
+def _observed_row(key: str, found: Observed | ObservedKey) -> Sequence[str]:
+    runs = found.ended.runs, found.asked.runs, found.ended.finished + found.asked.finished
+    return key, *(f"{each:,}" for each in runs), sentences.tokens_saved(found), sentences.saved(found)
 
 
 def _saving_row(run: Run) -> Sequence[str]:
-    saving = run.saving or run.spend
-    return _id_and_name(run), run.key, count(saving.tokens), sentences.cost(saving), sentences.why(run)[0]
+    return _id_and_name(run), run.key, sentences.tokens_saved(run), sentences.saved(run), sentences.why(run)[0]
 
 
 def _stop_row(run: Run) -> Sequence[str]:

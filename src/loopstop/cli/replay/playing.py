@@ -9,7 +9,7 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.outcomes import Play, ReplayedTranscript, outcome_of, surroundings_of
+from loopstop.analysis.outcomes import ReplayedTranscript, outcome_of, surroundings_of
 from loopstop.analysis.replay import Player
 from loopstop.analysis.savings import Savings
 from loopstop.analysis.transcripts import Transcript
@@ -22,6 +22,7 @@ from loopstop.cli.replay.summary import run_lines, summary
 from loopstop.config import Config, Options, load
 from loopstop.config.values import suggestion
 from loopstop.embeddings.encoders import missing_library
+from loopstop.guard.plays import Play
 from loopstop.guard.policy import Policy
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from loopstop.analysis.outcomes import Play, ReplayedRun, ReplayedTranscript
+from loopstop.analysis.outcomes import ReplayedRun, ReplayedTranscript
 from loopstop.analysis.savings import Amount, Share
 from loopstop.dialects.codec import encodable
+from loopstop.guard.plays import Play
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 

@@ -6,9 +6,9 @@ from datetime import datetime
 
 import click
 
-from loopstop.analysis.outcomes import Play
 from loopstop.analysis.savings import Amount, Savings, TouchedRun
 from loopstop.analysis.wording import REASONS, count, dollars, printable
+from loopstop.guard.plays import Play
 from loopstop.guard.policy import Policy
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.wording import plural
@@ -66,7 +66,7 @@ def summary(savings: Savings, policy: Policy, only: Play | None) -> Iterator[str
     if not savings.touched:
         yield "  The guard would have done nothing, and saved nothing."
         return
-    sure = sum((each.surely_saved for each in ended), Amount())
+    sure = sum((each.skipped.least for each in ended), Amount())
     heading = f"Ended, if {_CONDITIONS[only]}" if only else "Surely ended"
     yield f"  {heading}: {plural(len(ended), 'run')}{_reasons(ended)}"
     if ended:
@@ -81,11 +81,11 @@ def summary(savings: Savings, policy: Policy, only: Play | None) -> Iterator[str
         (Play.STUCK, "If each is STUCK"),
         (Play.UNDECLARED, _FOR_ONE_RUN[Play.UNDECLARED]),
     ):
-        more = sum((each.saved[play] for each in savings.touched), Amount()) - sure
+        more = sum((each.skipped.saved_in(play) for each in savings.touched), Amount()) - sure
         runs = sum(each.is_ended(play) for each in asked)
         if runs or more.steps or (asked and not only):
             saving = f", saving {further}{_saved(more, spent, about)}" if more.steps else ""
-            sooner = sum(each.saved[play] != each.surely_saved for each in ended)
+            sooner = sum(each.skipped.saved_in(play) != each.skipped.least for each in ended)
             result = f"{runs:,}{extra} ended" + (f" and {sooner:,} sooner" if sooner else "")
             yield f"{'    ' if asked else '  '}{assumption}: {result}{saving}"
     if steered := len(others) - len(asked):
@@ -114,15 +114,15 @@ def _by_outcome(savings: Savings, ended: Sequence[TouchedRun]) -> Iterator[str]:
 
 
 def _largest(touched: Sequence[TouchedRun]) -> Iterator[str]:
-    saving = [each for each in touched if each.saved[Play.STUCK].tokens]
+    saving = [each for each in touched if each.skipped.saved_in(Play.STUCK).tokens]
     if len(touched) > LONG_LIST and saving:
         yield "  Most to save:"
-        for each in sorted(saving, key=lambda each: -each.saved[Play.STUCK].tokens)[:LARGEST]:
-            yield f"    {printable(each.transcript)}: up to {_cost(each.saved[Play.STUCK])}"
+        for each in sorted(saving, key=lambda each: -each.skipped.saved_in(Play.STUCK).tokens)[:LARGEST]:
+            yield f"    {printable(each.transcript)}: up to {_cost(each.skipped.saved_in(Play.STUCK))}"
 
 
 def _saving(touched: TouchedRun, play: Play) -> str:
-    return f", saving {_cost(touched.saved[play])}" if touched.saved[play].tokens else ""
+    return f", saving {_cost(touched.skipped.saved_in(play))}" if touched.skipped.saved_in(play).tokens else ""
 
 
 def _saved(saved: Amount, spent: Amount, about: str) -> str:

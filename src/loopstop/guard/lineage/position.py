@@ -119,7 +119,7 @@ def locate(
         if side and not is_over:
             position = _place_side_request(position, request, previous, waited)
         else:
-            position = _place_in_run(position, request, previous, waited, is_over=is_over)
+            position = _place_in_run(position, request, previous, waited, is_over=is_over, sent_back=sent_back)
     return replace(position, steps=position.earlier_steps + sum(isinstance(item, Step) for item in position.items))
 
 
@@ -136,7 +136,7 @@ def _with_stops(position: RunPosition, previous: Match, policy: Policy, waited: 
 
 
 def _place_in_run(
-    position: RunPosition, request: IncomingRequest, previous: Match, waited: float, *, is_over: bool
+    position: RunPosition, request: IncomingRequest, previous: Match, waited: float, *, is_over: bool, sent_back: bool
 ) -> RunPosition:
     """Places the request in a new run, in a fork or in the previous turn's run.
 
@@ -148,7 +148,8 @@ def _place_in_run(
         if before.enforced and before.run_state.state is State.STOPPED and not said:
             items = items[1:]  # our closing answer is no step, whatever a framework replies to it
         is_reopened = position.after_stop and before.enforced and (said or previous.bridge)
-        if is_reopened or (not position.uses_tools and waited >= PAUSE):
+        is_interrupted = said and not sent_back and _interrupts_observed(request, previous, items)
+        if is_reopened or is_interrupted or (not position.uses_tools and waited >= PAUSE):
             items, starts_task = [Task(said or opening_of(request.history()))], True
         elif is_over:
             items, starts_task = [Task(opening_of(request.history())), *items], True
@@ -170,6 +171,18 @@ def _place_in_run(
         earlier_steps=previous.link.step,
         gap=_counted_gap(waited),
     )
+
+
+def _interrupts_observed(request: IncomingRequest, previous: Match, items: Sequence[Task | Step]) -> bool:
+    """Whether a person breaks into a run that enforcing may have ended by now, so that their task is no part of it.
+
+    A message that comes with every step is a framework's.
+    """
+    preview = previous.link.state.preview
+    if not (preview and preview.may_end) or preview.has_message:
+        return False
+    is_at_work = bool(items) and isinstance(items[0], Step) and bool(items[0].answer.calls)
+    return is_at_work and not request.is_automatic(previous.continuation is Continuation.FIRST)
 
 
 def _place_side_request(position: RunPosition, request: IncomingRequest, previous: Match, waited: float) -> RunPosition:

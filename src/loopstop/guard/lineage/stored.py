@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from loopstop.guard.history.steps import Call
 from loopstop.guard.ladder import RunState
+from loopstop.guard.plays import Preview
 from loopstop.guard.rescue import RescueState
 from loopstop.guard.spending.checkpoints import Checkpoint, Passed
 from loopstop.guard.spending.spend import Spend
@@ -138,6 +139,7 @@ class TurnState(Struct, frozen=True, array_like=True):
 
     plan: PlanState = PlanState()  # only under `plan_reserve`
     checkpoint: Checkpoint | None = None  # that this turn decided
+    preview: Preview | None = None  # only under `observe`
 
 
 class Continuation(Enum):

@@ -145,7 +145,7 @@ class Bound(Struct, frozen=True):
         advised = state is State.ADVISED
         rest = "has {left} left" if advised else "is used up" if self.left <= 0 else "has too little left to go on"
         finding, advice = self.finding(rest, with_reset=not advised), "Plan to finish within it." if advised else ""
-        return Verdict(self.reason, state, finding, advice, scope=self.account.scope)
+        return Verdict(self.reason, state, finding, advice, scope=self.account.scope, left=self.left)
 
     def as_fields(self) -> dict[str, object]:
         owner, _, period = self.account.scope.rpartition(".")

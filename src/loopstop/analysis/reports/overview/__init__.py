@@ -16,7 +16,7 @@ from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
 from loopstop.config import Config
 from loopstop.guard.verdicts import Reason
-from loopstop.store.base import Store, first_id_at
+from loopstop.store.base import Store
 
 DAYS = 7
 MAX_DAYS = 3_660
@@ -93,7 +93,7 @@ async def read_overview(
         degraded_stops=sum(degraded for *_, degraded in stops),
         latest_stops=await select_runs(store, config, now, latest_stops, LATEST),
         rescues=await read_rescues(store, in_period(start)),
-        observed=await read_observed(store, config, names, now, first_id_at(start), keys),
+        observed=await read_observed(store, config, names, now, start, keys),
         costliest=await read_costliest(store, config, names, dates or Period(since, moment(now).date())),
         teams=teams,
         keys=await with_days(store, names, first_keys(every_key, keys), first_day(now, HISTORY_DAYS)),

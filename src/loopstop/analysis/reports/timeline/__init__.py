@@ -13,12 +13,13 @@ from msgspec import Struct
 
 from loopstop.analysis.reports.remedies import Remedy, read_remedy
 from loopstop.analysis.reports.rescues import Rescues, RescueTurn, read_rescue_turns, read_rescues
-from loopstop.analysis.reports.runs import Run, select_runs
+from loopstop.analysis.reports.runs import Run, read_skipped, select_runs
 from loopstop.analysis.reports.sessions import Session, read_session
 from loopstop.analysis.reports.units import IN_ORDER, Totals, moment, totals_of
 from loopstop.config import Config
 from loopstop.guard.history.excerpts import Excerpt, readable
 from loopstop.guard.history.steps import Judgment
+from loopstop.guard.plays import Play
 from loopstop.guard.progress.assessments import (
     CallOutcome,
     ConfirmedBy,
@@ -107,7 +108,7 @@ class Timeline(Struct, frozen=True, kw_only=True):
     steps: list[TimelineStep]
     decisions: list[Decision]
     rescues: Rescues
-    spend_after_stop: Totals | None  # under observe: what stopping would have saved
+    spend_after_stop: Totals | None  # under observe
     remedy: Remedy | None  # for a stop that is marked wrong
 
 
@@ -147,6 +148,7 @@ async def read_timeline(
     for _, blob, text, *_ in (*turns, *following):
         assessments |= {each.number: each for each in decode_assessments(blob) if each.is_step}
         excerpts |= _decode_excerpts(text) if text else {}
+    skipped = (await read_skipped(store, [run])).get(run.id)
     return Timeline(
         run=run,
         session=await read_session(store, run.session, config),
@@ -160,7 +162,7 @@ async def read_timeline(
         ],
         decisions=_decisions_of(turns, await read_rescue_turns(store, run_id)),
         rescues=await read_rescues(store, f"rescues.run = {run_id:d}"),
-        spend_after_stop=run.saving if run.stopped_at else None,
+        spend_after_stop=skipped.saved_in(Play.ASSUMED) if skipped and run.stopped_at else None,
         remedy=await read_remedy(store, config, now, run),
     )
 
