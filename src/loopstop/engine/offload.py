@@ -13,6 +13,7 @@ Arguments = TypeVarTuple("Arguments")
 
 LARGE = 4 * 2**20  # bytes, which take up to some tens of milliseconds; a thread adds about one to a request
 MESSAGE_SIZE, CALL_SIZE = 1024, 8192  # bytes that take as long as one message, and as one new call
+ARGUMENT_COST = 4  # arguments are parsed several times, and may be many small values
 
 _threads = ThreadPoolExecutor(4)  # of its own, since small requests wait for the event loop's
 
@@ -34,5 +35,5 @@ def size_of(answer: Answer) -> int:
     """For `offload`."""
     size = len(answer.text) + len(answer.reasoning)
     for call in answer.calls:
-        size += CALL_SIZE + len(call.arguments)
+        size += CALL_SIZE + ARGUMENT_COST * len(call.arguments)
     return size

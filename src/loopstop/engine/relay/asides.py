@@ -70,7 +70,9 @@ async def opinion(context: Context, request: Request, meter: Meter, command: Get
                 dialect = dialect.variant_of
             source = own.elsewhere("opinion", upstream, path)
         # The request's privacy and routing fields mean something only to the provider that they were written for.
-        question = dialect.question(command.question, model, request if is_same else None)
+        question = await offload(
+            len(request.body), dialect.question, command.question, model, request if is_same else None
+        )
         aside = _Aside(
             source=source,
             purpose=Purpose("opinion", model, dialect.name),
