@@ -56,10 +56,10 @@ class Agents:
         self.touched += action != "pass"
         return action not in ("finish", "stop")
 
-    async def play(self, runs=None, seconds=float("inf"), every=0.0):
-        """Play this many runs, or for this long, with a request at most `every` so many seconds."""
+    async def play(self, runs=None, seconds=float("inf"), every=0.0, only=None):
+        """Play this many runs, or for this long, with a request at most `every` so many seconds. Or `only` these."""
         until = time.monotonic() + seconds
-        for run in itertools.islice(self._runs, runs):
+        for run in itertools.islice(only or self._runs, runs):
             headers = self.headers_of_run()
             for body in self.requests_of(run):
                 if (began := time.monotonic()) > until:

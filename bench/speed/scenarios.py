@@ -19,7 +19,7 @@ from tests.stores import Postgres, postgres_binaries
 SOURCES = ("tau2", "mcpmark", "codex-deepswe")
 AGENTS = 16
 SECONDS = 8
-IDLE_SECONDS = 20
+IDLE_SECONDS = 15
 MODES = {"plain": False, "streamed": True}
 
 
@@ -130,7 +130,7 @@ async def length(_):
 
 
 async def idle(corpus):
-    """At the start, and after loops, embeddings and a page of the dashboard."""
+    """At the start, and after loops, embeddings, a full cache, a huge message and a page of the dashboard."""
 
     async def at_rest():
         while target.process.children():
@@ -139,11 +139,14 @@ async def idle(corpus):
         await asyncio.sleep(IDLE_SECONDS)
         return {"MB": target.megabytes(), "CPU": f"{(target.cpu() - before) / IDLE_SECONDS:.2%}"}
 
-    runs = workloads.recorded(corpus, "swebench-java", "exhausted") + workloads.recorded(corpus, "mcpmark")
+    loops = workloads.recorded(corpus, "swebench-java", "exhausted")[:AGENTS]
+    short, searching, pasting = workloads.reading(3), workloads.searching(6), workloads.pasting(50 * 2**20)
+    runs = [short, searching, pasting, *loops]
     with providing(runs, opinion="STUCK"), proxies.loopstop("--as-service") as target:
         yield {"when": "at the start"} | await at_rest()
-        async with agents_of(target, runs) as load:
-            await load.cpu_of(AGENTS, runs=len(runs) // AGENTS)
+        async with agents_of(target, runs, stream=False) as load:
+            await asyncio.gather(*(load.play(only=[short] * 200 + [loop]) for loop in loops))
+            await load.play(only=[searching, pasting])
         with suppress(HTTPError):  # it asks for a token
             urlopen(f"http://127.0.0.1:{target.port}/loopstop/").close()
         yield {"when": f"after {load.requests} requests", "busy MB": target.megabytes()} | await at_rest()

@@ -52,6 +52,19 @@ def calling(calls, size=16):
     return Run(_TOOLS, [task, *_step(made), end])
 
 
+def searching(steps):
+    """A run whose searches find nothing, so that they are embedded."""
+    task, end = reading(0).messages
+    searches = ({f"call_{step}": ({"query": _page(40)}, "Nothing was found.")} for step in range(steps))
+    return Run(_TOOLS, [task, *(message for search in searches for message in _step(search)), end])
+
+
+def pasting(size):
+    """A person's second message has `size` bytes."""
+    first = reading(1).messages
+    return Run(_TOOLS, [*first, {"role": "user", "content": _page(size)}, first[-1]])
+
+
 def with_tools(run, count):
     tools = ({"name": f"tool_{number}", "description": _page(1000)} for number in range(count))
     return run._replace(tools=[*run.tools, *({"type": "function", "function": tool} for tool in tools)])

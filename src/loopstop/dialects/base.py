@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 from propcache import cached_property
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from loopstop.dialects import codec
 from loopstop.dialects.codec import ABSENT, MALFORMED, Json, mapping, mappings, object_of, string
@@ -216,8 +216,14 @@ class Request(ABC):
             return self._prefixes[count]
         if self._written is not None:
             prefix = digest(*map(_spelled_out, map(self.message, range(count))))
-        else:
+        elif len(self.body) < codec.HUGE:
             prefix = xxh3_64_intdigest(b"\0".join(self._comparable[: self._starts[count] + 1])) - 2**63
+        else:  # the same, without a copy
+            hashed = xxh3_64(self._comparable[0])
+            for entry in self._comparable[1 : self._starts[count] + 1]:
+                hashed.update(b"\0")
+                hashed.update(entry)
+            prefix = hashed.intdigest() - 2**63
         self._prefixes[count] = prefix
         return prefix
 

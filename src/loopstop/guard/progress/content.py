@@ -6,6 +6,7 @@ repeated call's result differs in only a few places, such as a process id, those
 
 import re
 from binascii import crc_hqx
+from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
 from fnmatch import translate
 from functools import lru_cache
@@ -60,8 +61,9 @@ def content_of(result: str, seen: set[int], ignore_lines: tuple[str, ...] = (), 
     """`is_message` says that the text comes from the user's side."""
     if ignore_lines:
         is_ignored = _any_of(ignore_lines).match
-        result = "\n".join(line for line in _LINE_END.split(result) if not is_ignored(line.strip()))
-    data, pieces = (_cut_message if is_message else _cut)(result)
+        result = "\n".join(line for line in _lines(result) if not is_ignored(line.strip()))
+    text = _shortened(result) if len(result) > 2 * MAX_END + LONG_LINE else result
+    data, pieces = (_cut_message if is_message else _cut)(text)
     new_size = size = sum(map(len, pieces.values()))
     if known := seen.intersection(pieces):
         pieces = pieces.copy()
@@ -102,7 +104,7 @@ def novelty_of(content: Content, known: AbstractSet[int], noise: AbstractSet[int
 
 def _cut(text: str) -> tuple[bytes, dict[int, bytes]]:
     """The text in lower case, and its pieces by their digests. Long lines, and texts of few lines, give clauses."""
-    data = encoded(_shortened(text) if len(text) > 2 * MAX_END + LONG_LINE else text).lower()
+    data = encoded(text).lower()
     lines = (unnumbered := _LINE_NUMBER.sub(b"\n", b"\n" + data)).split(b"\n")
     if len(lines) <= FEW_LINES + 1:
         lines = _clauses(unnumbered)
@@ -119,6 +121,15 @@ _cut_message = lru_cache(maxsize=1)(_cut)  # a message is read twice: to tell wh
 @lru_cache(maxsize=64)
 def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(translate(pattern.strip()) for pattern in patterns), re.IGNORECASE)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """One by one, since splitting a huge text in one go would stop every thread."""
+    start = 0
+    for end in _LINE_END.finditer(text):
+        yield text[start : end.start()]
+        start = end.end()
+    yield text[start:]
 
 
 def _shortened(text: str) -> str:

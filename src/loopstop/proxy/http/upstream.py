@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import AsyncIterator, Sequence
+from io import BytesIO
 from typing import Any, Literal
 
 import aiohttp
@@ -11,6 +12,7 @@ from yarl import URL
 
 from loopstop.config.network import proxy_for, ssl_context
 from loopstop.engine.errors import UpstreamError
+from loopstop.engine.offload import LARGE
 from loopstop.frameworks import LITELLM_CALLER
 from loopstop.proxy.http.signing import signed
 from loopstop.proxy.routing.keys import CREDENTIAL_HEADERS
@@ -146,7 +148,8 @@ class UpstreamClient:
                 method,
                 url,
                 headers=sent,
-                data=body or None,
+                # aiohttp would copy bytes in one go, and sends a file piece by piece.
+                data=BytesIO(body) if isinstance(body, bytes) and len(body) >= LARGE else body or None,
                 allow_redirects=False,
                 auto_decompress=readable,
                 proxy=proxy_for(url),
