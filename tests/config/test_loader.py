@@ -350,3 +350,10 @@ def test_a_damaged_file_either_loads_or_gets_a_message(configure):
         except ConfigError:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_the_services_smaller_cache_gives_way_to_the_file(tmp_path):
+    file = tmp_path / "loopstop.toml"
+    file.write_text('cache = "64MB"')
+    assert load(Options(cache_bytes=1000)).cache_bytes == 1000
+    assert load(Options(config=file, cache_bytes=1000)).cache_bytes == 64 * 2**20

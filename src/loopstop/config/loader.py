@@ -41,6 +41,8 @@ def load(options: Options, *, provider_keys: bool = False) -> Config:
     if options.config:
         with _errors_from(options.config):
             settings = _with_paths(checked(schema.FILE, _parsed(options.config)), options.config.absolute().parent)
+    if options.cache_bytes:
+        settings.setdefault("cache", options.cache_bytes)
     settings = merged(settings, _command_line(options))
     with _errors_from(options.config or "the command line"):
         config = _config(settings)

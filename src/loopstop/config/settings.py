@@ -30,6 +30,7 @@ class Options(Struct, frozen=True):
     db: str | None = None
     profile: str | None = None
     overrides: Mapping[str, Any] = {}  # shaped like the file
+    cache_bytes: int | None = None  # only where the file does not say
 
 
 class Upstream(Struct, frozen=True):

@@ -28,9 +28,9 @@ def command(workers: int, as_service: bool, **flags: Any) -> None:
     SIGHUP reloads the configuration. SIGTERM or Ctrl-C shuts the proxy down once open requests have finished.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the configuration is watched
-    from loopstop.cli.serve.as_service import start_watching
+    from loopstop.cli.serve.as_service import CACHE_BYTES, start_watching
     from loopstop.cli.serve.process import serve
 
     if as_service:
         start_watching()
-    serve(Options(**flags), workers)
+    serve(Options(**flags, cache_bytes=CACHE_BYTES if as_service else None), workers)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 POLL_SECONDS = 1.0
 MAX_LOG = 20 * 2**20  # bytes
+CACHE_BYTES = 16 * 2**20  # enough for one person's agents; with it full, the idle service stays under 150 MB
 
 
 def start_watching() -> None:
