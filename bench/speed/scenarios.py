@@ -12,6 +12,7 @@ import psutil
 from bench.speed import proxies, wire, workloads
 from bench.speed.agents import agents_of
 from bench.speed.budgets import budgets
+from bench.speed.growth import growth
 from bench.speed.pauses import large
 from bench.speed.provider import providing
 from tests.stores import Postgres, postgres_binaries
@@ -161,7 +162,5 @@ async def sessions(_):
                 yield {"sessions": count, "ms": 1000 * seconds / load.requests, "MB": target.megabytes()}
 
 
-SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (cpu, dialects, paced, looping, postgres, budgets, latency, streams, length, large, idle, sessions)
-}
+_ALL = cpu, dialects, paced, looping, postgres, budgets, latency, streams, length, growth, large, idle, sessions
+SCENARIOS = {scenario.__name__: scenario for scenario in _ALL}
