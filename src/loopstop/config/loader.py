@@ -109,6 +109,7 @@ def _config(settings: Table) -> Config:
     upstream, anthropic_upstream = default_upstreams(settings, upstreams)
     policy = _policy(upstreams, ("policy",), settings.get("policy", {}))
     keys = _keys(settings, upstreams)
+    key_names = {key.sha256: name for name, key in keys.items() if key.sha256}
     holds_keys = any(each.holds_key for each in upstreams.values())
     copied = {name: settings[name] for name in _COPIED if name in settings}
     if "cache" in settings:
@@ -121,7 +122,7 @@ def _config(settings: Table) -> Config:
         policy=policy,
         keys=keys,
         keys_by_sha256=_by_sha256(keys),
-        owners=Owners(settings.get("teams", {}), settings.get("users", {})),
+        owners=Owners(settings.get("teams", {}), settings.get("users", {}), key_names),
         unknown_keys=settings.get("unknown_keys", "refuse" if holds_keys else "forward"),
         upstreams=upstreams,
         upstream=upstream,

@@ -30,6 +30,7 @@ class Team(Struct, frozen=True, eq=False, weakref=True):
     name: str
     keys: ByPattern[None]  # their names
     limits: PeriodLimits
+    key_names: Mapping[str, str]  # see `Owners`
 
     def has(self, key_name: str) -> bool:
         return bool(self.keys.matching(key_name))
@@ -40,10 +41,11 @@ class Owners(Struct, dict=True):
 
     team_settings: Table
     user_settings: Table
+    key_names: Mapping[str, str]  # of all that are listed by SHA-256; they may have spent before they had that name
 
     def __post_init__(self) -> None:
         """Raises `SettingError`."""
-        self.teams = {name: _team(name, entry) for name, entry in sorted(self.team_settings.items())}
+        self.teams = {name: _team(name, entry, self.key_names) for name, entry in sorted(self.team_settings.items())}
         self._users = ByPattern[Table](self.user_settings)
         by_key: dict[str, list[str]] = {}
         for team in self.teams.values():
@@ -65,7 +67,7 @@ class Owners(Struct, dict=True):
         return usual
 
 
-def _team(name: str, entry: Table) -> Team:
+def _team(name: str, entry: Table, key_names: Mapping[str, str]) -> Team:
     if not entry.get("keys"):
         raise SettingError(("teams", name), 'needs the names of its keys, such as keys = ["ann", "ci-*"]')
-    return Team(name, ByPattern(dict.fromkeys(entry["keys"])), period_limits(entry))
+    return Team(name, ByPattern(dict.fromkeys(entry["keys"])), period_limits(entry), key_names)

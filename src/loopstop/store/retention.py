@@ -43,6 +43,7 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await pruner.delete("plan_windows", "key, name", "resets_at < ?", [cutoff])
     await pruner.delete("allowed_windows", "session, name", "resets_at < ?", [now])
     await pruner.delete("budget_alerts", "digest", "resets < ?", [day_of(now)])
+    await pruner.delete("brought_days", "team, key, day", "day < ?", [day_of(now - 32 * DAY)])  # its month is over
     runs, after = 0, ""
     while sessions := await store.read(
         f"""SELECT id, key, (SELECT MAX(name) FROM issued_keys WHERE sha256 = sessions.key)

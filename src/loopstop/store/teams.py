@@ -1,6 +1,8 @@
-"""What each team has spent on each day. A row of its own keeps a request's cost the same however many keys it has."""
+"""What each team has spent on each day. A row of its own keeps a request's cost the same however many keys it has.
 
-from collections import defaultdict
+It is what its keys have spent as members, and what they brought when they joined. `brought_days` has the second part,
+so that nothing is brought twice.
+"""
 
 from msgspec.structs import astuple
 
@@ -8,30 +10,39 @@ from loopstop.config.owners import Team
 from loopstop.guard.policy import Scope
 from loopstop.guard.spending.spend import NOTHING, Spend
 from loopstop.store.accounts import COLUMNS, SUMS, day_of
-from loopstop.store.base import Transaction
+from loopstop.store.base import Transaction, among
 from loopstop.store.payers import period_of
 
-_UPSERT = (
-    f"INSERT INTO team_days (team, day, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (team, day) DO UPDATE SET "
+KEYS_AT_ONCE = 500
+
+_MEASURES = Spend.__struct_fields__
+_ADD = f"""INSERT INTO team_days (team, day, {COLUMNS}) {{}} ON CONFLICT (team, day)
+    DO UPDATE SET {", ".join(f"{name} = team_days.{name} + excluded.{name}" for name in _MEASURES)}"""
+_CHARGE = _ADD.format("VALUES (?, ?, ?, ?, ?, ?, ?)")
+_ADD_BROUGHT, _SUBTRACT_BROUGHT = (
+    _ADD.format(f"""SELECT team, day, {", ".join(f"{sign}SUM({name})" for name in _MEASURES)}
+        FROM brought_days WHERE team = ? AND day >= ? GROUP BY team, day""")
+    for sign in "+-"
 )
-_ADD = _UPSERT + ", ".join(f"{name} = team_days.{name} + excluded.{name}" for name in Spend.__struct_fields__)
-_RAISE_TO = _UPSERT + ", ".join(
-    f"{name} = CASE WHEN excluded.{name} > team_days.{name} THEN excluded.{name} ELSE team_days.{name} END"
-    for name in Spend.__struct_fields__
-)
+# REPLACE leaves a list of teams as it is if this one is not in it. In SQLite, LIKE would ignore letter case.
+_BRING = f"""INSERT INTO brought_days (team, key, day, {COLUMNS}) SELECT ?, key, day, {SUMS} FROM spend_days
+    WHERE end_user = '' AND day >= ? AND REPLACE(', ' || team || ', ', ?, '') = ', ' || team || ', ' AND key {{}}
+    GROUP BY key, day ON CONFLICT (team, key, day)
+    DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _MEASURES)}"""
 
 
 async def charge(tx: Transaction, team: Team, spend: Spend, now: float) -> None:
-    await tx.fetch(_ADD, team.name, day_of(now), *astuple(spend))
+    await tx.fetch(_CHARGE, team.name, day_of(now), *astuple(spend))
 
 
 async def catch_up(tx: Transaction, team: Team, now: float) -> None:
     """A key that joins brings what it has spent this month. One that leaves takes nothing away."""
-    await charge(tx, team, NOTHING, now)  # which locks today's row, so that no charge is missed meanwhile
-    days: defaultdict[str, Spend] = defaultdict(Spend)
-    sql = f"SELECT day, key_name, {SUMS} FROM key_days WHERE day >= ? GROUP BY day, key_name"
-    for day, key_name, *spend in await tx.fetch(sql, str(period_of(Scope.MONTH, now)[0])):
-        if team.has(key_name):
-            days[day] += Spend(*spend)
-    for day, total in days.items():
-        await tx.fetch(_RAISE_TO, team.name, day, *astuple(total))
+    await charge(tx, team, NOTHING, now)  # which locks today's row, so that only one process does this at a time
+    first = str(period_of(Scope.MONTH, now)[0])
+    used = await tx.fetch("SELECT DISTINCT key, key_name FROM key_days WHERE day >= ?", first)
+    keys = [key for key, name in used if team.has(team.key_names.get(key, name))]
+    await tx.fetch(_SUBTRACT_BROUGHT, team.name, first)
+    for start in range(0, len(keys), KEYS_AT_ONCE):
+        some = keys[start : start + KEYS_AT_ONCE]
+        await tx.fetch(_BRING.format(among(some)), team.name, first, f", {team.name}, ", *some)
+    await tx.fetch(_ADD_BROUGHT, team.name, first)

@@ -144,7 +144,7 @@ async def _team_spend(
     members: Sequence[tuple[NamedKey, Sequence[Totals]]],
     now: float,
 ) -> TeamSpend:
-    # As `teams.catch_up` has it at the next request: a key that joins brings its spend, and one that leaves takes none.
+    # A key that joins brings its spend only at the team's next request. The team will then have at least this much.
     period, today, month = (
         Totals(*map(max, astuple(own), astuple(brought)))
         for own, brought in zip(charged, _added(totals for _, totals in members), strict=True)

@@ -100,6 +100,9 @@ STATEMENTS = (
     "ALTER TABLE reservations ADD COLUMN end_user TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE reservations ADD COLUMN teams TEXT NOT NULL DEFAULT ''",
     f"CREATE TABLE team_days (team TEXT NOT NULL, day TEXT NOT NULL, {_SPEND}, PRIMARY KEY (team, day))",
+    # The part of `team_days` that a key had spent before it joined.
+    f"""CREATE TABLE brought_days (team TEXT NOT NULL, key TEXT NOT NULL, day TEXT NOT NULL, {_SPEND},
+    PRIMARY KEY (team, key, day))""",
     "CREATE TABLE budget_alerts (digest {id}, resets TEXT NOT NULL)",  # those that have been sent
     f"""CREATE TABLE spend_days (
     end_user TEXT NOT NULL,                  -- empty for all requests together; see spend_days.py
