@@ -133,8 +133,13 @@ class Envelope(Struct, kw_only=True):
     metadata: Raw = ABSENT
 
     def end_user(self) -> str:
-        name = string(self.safety_identifier) or string(self.user)
-        return name if name or self.metadata is ABSENT else string(object_of(self.metadata).get("user_id"))
+        name = _name_in(self.safety_identifier) or _name_in(self.user)
+        return name if name or self.metadata is ABSENT else _name_in(object_of(self.metadata).get("user_id"))
+
+
+def _name_in(value: Any) -> str:
+    """A customer's id is often a number, which gateways and local servers accept."""
+    return str(value) if type(value) is int else string(value).strip()
 
 
 E = TypeVar("E", bound=Envelope)
