@@ -112,10 +112,10 @@ class Bill:
         allowance = allow(found, estimate, tell=payer.policy.tell_budget)
         if self._closed:  # the transaction has outlived its request, and nothing would free the reservation
             return allowance
-        waits = allowance.crowded and not unsettled.tokens
-        self._reservation = allowance.reservation if waits or not allowance.crowded else NOTHING
+        waiting = None if unsettled.tokens else allowance.crowded
+        self._reservation = allowance.reservation if waiting or not allowance.crowded else NOTHING
         reserved = unsettled + self._reservation
-        state = ReservationState.WAITING if waits else ReservationState.IN_FLIGHT
+        state = waiting or ReservationState.IN_FLIGHT
         if command:
             command.reserve(self.id, reserved, state)
         # A retry that overtakes a negligible request does reserve, so together they stay within a hundredth.

@@ -58,6 +58,9 @@ def alerts_in(logged):
         (None, {"safety_identifier": "b", "user": "c", "metadata": {"user_id": "d"}}, "b"),
         (b"", {"user": " c ", "metadata": {"user_id": "d"}}, "c"),
         (None, {"metadata": {"user_id": "d"}}, "d"),
+        (None, {"safety_identifier": " ", "user": "c"}, "c"),
+        (None, {"user": 42}, "42"),
+        (None, {"user": True, "metadata": {"user_id": 0}}, "0"),
         ("Zoë".encode(), {}, "Zoë"),
         (b"Zo%C3%AB", {}, "Zoë"),
         (b"ann%40example.com", {}, "ann@example.com"),
@@ -139,6 +142,54 @@ async def test_a_key_brings_its_months_spend_into_a_team_and_takes_none_out(star
     assert await served(ask, joined, None, "bob") == 2
     left = await start_proxy(db=db, keys=KEYS, teams={"t": {"keys": ["bob"], "month": {"rounds": 6}}})
     assert await served(ask, left, None, "bob") == 1
+
+
+async def test_a_key_brings_its_spend_once_whoever_has_left_and_whatever_its_name_was(start_proxy, ask, db, http):
+    async def spent_with(*members, keys=KEYS):
+        teams = {"t": {"keys": list(members), "month": {"rounds": 100}}, "T": {"keys": "*"}}
+        proxy = await start_proxy(db=db, keys=keys, teams=teams)
+        await ask(proxy, key=members[0])
+        reply = await http.get(f"{proxy.url}/loopstop/budget", headers={"authorization": f"Bearer sk-{members[0]}"})
+        return 100 - reply.json()["budgets"][0]["left"]
+
+    before = await start_proxy(db=db, keys=KEYS)
+    for key in ["ann"] * 2 + ["bob"] * 3 + ["cy"] * 4:
+        await ask(before, key=key)
+    assert await spent_with("ann") == 2 + 1
+    assert await spent_with("bob") == 3 + 3 + 1
+    assert await spent_with("bob", "ann") == 7 + 1
+    named = KEYS | {"cy": {"sha256": hashlib.sha256(b"sk-cy").hexdigest()}}
+    assert await spent_with("bob", "cy", keys=named) == 8 + 4 + 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "neighbour"),
+    [
+        ({"policy": {"user": {"day": {"tokens": 600}}, "day": {"tokens": 2000}}}, ("dee", "ann")),
+        ({"policy": {"day": {"tokens": 600}}, "teams": {"t": {"keys": "*", "day": {"tokens": 2000}}}}, (None, "bob")),
+    ],
+    ids=["end user", "key"],
+)
+async def test_requests_that_wait_for_their_own_budget_do_not_hold_up_a_neighbour(
+    provider, start_proxy, ask, db, settings, neighbour
+):
+    released = asyncio.Event()
+
+    async def script(asked):
+        if asked is provider.asked[0]:
+            await released.wait()
+        return Reply("A poem.", input_tokens=10, output_tokens=10)
+
+    provider.script = script
+    proxy = await start_proxy(db=db, keys=KEYS, **settings)
+    burst = asyncio.gather(*(ask(proxy, "cy") for _ in range(6)))
+    async with asyncio.timeout(15):
+        while await rows(db, "SELECT COUNT(*) FROM reservations") != [(6,)]:
+            await asyncio.sleep(0.01)
+        assert (await ask(proxy, *neighbour)).status_code == 200
+    assert len(provider.asked) == 2
+    released.set()
+    assert [reply.status_code for reply in await burst] == [200] * 6
 
 
 async def test_all_levels_hold_for_a_hundred_requests_on_two_processes(provider, serve, ask, db):

@@ -61,8 +61,19 @@ AMOUNTS: dict[Reason, Callable[[float], str]] = {
 
 class ReservationState(IntEnum):
     IN_FLIGHT = 0
-    WAITING = 1  # for others to settle; it counts only against requests that came later
     OWED = 2  # a background response whose cost is not known yet; it counts as spent
+    # These wait for others to settle, and count only against requests that came later. Each keeps its place under the
+    # narrowest budget that is in its way and under none that is wider, so that one user's burst holds up no other user.
+    WAITING_FOR_TEAM = 1  # or for the command's budget
+    WAITING_FOR_KEY = 3
+    WAITING_FOR_USER = 4  # or for a session's or a run's
+
+
+_WAITING_FOR = (
+    dict.fromkeys(Scope, ReservationState.WAITING_FOR_USER)
+    | dict.fromkeys((Scope.DAY, Scope.MONTH), ReservationState.WAITING_FOR_KEY)
+    | dict.fromkeys((Scope.TEAM_DAY, Scope.TEAM_MONTH, Scope.COMMAND), ReservationState.WAITING_FOR_TEAM)
+)
 
 
 class Reservation(Struct, frozen=True):
@@ -94,7 +105,9 @@ class Account(Struct, frozen=True):
         for other in others:
             if other.state is ReservationState.OWED:
                 spent += replace(other.spend, rounds=0)
-            elif other.state is ReservationState.IN_FLIGHT or other.turn < turn:
+            elif other.state is ReservationState.IN_FLIGHT or (
+                other.turn < turn and other.state <= _WAITING_FOR[self.scope]
+            ):
                 reserved += other.spend
         return replace(self, spent=spent, reserved=reserved)
 
@@ -181,7 +194,7 @@ class Cap(Struct, frozen=True):
 
 class Allowance(Struct, frozen=True):
     verdict: Verdict | None = None
-    crowded: bool = False  # it may fit once the requests in flight have settled
+    crowded: ReservationState | None = None  # how it waits, if it may fit once the requests in flight have settled
     reservation: Spend = Spend()
     output: Cap = Cap()  # tokens; only set where the request's own limit does not keep it inside
     tool_calls: Cap = Cap()
@@ -216,7 +229,8 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
     )
     more, prompt = to_go_on(estimate), estimate.prompt
 
-    asked, cause, crowded, negligible, needs_cache = State.HEALTHY, None, False, True, False
+    asked, cause, negligible, needs_cache = State.HEALTHY, None, True, False
+    crowded: ReservationState | None = None
     output = tool_calls = seconds = Cap()
     for account in accounts:
         scope, limits, spent, others = account.scope, account.limits, account.spent, account.reserved
@@ -243,7 +257,8 @@ def allow(accounts: Iterable[Account], estimate: CostEstimate, *, tell: bool = F
             if state > asked or (cause and state is asked and "" < cause.account.resets < account.resets):
                 asked, cause = state, bound
             negligible &= wanted <= NEGLIGIBLE * left
-            crowded |= estimate.may_wait and taken > 0 and wanted > left - taken
+            if estimate.may_wait and taken > 0 and wanted > left - taken:
+                crowded = max(_WAITING_FOR[scope], crowded or ReservationState.WAITING_FOR_TEAM)
             if reason is Reason.TOKENS:
                 output = _lower(output, left - estimate.prompt, bound)
             elif reason is Reason.DOLLARS and estimate.output_price:
