@@ -5,6 +5,7 @@ import openai
 import pytest
 from google.genai.errors import APIError
 
+from loopstop.proxy.http import response
 from tests.provider import Reply, diligent, stubborn
 
 REFUSED = (openai.APIStatusError, anthropic.APIStatusError, APIError)
@@ -44,6 +45,45 @@ async def test_an_error(provider, start_proxy, make_agent, dialect, stream, sett
         await agent.run()
     assert agent.replies[-1].status_code == status
     assert runs_named_to(agent) == {(await proxy.recorded(1))[0].run}
+
+
+async def events_of(agent):
+    """As a program gets them from its SDK."""
+    client, asked = agent.client, agent.options | {"messages": [{"role": "user", "content": "Write a poem."}]}
+    if agent.dialect == "chat":
+        return [chunk async for chunk in await client.chat.completions.create(**asked, stream=True)]
+    if agent.dialect == "messages":
+        async with client.messages.stream(**asked) as stream:
+            return [event async for event in stream]
+    async with client.responses.stream(model=asked["model"], input=asked["messages"]) as stream:
+        return [await stream.get_final_response()]
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "bedrock", "vertex"])
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [(Reply("Again and again and again. " * 1000), "babble"), (Reply("One two three. " * 20, gap=0.05), "time")],
+    ids=["babble", "time"],
+)
+async def test_a_stream_that_is_stopped_after_its_headers_has_them_again_at_its_end(
+    provider, start_proxy, make_agent, dialect, reply, reason
+):
+    provider.script = [reply]
+    limits = {"time": "1s"} if reason == "time" else {}
+    proxy = await start_proxy(policy={"stop_message": "Sorry.", "run": limits})
+    agent = make_agent(proxy, dialect)
+
+    [late] = [event.headers for event in await events_of(agent) if hasattr(event, "headers")]
+    assert agent.replies[-1].headers["x-loopstop-action"] == "pass"
+    assert (late["x-loopstop-action"], late["x-loopstop-reason"]) == ("stop", reason)
+    assert late["x-loopstop-run"] == str(proxy.records[0].run)
+
+
+async def test_so_has_a_stream_that_was_only_kept_alive(provider, proxy, make_agent, monkeypatch):
+    monkeypatch.setattr(response, "KEEP_ALIVE_SECONDS", 0.005)
+    provider.script = stubborn(gap=0.005)
+    last = await make_agent(proxy, "responses", stream=True).run()
+    assert last.final.headers["x-loopstop-action"] == "finish"
 
 
 async def test_a_fetched_response_and_a_compaction(provider, proxy, make_agent):

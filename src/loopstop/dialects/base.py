@@ -359,6 +359,10 @@ class OwnRequest(Protocol):
     def body(self, host: str, rejection: bytes | None = None) -> bytes: ...
 
 
+def headers_at_top(event: Json, headers: Json) -> Json | None:
+    return event | {"headers": headers}
+
+
 class Dialect(Struct, frozen=True, kw_only=True):
     """One wire format, and all that depends on it."""
 
@@ -374,6 +378,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     error: Callable[[int, str, str], Json]  # from a status, a code and a message
     keep_alive: bytes  # for a stream whose first event has passed...
     first_keep_alive: bytes  # ...and for one that has had none
+    carry_headers: Callable[[Json, Json], Json | None] = headers_at_top  # None for an event that SDKs do not pass on
 
     def read(self, path: str, body: bytes, query: str = "") -> Request:
         """Raises `UnreadableError` or `TooDeepError`."""
@@ -397,6 +402,14 @@ class Dialect(Struct, frozen=True, kw_only=True):
     def question(self, text: str, model: str, original: Request | None) -> OwnRequest:
         """`original` is the request whose privacy and routing fields it keeps."""
         return self.question_type(self, text, model, original)
+
+    def with_headers(self, events: bytes, headers: Json) -> bytes:
+        """The end of a stream, with these headers in the last event that can carry them."""
+        for written, payload, _ in reversed([*self.framing.splitter().events(events)]):
+            if (event := object_of(payload)) and (carrier := self.carry_headers(event, headers)):
+                before, _, after = events.rpartition(written)
+                return before + self.framing.frame(carrier) + after
+        return events
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return codec.encode(self.error(status, code, message))

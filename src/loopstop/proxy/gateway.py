@@ -101,7 +101,8 @@ class Gateway:
                     response.fail(delivery.status)
                 elif delivery.own:
                     response.replace_body(stream_headers(posted.framing.content_type) if delivery.is_stream else JSON)
-                rest = delivery.body
+                is_late = delivery.is_stream and response.begun
+                rest = response.with_late_headers(posted, delivery.body) if is_late else delivery.body
             else:
                 relayed = await unguarded.relay(context, source, response, kind, body.chunks() if is_upload else sent)
                 if relayed.problem:

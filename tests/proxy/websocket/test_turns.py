@@ -53,6 +53,23 @@ async def test_a_loop_is_ended_and_a_new_message_goes_on(provider, proxy, connec
     assert provider.asked[-1].has_read("quarterly report")
 
 
+async def test_an_ending_of_ours_carries_the_headers(provider, start_proxy, connect):
+    provider.script = stubborn()
+    proxy = await start_proxy(policy={"stop_message": "Sorry.", "user": {"day": {"rounds": 0}}})
+    agent = await connect(proxy, path="/s/night/v1", stream_id="a")
+
+    assert await agent.run() == "Sorry.\n\nI found nothing."
+    assert agent.connection.parse_event(agent.received[-1]).response.headers == {
+        "x-loopstop-action": "finish",
+        "x-loopstop-reason": "loop",
+        "x-loopstop-session": "night",
+        "x-loopstop-run": str(proxy.records[0].run),
+    }
+    refused = await (await connect(proxy, user="ann")).step(input="Hello.")
+    assert (refused.status, refused.headers["x-loopstop-reason"]) == (402, "rounds")
+    assert refused.headers["x-loopstop-run"] == str(proxy.records[-1].run)
+
+
 async def test_a_warm_up_that_reports_no_tokens_costs_none(provider, proxy, connect):
     provider.warm_up = Reply(usage={"input_tokens": 0, "output_tokens": 0, "total_tokens": 0})
     await (await connect(proxy)).step(generate=False, input=LONG)

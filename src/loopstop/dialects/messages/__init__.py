@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from loopstop.dialects.base import Dialect
+from loopstop.dialects.base import Dialect, headers_at_top
 from loopstop.dialects.codec import Json, encodable
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.request import MessagesRequest
@@ -38,6 +38,11 @@ def _error(status: int, code: str, message: str) -> Json:
     return {"type": "error", "error": {"type": kind, "message": encodable(message), "code": code}}
 
 
+def _carry_headers(event: Json, headers: Json) -> Json | None:
+    """The SDK's stream helper puts an event of its own in place of `message_stop`."""
+    return headers_at_top(event, headers) if event.get("type") == "message_delta" else None
+
+
 MESSAGES = Dialect(
     name="messages",
     paths=re.compile(r"/messages/?\Z"),
@@ -49,4 +54,5 @@ MESSAGES = Dialect(
     error=_error,
     keep_alive=_PING,
     first_keep_alive=_PING,
+    carry_headers=_carry_headers,
 )

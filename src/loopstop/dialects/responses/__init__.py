@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from loopstop.dialects.base import Dialect
+from loopstop.dialects.base import Dialect, headers_at_top
 from loopstop.dialects.chat import CHAT
 from loopstop.dialects.codec import Json, mapping
 from loopstop.dialects.questions import TAKES_OPENAI_EFFORT, Question
@@ -28,6 +28,13 @@ class ResponsesQuestion(Question):
         return fields | {"input": self._asked} | self._limit("max_output_tokens", named)
 
 
+def _carry_headers(event: Json, headers: Json) -> Json | None:
+    """Where OpenAI puts its own for Codex."""
+    if response := mapping(event.get("response")):
+        return event | {"response": headers_at_top(response, mapping(response.get("headers")) | headers)}
+    return headers_at_top(event, headers)
+
+
 RESPONSES = Dialect(
     name="responses",
     paths=re.compile(r"/responses/?\Z"),
@@ -40,4 +47,5 @@ RESPONSES = Dialect(
     # Codex takes a stream of comments for idle. The SDKs skip this event, but only after `response.created`.
     keep_alive=NAMED_SSE.frame({"type": "keepalive"}),
     first_keep_alive=COMMENT,
+    carry_headers=_carry_headers,
 )

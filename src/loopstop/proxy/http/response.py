@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from loopstop import frameworks
-from loopstop.dialects.base import Reader
+from loopstop.dialects.base import Dialect, Reader
 from loopstop.engine.ports import Reply
 from loopstop.guard.records import Shown
 from loopstop.proxy.http.asgi import Send
@@ -54,6 +54,11 @@ class KeptAlive(ABC):
         if self._pinging:
             self._pinging.cancel()
             self._pinging = None
+
+    def with_late_headers(self, dialect: Dialect, events: bytes) -> bytes:
+        """For an ending of ours that no header can announce, as on a WebSocket or in a stream that has begun."""
+        headers = _headers_for(self.shown()) if self.shown else []
+        return dialect.with_headers(events, {name.decode(): value.decode() for name, value in headers})
 
     def close(self) -> None:
         """Drop the reference to the turn, so that it is freed at once and not by the garbage collector."""

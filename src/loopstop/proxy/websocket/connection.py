@@ -163,7 +163,7 @@ class Connection:
                         trace,
                     )
                     body.hold(len(source.whole))
-                    items, rest = source.items, await _answer(context, dialect, event, source.whole)
+                    items, rest = source.items, await _answer(context, sink, dialect, event, source.whole)
                 except REQUEST_ERRORS as error:
                     rest = _error_event(dialect, problem_of(error), trace)
                 with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
@@ -233,11 +233,13 @@ class Connection:
             task.result()  # for the event loop to log
 
 
-async def _answer(context: Context, dialect: Dialect, event: ClientEvent, body: bytes) -> bytes:
+async def _answer(context: Context, sink: SocketSink, dialect: Dialect, event: ClientEvent, body: bytes) -> bytes:
     """Returns the end of the answer. A warm-up is no step of a run, so it is only metered."""
     is_warm_up = event.generate is False
     if not is_warm_up and (turn := await begin_turn(context, dialect, body)):
-        return (await turn.run()).delivery.body
+        delivery = (await turn.run()).delivery
+        # An error comes without its separator, and one too many does no harm.
+        return sink.with_late_headers(dialect, delivery.body + events.SEPARATOR) if delivery.own else delivery.body
     reader = partial(ResponsesReader, ResponsesWriter(dialect.framing))
     relayed = await relay_metered(context, PathKind.WARM_UP if is_warm_up else PathKind.CONVERSATION, body, reader)
     return _error_event(dialect, relayed.problem, context.trace) if relayed.problem else relayed.rest
