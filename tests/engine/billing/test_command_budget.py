@@ -1,7 +1,8 @@
 import time
 
+from loopstop.config.owners import ByPattern, Team
 from loopstop.engine.billing.command_budget import CommandBudget
-from loopstop.guard.policy import Limits, Policy
+from loopstop.guard.policy import Limits, PeriodLimits, Policy
 from loopstop.guard.spending.budgets import CostEstimate, ReservationState, allow
 from loopstop.guard.spending.spend import Spend
 from loopstop.guard.verdicts import State
@@ -34,17 +35,18 @@ def test_requests_in_flight_cannot_pass_the_limit_together():
 
 async def test_the_same_reservations_count_in_memory_as_in_the_store(store):
     limits, now = Limits(tokens=1000), time.time()
-    command_budget, policy = CommandBudget(limits), Policy(day=limits)
-    turns = [new_id() for _ in range(7)]
-    own = turns.pop(3)
+    command_budget, policy = CommandBudget(limits), Policy()
+    teams = (Team("all", ByPattern({}), PeriodLimits(day=limits), {}),)  # like a command, it is wider than any key
+    turns = [new_id() for _ in range(2 * len(ReservationState) + 1)]
+    own = turns.pop(len(ReservationState))
     # One in each state before its own, and one after.
     states = {own: ReservationState.IN_FLIGHT} | dict(zip(turns, [*ReservationState] * 2, strict=True))
 
     async def stored_account(tx):
         for place, (turn, state) in enumerate(states.items()):
             command_budget.reserve(turn, spend := Spend(tokens=2**place), state)
-            await accounts.reserve(tx, Payer(turn, "key", "", policy), spend, state, now)
-        payer = Payer(own, "key", "", policy)
+            await accounts.reserve(tx, Payer(turn, "key", "", policy, teams=teams), spend, state, now)
+        payer = Payer(own, "key", "", policy, teams=teams)
         return await accounts.read(tx, payer, payer.accounts(now), now)
 
     [stored], in_memory = await store.write(stored_account), command_budget.account(own, Spend())
