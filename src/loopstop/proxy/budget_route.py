@@ -13,7 +13,7 @@ from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.routing import keys
 from loopstop.store import Store
 
-PATHS = ("/loopstop/budget", "/v1/loopstop/budget")  # OpenAI's SDK asks under its base URL
+PATH = "/loopstop/budget"  # an SDK puts its base URL before it, such as /v1 or /s/NAME/v1
 
 
 async def serve(source: ConfigSource, engine: Engine, store: Store, scope: HTTPScope, send: Send) -> None:

@@ -271,6 +271,8 @@ async def test_a_keys_holder_sees_what_is_left_of_their_own(start_proxy, ask, ht
     assert (team["owner"], team["name"], team["left"]) == ("team", "t", 7)
     user, *_ = await left(**{"x-loopstop-user": "cy"})
     assert (user["name"], user["measure"], user["left"]) == ("cy", "dollars", pytest.approx(1 - 55.5e-6))
+    under_base_url = f"{proxy.url}/s/night/v1/loopstop/budget"
+    assert (await http.get(under_base_url, headers={"authorization": "Bearer sk-ann"})).json()["budgets"] == [key, team]
     assert [await left(authorization=value) for value in ("Bearer sk-stranger", "")] == [401, 401]
 
 

@@ -88,7 +88,7 @@ async def running_app(
 
         async def app(scope: HTTPScope, receive: Receive, send: Send) -> None:
             path = scope["path"]
-            if path in budget_route.PATHS:
+            if path.endswith(budget_route.PATH):
                 await budget_route.serve(source, engine, store, scope, send)
                 return
             if path in OPERATOR_PATHS or path.startswith("/loopstop/"):
