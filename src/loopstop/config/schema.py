@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from loopstop.config import aws, values
-from loopstop.config.tables import Named, Shape, specificity
+from loopstop.config.tables import Liftable, Named, Shape, specificity
 from loopstop.config.values import choice, count, dollars, duration, each, flag, or_none, text, timeout
 from loopstop.guard.policy import POLICY_SCOPES, PROFILES
 
@@ -25,15 +25,15 @@ def _models(value: object) -> tuple[tuple[str, str], ...]:
     return tuple((pattern, text(value[pattern])) for pattern in sorted(value, key=specificity, reverse=True))
 
 
-LIMITS: dict[str, Shape] = {
-    "rounds": or_none(count()),
-    "tool_calls": or_none(count()),
-    "tokens": or_none(count()),
-    "dollars": or_none(dollars),
-    "time": or_none(duration),
-}
+LIMITS = Liftable(
+    rounds=or_none(count()),
+    tool_calls=or_none(count()),
+    tokens=or_none(count()),
+    dollars=or_none(dollars),
+    time=or_none(duration),
+)
 
-PERIODS: dict[str, Shape] = {"day": LIMITS, "month": LIMITS}
+PERIODS = Liftable(day=LIMITS, month=LIMITS)
 
 TOOL: dict[str, Shape] = {
     "attempts": count(1),

@@ -20,6 +20,10 @@ class Named(Struct, frozen=True):
     entry: Mapping[str, Shape]
 
 
+class Liftable(dict[str, Shape]):
+    """A table of limits. "none" in its place lifts them all."""
+
+
 class SettingError(Exception):
     def __init__(self, place: SettingPath, problem: str) -> None:
         super().__init__(f"{dotted(place)}: {problem}")
@@ -43,24 +47,29 @@ def checked(top: Mapping[str, Shape], settings: Mapping[str, object]) -> Table:
     return table
 
 
-def _checked(top: Mapping[str, Shape], shape: Shape, value: object, place: SettingPath) -> Any:
+def _checked(
+    top: Mapping[str, Shape], shape: Shape, value: object, place: SettingPath, *, is_entry: bool = False
+) -> Any:
     if callable(shape):
         try:
             return shape(value)
         except ValueError as error:
             raise SettingError(place, str(error)) from None
+    if isinstance(shape, Liftable) and isinstance(value, str) and value.strip().lower() == "none":
+        value = dict.fromkeys(shape, value)
     if not isinstance(value, Mapping):
         example = f"{dotted(place)}.NAME" if isinstance(shape, Named) else dotted(place)
         raise SettingError(place, f"expected a table; write [{example}] with its settings below")
     if isinstance(shape, Named):
         if "" in value:
             raise SettingError((*place, ""), "a name cannot be empty")
-        return {name: _checked(top, shape.entry, entry, (*place, name)) for name, entry in value.items()}
+        return {name: _checked(top, shape.entry, entry, (*place, name), is_entry=True) for name, entry in value.items()}
     table: Table = {}
     for written, setting in value.items():
         name = written.lower().replace("-", "_")
         if name not in shape:
-            raise SettingError((*place, written), f"unknown setting; {_advice(top, shape, name, setting, place)}")
+            advice = _advice(top, shape, name, setting if is_entry else None, place)
+            raise SettingError((*place, written), f"unknown setting; {advice}")
         if name in table:
             raise SettingError((*place, written), "is set twice, in different spellings; remove one")
         table[name] = _checked(top, shape[name], setting, (*place, name))
@@ -83,11 +92,12 @@ def specificity(pattern: str) -> tuple[bool, int]:
 def _advice(
     top: Mapping[str, Shape], shape: Mapping[str, Shape], name: str, setting: object, place: SettingPath
 ) -> str:
+    """`setting` is given only in an entry whose name the user chose."""
     if further_in := next(_places_of(name, shape), None):
         return f"did you mean {dotted(place + further_in)}?"
     if callable(top.get(name)):
         return f"did you mean {name}, above the first [table]?"
-    if place and isinstance(setting, Mapping) and setting.keys() & shape.keys():
+    if isinstance(setting, Mapping) and setting.keys() & shape.keys():
         return f"a name with a dot needs quotes: [{dotted((*place[:-1], f'{place[-1]}.{name}'))}]"
     return suggestion(name, shape)
 

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from loopstop.config import ConfigError, Options, load
+from loopstop.guard.policy import NO_PERIOD_LIMITS, Limits, PeriodLimits
 from loopstop.store import opened_store
 from loopstop.store.accounts import DAY, day_of
 from loopstop.store.retention import prune
@@ -327,6 +328,21 @@ async def test_a_forgotten_name_is_gone_from_the_file_and_its_log(start_proxy, a
         await prune(store, load(Options(overrides={"policy": policy})), time.time() + 70 * DAY)
         await until(lambda: not copies())
     assert await rows(db, "SELECT COUNT(*) FROM runs UNION ALL SELECT SUM(requests) FROM spend_days") == [(1,), (5,)]
+
+
+@pytest.mark.parametrize(
+    ("lifted", "left"), [({"day": "none"}, PeriodLimits(month=Limits(rounds=9))), ("none", NO_PERIOD_LIMITS)]
+)
+def test_none_lifts_a_whole_budget(lifted, left):
+    policy = {"user": {"day": {"dollars": 1, "rounds": 5}, "month": {"rounds": 9}}}
+    settings = {"policy": policy, "users": {"boss": lifted}, "keys": {"ci": {"policy": {"user": lifted}}}}
+    config = load(Options(overrides=settings))
+    assert config.owners.limits_of("boss", config.policy.user) == config.keys["ci"].policy.user == left
+
+
+def test_users_in_a_policy_is_taken_for_a_misspelling():
+    with pytest.raises(ConfigError, match='did you mean "user"'):
+        load(Options(overrides={"policy": {"users": {"day": {"dollars": 5}}}}))
 
 
 def test_a_team_without_keys_is_a_mistake():
