@@ -59,6 +59,10 @@ async def prune(store: Store, config: Config, now: float) -> int:
     await _forget(store, "runs", f"end_user <> '' AND last_at < {cutoff}", "end_user = '', folded_user = NULL", cutoff)
     # An end user's budget needs the whole of this month.
     await _forget_users(store, pruner, min(day_of(cutoff), f"{day_of(now)[:8]}01"))
+    # A background response that nobody fetches keeps its reservation for longer than that.
+    month_began = now - now % DAY - (time.gmtime(now).tm_mday - 1) * DAY
+    forget = "UPDATE reservations SET end_user = '' WHERE turn < ? AND end_user <> ''"
+    await pruner.change(forget, [first_id_at(min(cutoff, month_began))])
     store.empty_log()
     return runs
 

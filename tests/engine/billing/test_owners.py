@@ -1,6 +1,7 @@
 """End users and teams: who a request names, and that all their budgets hold at once."""
 
 import asyncio
+import calendar
 import hashlib
 import json
 import sqlite3
@@ -10,9 +11,10 @@ from collections import Counter
 import pytest
 
 from loopstop.config import ConfigError, Options, load
-from loopstop.guard.policy import NO_PERIOD_LIMITS, Limits, PeriodLimits
+from loopstop.guard.policy import NO_PERIOD_LIMITS, Limits, PeriodLimits, Scope
 from loopstop.store import opened_store
 from loopstop.store.accounts import DAY, day_of
+from loopstop.store.payers import period_of
 from loopstop.store.retention import prune
 from tests.processes import until
 from tests.provider import Reply, stubborn
@@ -302,6 +304,16 @@ async def test_totals_lose_their_names_after_retention_and_their_month(
         await prune(store, config, time.time() + days_later * DAY)
     found = await rows(db, "SELECT end_user, tokens FROM spend_days ORDER BY end_user")
     assert found == ([("", 300), ("ann@example.com", 100), ("bob@example.com", 100)] if is_kept else [("", 300)])
+
+
+async def test_a_background_response_that_nobody_fetched_loses_its_name_too(proxy, http):
+    body = {"model": "gpt-4o-mini", "input": "Take your time.", "background": True, "user": "ann"}
+    await http.post(f"{proxy.url}/v1/responses", json=body)
+    config, next_month = load(Options(overrides={"retention": "1s"})), period_of(Scope.MONTH, time.time())[1]
+    for now, name in [(time.time() + 2, "ann"), (calendar.timegm(next_month.timetuple()) + 2, "")]:
+        async with opened_store(proxy.db) as store:
+            await prune(store, config, now)
+        assert await rows(proxy.db, "SELECT end_user FROM reservations") == [(name,)]
 
 
 async def test_a_forgotten_name_is_gone_from_the_file_and_its_log(start_proxy, ask, http, tmp_path, monkeypatch):
