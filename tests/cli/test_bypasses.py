@@ -10,7 +10,7 @@ import tty
 
 import pytest
 
-from loopstop.cli.run import bypasses
+from loopstop.cli.run import bypasses, messages
 from loopstop.cli.run.environment import redirect
 from loopstop.config import Options, load
 
@@ -61,6 +61,7 @@ def test_a_guarded_agent_gets_none(command, environment):
     ("command", "file", "variables", "warns"),
     [
         ("claude", "settings.json", {"CLAUDE_CODE_USE_FOUNDRY": 1}, True),
+        ("claude", "../.claude.json", {"CLAUDE_CODE_USE_FOUNDRY": 1}, True),
         ("claude", "settings.json", {"CLAUDE_CODE_USE_VERTEX": "0"}, False),
         ("claude", "settings.json", {"ANTHROPIC_BASE_URL": "https://gateway.example"}, False),
         ("claude --settings own.json", "settings.json", {"ANTHROPIC_BASE_URL": "https://gateway.example"}, True),
@@ -74,13 +75,14 @@ def test_claude_codes_own_settings_count_too(home, command, file, variables, war
 
 @pytest.mark.parametrize("has_had_request", [False, True])
 async def test_silence_is_a_warning_once_the_agent_has_left_the_terminal(monkeypatch, has_had_request):
-    monkeypatch.setattr(bypasses, "SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(messages, "SILENCE_SECONDS", 0.01)
     ours, theirs = pty.openpty()
     with os.fdopen(ours), os.fdopen(theirs, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
         said, before = [], termios.tcgetattr(terminal)
         tty.setraw(terminal)
-        waiting = asyncio.create_task(bypasses.warn_of_silence(lambda: has_had_request, said.append))
+        patch.setattr(messages, "warn", said.append)
+        waiting = asyncio.create_task(messages.warn_of_silence(lambda: has_had_request))
         await asyncio.sleep(0.05)
         assert not said
         termios.tcsetattr(terminal, termios.TCSANOW, before)

@@ -95,8 +95,15 @@ def test_a_bad_base_url_is_named():
         redirected({"OPENAI_BASE_URL": "localhost:4000"})
 
 
-def test_a_forward_proxy_is_not_asked_for_the_private_one():
-    assert redirected({"HTTP_PROXY": OTHER, "NO_PROXY": "intranet"})[2]["no_proxy"] == "intranet,127.0.0.1"
+@pytest.mark.parametrize("name", ["HTTP_PROXY", "HTTPS_PROXY", "all_proxy"])
+def test_a_forward_proxy_is_not_asked_for_the_private_one(name):
+    assert redirected({name: OTHER, "NO_PROXY": "intranet"})[2]["no_proxy"] == "intranet,127.0.0.1"
+
+
+def test_a_forward_proxy_in_claude_codes_settings_is_not_asked_either(home):
+    assert "NO_PROXY" not in redirected({})[2]
+    home.write(".claude/settings.json", json.dumps({"env": {"HTTPS_PROXY": OTHER}}))
+    assert redirected({})[2]["NO_PROXY"] == "127.0.0.1"
 
 
 def test_a_provider_key_that_the_proxy_holds_is_kept_from_the_command():

@@ -127,3 +127,9 @@ async def test_a_mistake_gets_one_clear_line(keys, arguments, message):
     result = await keys(*arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+async def test_revoking_in_a_mistyped_store_creates_none(keys, tmp_path):
+    result = await keys("revoke", "ci", "--db", str(tmp_path / "typo.db"))
+    assert "there is no store at" in result.stderr
+    assert not (tmp_path / "typo.db").exists()

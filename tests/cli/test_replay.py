@@ -100,3 +100,4 @@ def test_it_takes_the_policy_of_a_key(replay, tmp_path):
 
     assert (row["stop"], row["reason"]) == (4, "rounds")
     assert 'did you mean "ci"?' in replay(healthy, "--config", config, "--key", "cii").stderr
+    assert "sk-secret" not in replay(healthy, "--config", config, "--key", "sk-secret").stderr

@@ -85,6 +85,17 @@ async def test_a_budget_bounds_the_whole_command_over_runs_and_keys(provider):
     assert "10,000 tokens" in ran.err
 
 
+async def test_a_dollar_limit_is_also_each_runs_limit(provider, tmp_path):
+    (config := tmp_path / "loopstop.toml").write_text("policy.run.dollars = 0.001\nprices.'*' = {input=1, output=100}")
+    provider.script = diligent(3, output_tokens=100)
+    options = "--config", str(config), "--upstream", provider.url
+
+    assert (await loopstop("run", *options, "--dollars", "$1.25", *AGENT, "sk-a")).status == 0
+    stopped = await loopstop("run", *options, "--dollars", "0.02", *AGENT, "sk-a")
+    assert stopped.status == STOPPED
+    assert "$0.02" in stopped.err
+
+
 async def test_the_deadline_cuts_off_a_run_that_began_late(provider):
     provider.script = [Reply("First done.", delay=1), Reply("Too late.", delay=1.6)]
 
@@ -173,7 +184,7 @@ def test_the_command_has_the_terminal_and_gets_each_ctrl_c_once():
     ("arguments", "status", "words"),
     [
         (("--", "no-such-program"), NOT_FOUND, "cannot run no-such-program"),
-        (("--time", "soon", "--", "true"), 2, "--time: expected a duration"),
+        (("--time", "soon", "--", "true"), 2, "'--time': expected a duration"),
     ],
 )
 async def test_a_mistake_gets_a_clear_line(arguments, status, words):

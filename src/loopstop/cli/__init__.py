@@ -3,7 +3,8 @@
 Those that work on the store alone are in `operations`. The others import the module that does their work only when
 they run, so that `--help` is quick.
 
-Commands share `options`, `exit_status`, `opening` for the store, `probe` for the proxy, and `reading` for transcripts.
+Commands share `options`, `opening` for the store, `probe` for the proxy, `reading` for transcripts, and `signals` and
+`exit_status` for a program that they run.
 """
 
 import atexit
@@ -60,7 +61,7 @@ class LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except Exception as error:
-            # Not imported sooner, since the status line has no time for them.
+            # Not imported sooner, so that `--help` and the status line stay quick.
             from loopstop.config import ConfigError
             from loopstop.store.base import StoreError
 

@@ -9,6 +9,11 @@ NOTHING_GUARDED = 125
 OUTLIVED, NOT_EXECUTABLE, NOT_FOUND = 124, 126, 127  # as in timeout(1)
 
 
+def shell_status(status: int) -> int:
+    """A child's exit status as a shell gives it. Python's is negative for a signal."""
+    return 128 - status if status < 0 else status
+
+
 def cannot_run(program: str, error: OSError) -> int:
     """Say why the program did not start, and return the status for that."""
     is_missing = isinstance(error, FileNotFoundError)

@@ -23,7 +23,7 @@ class Source(Struct, frozen=True):
     config: Config | None  # the same, but None without a file: the defaults say nothing about the proxy's keys
 
 
-def pass_source(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+def pass_source(command: Callable[..., Awaitable[None]], *, may_create: bool = False) -> Callable[..., None]:
     """Adds `--config` and `--db` to a command, and runs it with their `Source` as its first argument."""
 
     @config_option
@@ -31,27 +31,20 @@ def pass_source(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     @wraps(command)
     def run(config: Path | None, db: str | None, **options: Any) -> None:
         settings = load(Options(config=config, db=db))
-        with_existing_store(
-            settings,
-            lambda store: command(Source(store, settings, settings if config else None), **options),
-            "start the proxy first, or use the same --db or --config as it does",
-        )
+        advice = None if may_create else "start the proxy first, or use the same --db or --config as it does"
+        from_file = settings if config else None
+        with_store(settings, lambda store: command(Source(store, settings, from_file), **options), advice)
 
     return run
 
 
-def with_store(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:
-    """Creates the store if there is none."""
+def with_store(config: Config, use: Callable[[Store], Awaitable[T]], advice: str | None) -> T:
+    """Fails with `advice` if there is no store, since the path may be mistyped. With None, it creates one."""
+    if advice and "://" not in config.db and not Path(config.db).exists():
+        raise click.ClickException(f"there is no store at {config.db}; {advice}")
 
     async def run() -> T:
         async with opened_store(config.db) as store:
             return await use(store)
 
     return asyncio.run(run())
-
-
-def with_existing_store(config: Config, use: Callable[[Store], Awaitable[T]], advice: str) -> T:
-    """Fails with `advice` if there is no store. A mistyped path would otherwise give a new, empty one."""
-    if "://" not in config.db and not Path(config.db).exists():
-        raise click.ClickException(f"there is no store at {config.db}; {advice}")
-    return with_store(config, use)

@@ -99,7 +99,7 @@ class SharedBreakers(Breakers):
         opened = [each.opened_here for each in saving]
         try:
             changes = [(each.key, each.change) for each in saving]
-            # The store's word wins, so that one process reports it.
+            # The store says which change opened a breaker, so that only one process reports it.
             opened = await self._store.write(lambda tx: breakers.change_in_relay(tx, changes))
         finally:
             for each, is_reported_here in zip(saving, opened, strict=True):

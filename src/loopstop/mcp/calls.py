@@ -9,7 +9,8 @@ from loopstop.guard.history.fingerprints import arguments_of, circuit_of
 from loopstop.guard.history.steps import Call
 from loopstop.guard.policy import DEFAULT_TOOL, Policy
 from loopstop.mcp.clock import Clock
-from loopstop.mcp.messages import Id, RpcMessage
+from loopstop.mcp.messages import Id, RpcMessage, error_result
+from loopstop.mcp.wording import MAY_HAVE_RUN
 from loopstop.store.base import new_id
 
 
@@ -61,6 +62,10 @@ class PendingCall:
     def for_client(self, response: RpcMessage) -> RpcMessage:
         """The response to the latest try, under the client's id."""
         return response if self.sent is self.request else response.with_id(self.id)
+
+    def unanswered(self, why: str) -> RpcMessage:
+        """What the client gets if the call was sent, and no answer will come."""
+        return error_result(self.request, f"{why} {MAY_HAVE_RUN}")
 
     @cached_property
     def circuit(self) -> int:

@@ -64,7 +64,7 @@ class ToolRelay:
     def fail(self, id: Id, text: str, outcome: CallOutcome | None, retry_after: float = 0.0) -> bool:
         """The transport knows that this request will get no answer. Returns False if the relay does not follow it."""
         if call := self._tries.get(id):
-            if self._ends_with(call, failure := error_result(call.request, text), outcome, retry_after):
+            if self._ends_with(call, failure := call.unanswered(text), outcome, retry_after):
                 call.channel.answer(failure)
             return True
         return self._response(id, messages.error_response(id, text)) is None
@@ -74,7 +74,7 @@ class ToolRelay:
         self.stop_retrying(channel)
         for call in sorted(channel.calls, key=lambda call: call.number):
             self._end(call, outcome)
-            channel.answer(error_result(call.request, text))
+            channel.answer(call.unanswered(text))
 
     def stop_retrying(self, channel: Channel) -> None:
         """Nothing more can be sent on this channel, so a call between two tries gets the failure of its last."""
@@ -196,7 +196,7 @@ class ToolRelay:
         if call.progress_token is not None:
             self._timed_out_tokens[call.progress_token] = None
         call.channel.cancel(call.sent, "The call timed out.")
-        call.channel.answer(error_result(call.request, wording.timed_out(call.tool, seconds, silent=is_silence)))
+        call.channel.answer(call.unanswered(wording.timed_out(call.tool, seconds, silent=is_silence)))
 
     def _ends_with(
         self, call: PendingCall, response: RpcMessage, outcome: CallOutcome | None, retry_after: float = 0.0

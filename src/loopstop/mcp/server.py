@@ -42,8 +42,9 @@ class Server:
             return breaker
 
         def probe(breaker: Breaker | None) -> Breaker | None:
-            is_due = breaker is not None and breaker.may_probe(now)  # another process may have been quicker
-            return with_probe(breaker, call.number, call.settings, now) if breaker and is_due else breaker
+            if breaker and breaker.may_probe(now):  # another process may have been quicker
+                return with_probe(breaker, call.number, call.settings, now)
+            return breaker
 
         self._change(call, probe)
         return None

@@ -17,7 +17,7 @@ OLD_TRANSPORT = (
 
 def timed_out(tool: str, seconds: float, *, silent: bool) -> str:
     limit = f"{_seconds(seconds)} without {'an answer or progress' if silent else 'an answer'}"
-    return f"{tool} timed out after {limit}. Loopstop told the server to cancel the call. {MAY_HAVE_RUN}"
+    return f"{tool} timed out after {limit}. Loopstop told the server to cancel the call."
 
 
 def breaker_open(tool: str, outages: int, wait: float) -> str:

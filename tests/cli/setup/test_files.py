@@ -378,7 +378,9 @@ def test_gemini_cli_gets_one_line(home, setup):
     home.write(".gemini/settings.json", WITH_API_KEY)
     file = home.write(".gemini/.env", "GEMINI_API_KEY=AIza-1")
     before = home.contents()
-    assert "AIza-1" not in setup("--yes")
+    output = setup("--yes")
+    assert "AIza-1" not in output
+    assert "New sessions of Claude Code, Codex and Gemini CLI are guarded." in output
     assert file.read_text() == f"GOOGLE_GEMINI_BASE_URL={ORIGIN}\nGEMINI_API_KEY=AIza-1"
     assert "nothing to change" in setup()
     setup("--undo")

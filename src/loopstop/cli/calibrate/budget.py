@@ -14,7 +14,7 @@ from loopstop.analysis.limit_values import as_toml
 from loopstop.analysis.samples import independent_samples, stored_samples, transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.wording import count, dollars
-from loopstop.cli.opening import with_existing_store
+from loopstop.cli.opening import with_store
 from loopstop.cli.reading import Transcripts
 from loopstop.config import Config, Options, load
 from loopstop.config.spelling import LIMIT_SETTINGS
@@ -61,7 +61,7 @@ def print_budget(
 
 def _from_store(config: Config, key: str | None) -> list[Sample]:
     advice = "name one with --db, or give transcripts"
-    return with_existing_store(config, lambda store: stored_samples(store, config, key), advice)
+    return with_store(config, lambda store: stored_samples(store, config, key), advice)
 
 
 def _measures(samples: Sequence[Sample], wanted: Sequence[str]) -> list[str]:

@@ -13,7 +13,8 @@ from typing import Any
 import click
 
 from loopstop.cli import ENVIRONMENT
-from loopstop.cli.exit_status import cannot_run
+from loopstop.cli.exit_status import cannot_run, shell_status
+from loopstop.cli.signals import pass_signals_to
 from loopstop.config import Config, Options, load
 from loopstop.mcp.stdio.bridge import relay_stdio
 from loopstop.mcp.stdio.child import Child
@@ -24,7 +25,7 @@ from loopstop.telemetry.log import configure_logging, flush_log
 def run_server(arguments: Sequence[str], timeout: float | None, **flags: Any) -> None:
     _open_standard_streams()
     configure_logging(logging.WARNING, sys.stderr or io.StringIO())
-    overrides = {"policy": {"tools": {"*": {"timeout": f"{timeout:f}s"}}}} if timeout else {}
+    overrides = {"policy": {"tools": {"*": {"timeout": timeout}}}} if timeout else {}
     config = load(Options(overrides=overrides, **flags))
     try:
         check_sqlite_version(config.db)
@@ -45,8 +46,9 @@ def _open_standard_streams() -> None:
 
 
 async def _relay(arguments: Sequence[str], config: Config) -> int:
+    pass_signals_to(lambda number: child.send_signal(number))  # first, so that none is missed while it starts
     try:
-        child = Child(arguments, ENVIRONMENT)
+        child: Child = Child(arguments, ENVIRONMENT)
     except OSError as error:
         return cannot_run(arguments[0], error)
-    return await relay_stdio(child, Path(arguments[0]).name, config)
+    return shell_status(await relay_stdio(child, Path(arguments[0]).name, config))

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
+from functools import partial
 
 import click
 from msgspec.structs import asdict
@@ -13,10 +13,9 @@ from loopstop.analysis.reports import sentences
 from loopstop.analysis.reports.key_names import as_issued, not_issued, read_key_names
 from loopstop.analysis.reports.keys import KeySpend, Spender, TeamSpend, read_keys
 from loopstop.analysis.wording import count
-from loopstop.cli.opening import with_store
+from loopstop.cli.opening import Source, pass_source
 from loopstop.cli.operations.terminal import table, write_json
-from loopstop.cli.options import config_option, db_option
-from loopstop.config import Config, Options, load
+from loopstop.config import Config
 from loopstop.config.tables import dotted
 from loopstop.config.values import suggestion
 from loopstop.proxy.routing.keys import new_key, sha256_of
@@ -39,14 +38,13 @@ def command() -> None:
 @command.command()
 @click.argument("name")
 @click.option("--upstream", metavar="NAME", help="Send this key's requests to this entry under [upstreams].")
-@config_option
-@db_option
-def create(name: str, upstream: str | None, config: Path | None, db: str | None) -> None:
+@partial(pass_source, may_create=True)
+async def create(source: Source, name: str, upstream: str | None) -> None:
     """Create a key and print it. It cannot be shown again.
 
     Its settings are those under [keys.NAME] in the configuration.
     """
-    settings = load(Options(config=config, db=db))
+    settings = source.settings
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise click.ClickException(
             "a key's name can have up to 64 letters, digits and . _ @ -, and cannot start with . @ or -"
@@ -58,14 +56,13 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
         problem = f'the configuration spells this name "{entry}"; use that, so that its policy applies'
         raise click.ClickException(problem)
     key = new_key()
-    issued = IssuedKey(sha256_of(key), name, upstream, time.time())
-    if not with_store(settings, lambda store: issued_keys.add(store, issued)):
+    if not await issued_keys.add(source.store, IssuedKey(sha256_of(key), name, upstream, time.time())):
         raise click.ClickException(f'a key named "{name}" is in use; revoke it first, or choose another name')
     click.echo(key)
     click.echo(f'Issued the key "{name}". Only its hash is kept, so it cannot be shown again.', err=True)
-    if config and name not in settings.keys:
+    if source.config and name not in settings.keys:
         click.echo(f"It has the global policy until the configuration has [{dotted(('keys', name))}].", err=True)
-    if config and settings.unknown_keys == "forward":
+    if source.config and settings.unknown_keys == "forward":
         click.echo(
             'The proxy still forwards requests with other keys. To refuse them, set unknown_keys = "refuse".', err=True
         )
@@ -73,15 +70,13 @@ def create(name: str, upstream: str | None, config: Path | None, db: str | None)
 
 @command.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Write JSON instead of a table.")
-@config_option
-@db_option
-def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
+@partial(pass_source, may_create=True)
+async def list_keys(source: Source, as_json: bool) -> None:
     """List the keys and teams, with their budgets and spend.
 
     It lists created keys and those in the configuration, with their spend today and this month (UTC).
     """
-    settings = load(Options(config=config, db=db))
-    keys, teams = with_store(settings, lambda store: _listed(store, settings))
+    keys, teams = await _listed(source.store, source.settings)
     if as_json:
         write_json(keys)
     else:
@@ -90,13 +85,11 @@ def list_keys(as_json: bool, config: Path | None, db: str | None) -> None:
 
 @command.command()
 @click.argument("name")
-@config_option
-@db_option
-def revoke(name: str, config: Path | None, db: str | None) -> None:
+@pass_source
+async def revoke(source: Source, name: str) -> None:
     """Revoke a key. Its next request is refused."""
-    settings = load(Options(config=config, db=db))
-    if not with_store(settings, lambda store: issued_keys.revoke(store, name, time.time())):
-        names = [key.name for key in with_store(settings, issued_keys.every) if key.revoked_at is None]
+    if not await issued_keys.revoke(source.store, name, time.time()):
+        names = [key.name for key in await issued_keys.every(source.store) if key.revoked_at is None]
         advice = suggestion(name, names) if names else "this store has none"
         raise click.ClickException(f"no active issued key has that name; {advice}")
     click.echo(f'Revoked the key "{name}".')

@@ -61,7 +61,7 @@ async def command(source: Source, days: int, with_judgments: bool, as_json: bool
         write_json(asdict(overview) | {"judgments": await read_judgments(source.store, now, days)})
         return
     click.echo("\n".join(_sections(overview, days)))
-    if with_judgments or config.policy.judge or any(key.policy.judge for key in config.keys.values()):
+    if with_judgments or any(policy.judge for policy in config.policies):
         click.echo("\n".join(_judgment_tables(await read_judgments(source.store, now, days))))
 
 

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,7 +21,7 @@ from loopstop.analysis.recording import at_current_prices
 from loopstop.analysis.transcripts import Transcript, UnreadablePart
 from loopstop.analysis.transcripts.files import File, files_in
 from loopstop.analysis.wording import printable
-from loopstop.cli.reading.workers import Job, ReaderPool
+from loopstop.cli.reading.workers import Job, ReaderPool, ShowProgress
 from loopstop.config import Config
 from loopstop.guard.wording import plural
 
@@ -49,25 +51,21 @@ class Transcripts(Generic[T]):
                 self._report(found)
         # The workers are forked first, since the bar has a thread.
         with ReaderPool(self._job, files) as workers, self._bar(files) as show:
-            current, is_transcript_file, held = None, False, deque[UnreadablePart](maxlen=MAX_HELD)
-            for file, result in workers.results(show):
-                if file is not current:
-                    current, is_transcript_file = file, file.is_named
-                    held.clear()
-                if not isinstance(result, UnreadablePart):
-                    is_transcript_file = True
-                elif result.is_certain:
-                    self._report(result)
-                else:
-                    held.append(result)
-                while is_transcript_file and held:
-                    self._report(held.popleft())
-                if not isinstance(result, UnreadablePart):
-                    yield result
+            for file, results in groupby(workers.results(show), itemgetter(0)):
+                is_transcript_file, held = file.is_named, deque[UnreadablePart](maxlen=MAX_HELD)
+                for _, result in results:
+                    if not isinstance(result, UnreadablePart):
+                        is_transcript_file = True
+                        while held:
+                            self._report(held.popleft())
+                        yield result
+                    elif is_transcript_file or result.is_certain:
+                        self._report(result)
+                    else:
+                        held.append(result)
 
     @contextmanager
-    def _bar(self, files: Sequence[File]) -> Iterator[Callable[[File, int], None]]:
-        """Gives a function to call with the file being read, and the bytes that have been read of all."""
+    def _bar(self, files: Sequence[File]) -> Iterator[ShowProgress]:
         console = self._console
         with Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=sum(file.size for file in files) or None)

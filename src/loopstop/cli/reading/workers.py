@@ -14,17 +14,10 @@ from threading import Thread
 from typing import Any, Generic, Self, TypeVar
 
 import click
+from msgspec import Struct
 
 from loopstop.analysis.recording import Pricing
-from loopstop.analysis.transcripts import (
-    SessionFile,
-    Transcript,
-    UnreadablePart,
-    Value,
-    parts_of,
-    read_transcripts,
-    transcripts_in,
-)
+from loopstop.analysis.transcripts import Part, SessionFile, Transcript, UnreadablePart, Value, parts_of, transcripts_in
 from loopstop.analysis.transcripts.files import File
 
 T = TypeVar("T")
@@ -36,26 +29,20 @@ MAX_BYTES_WAITING, MAX_JOBS_WAITING = 16 * 2**20, 512
 GC_THRESHOLD = 20_000  # objects; a worker makes many, and hardly any cycles
 REDRAW = 0.1  # seconds
 
-ShowProgress = Callable[[File, int], None]
+ShowProgress = Callable[[File, int], None]  # takes the file being read, and the bytes read of all files
 
 
-class Job(Generic[T]):
-    def __init__(self, work: Callable[[Transcript], T], pricing: Pricing) -> None:
-        self._work, self._pricing = work, pricing
+class Job(Struct, Generic[T], frozen=True):
+    work: Callable[[Transcript], T]
+    pricing: Pricing
 
-    def on_file(self, file: File, advance: Callable[[int], None]) -> Iterator[T | UnreadablePart]:
-        return self._on(file, read_transcripts(file.path, advance, self._pricing))
-
-    def on_values(self, file: File, values: Iterable[Value | UnreadablePart]) -> Iterator[T | UnreadablePart]:
-        return self._on(file, (found for value in values for found in transcripts_in(value, self._pricing)))
-
-    def _on(self, file: File, found: Iterable[Transcript | UnreadablePart]) -> Iterator[T | UnreadablePart]:
-        for each in found:
-            if isinstance(each, UnreadablePart):
-                yield each
+    def results(self, file: File, parts: Iterable[Part]) -> Iterator[T | UnreadablePart]:
+        for found in (each for part in parts for each in transcripts_in(part, self.pricing)):
+            if isinstance(found, UnreadablePart):
+                yield found
             # In a folder, JSON with an "input" and no answer is most likely something else.
-            elif file.is_named or each.recording.turns:
-                yield self._work(each)
+            elif file.is_named or found.recording.turns:
+                yield self.work(found)
 
 
 class ReaderPool(Generic[T]):
@@ -93,7 +80,7 @@ class ReaderPool(Generic[T]):
                 self._read += size
                 show(file, self._read)
 
-            yield from ((file, result) for result in self._job.on_file(file, advance))
+            yield from ((file, result) for result in self._job.results(file, parts_of(file.path, advance)))
 
     def _shared_results(
         self, pool: ProcessPoolExecutor, show: ShowProgress
@@ -116,10 +103,10 @@ class ReaderPool(Generic[T]):
                 size_waiting -= size
                 yield from ((file, result) for result in future.result())
 
-    def _batches(self) -> Iterator[tuple[File, list[Value | UnreadablePart] | None, int]]:
+    def _batches(self) -> Iterator[tuple[File, list[Part] | None, int]]:
         """Values with their size, or None for a file that a worker is to read itself."""
         for file in self._files:
-            values: list[Value | UnreadablePart] = []
+            values: list[Part] = []
             size, read_before = 0, self._read
             for part in parts_of(file.path, self._advance):
                 if isinstance(part, SessionFile):
@@ -160,11 +147,11 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _work(file: File, values: list[Value | UnreadablePart] | None) -> list[Any]:
+def _work(file: File, values: list[Part] | None) -> list[Any]:
     job, shared = _worker
 
     def advance(size: int) -> None:
         with shared.get_lock():
             shared.value += size
 
-    return list(job.on_file(file, advance) if values is None else job.on_values(file, values))
+    return list(job.results(file, parts_of(file.path, advance) if values is None else values))

@@ -94,5 +94,5 @@ def _play(
 def _policy_of(config: Config, key: str | None) -> Policy:
     if key is not None and key not in config.keys:
         advice = suggestion(key, config.keys) if config.keys else "name the file with --config"
-        raise click.ClickException(f'the configuration has no key "{key}"; {advice}')
+        raise click.ClickException(f"--key: no configured key has that name; {advice}")  # it may be the secret itself
     return config.policy_of("", key or "")

@@ -1,4 +1,8 @@
-"""`loopstop run`. `guarding` does the work."""
+"""`loopstop run`. `guarding` does the work, and `messages` and `summary` say how it goes.
+
+`environment` and `flags` point the command at the proxy, by what `agents`, `claude_code` and `codex` know, and
+`bypasses` finds what they miss. `child` runs it, with a `witness` for signals and `process_tree` for its deadline.
+"""
 
 from typing import Any
 
@@ -9,11 +13,11 @@ from loopstop.config import values
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--tokens", metavar="N", help="Stop after this many tokens, such as 500000 or 2m.")
-@click.option("--dollars", metavar="AMOUNT", help="Stop after spending this many dollars.")
-@click.option("--rounds", metavar="N", help="Stop after this many requests to a model.")
-@click.option("--tool-calls", metavar="N", help="Stop after this many tool calls.")
-@click.option("--time", metavar="DURATION", help="Stop after this much time, such as 90s or 10m.")
+@click.option("--tokens", type=values.count(), metavar="N", help="Stop after this many tokens, such as 500000 or 2m.")
+@click.option("--dollars", type=values.dollars, metavar="AMOUNT", help="Stop after spending this many dollars.")
+@click.option("--rounds", type=values.count(), metavar="N", help="Stop after this many requests to a model.")
+@click.option("--tool-calls", type=values.count(), metavar="N", help="Stop after this many tool calls.")
+@click.option("--time", type=values.timeout, metavar="DURATION", help="Stop after this much time, such as 90s or 10m.")
 @click.option(
     "--grace",
     type=values.duration,

@@ -1,19 +1,15 @@
 """Finds the ways in which a command's requests would go around the proxy. A warning names settings, never values."""
 
-import asyncio
-import sys
-import termios
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
-from loopstop.cli.run.claude_code import ADVICE, CLOUD_URLS, project_files, variables_from
+from loopstop.cli.run.claude_code import ADVICE, CLOUD_URLS
 from loopstop.cli.run.environment import Redirection
-from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, GEMINI_URL, gemini_auth_type, is_on, settings_file
+from loopstop.cli.setup.agents import CLOUDS, GEMINI_URL, gemini_auth_type, is_on
 from loopstop.config import Config
 
-SILENCE_SECONDS = 20.0  # longer than an agent takes to start
 SUGGESTED_PORT = 8786  # next to the service's
 
 # The usual variable for each provider's key, with the provider's id.
@@ -82,28 +78,6 @@ def other_bypasses(
         yield f"requests with {' or '.join(keys)} may go straight to their provider, and are then not guarded."
 
 
-async def warn_of_silence(has_had_request: Callable[[], bool], warn: Callable[[str], None]) -> None:
-    """Once. A full-screen agent is not written over, and may only be waiting for its user."""
-    await asyncio.sleep(SILENCE_SECONDS)
-    while _is_terminal_taken():
-        await asyncio.sleep(SILENCE_SECONDS)
-    if not has_had_request():
-        warn("no request has come through yet. If the command is calling a model, it is not guarded.")
-
-
-def warn_of_format(warn: Callable[[str], None]) -> None:
-    """Under a full-screen agent, only the closing lines tell."""
-    if not _is_terminal_taken():
-        warn("the command uses an API format that is not guarded. Its budgets hold, but a loop there is not seen.")
-
-
-def _is_terminal_taken() -> bool:
-    """A program that draws on the terminal also turns off its line editing."""
-    with suppress(termios.error):
-        return not termios.tcgetattr(sys.stderr)[3] & termios.ICANON
-    return False
-
-
 def _claude_code_causes(
     arguments: Sequence[str], redirection: Redirection, environment: Mapping[str, str]
 ) -> Iterator[str]:
@@ -111,8 +85,8 @@ def _claude_code_causes(
     settings = {name: (value, "the environment") for name, value in environment.items() if name in CLOUDS}
     is_command, is_told = Path(arguments[0]).stem == "claude", "claude" in redirection.programs
     if is_command:
-        for file in (settings_file(CLAUDE_CODE, environment), *project_files(environment)):
-            settings |= {name: (value, str(file)) for name, value in variables_from(file).items()}
+        found = redirection.claude
+        settings |= {name: (value, str(found.files[name])) for name, value in (found.own | found.of_project).items()}
     if is_command and is_told and any(argument.partition("=")[0] == "--settings" for argument in arguments):
         yield "your --settings replaces the one with Loopstop's URL; move those settings to .claude/settings.local.json"
     for name, (value, source) in settings.items():

@@ -6,8 +6,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from loopstop.cli.exit_status import shell_status
 from loopstop.cli.run.witness import Witness
-from loopstop.mcp.stdio.child import pass_signals_to, shell_status
+from loopstop.cli.signals import pass_signals_to
 
 SPREAD_SECONDS = 0.05  # some supervisors signal this process first, and then the others
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
+
 from loopstop.cli.setup import agents
 from loopstop.cli.setup.agents import CLAUDE_CODE, is_on, older_claude_file, settings_file, variables_in
 from loopstop.cli.setup.documents import valid_settings_in
@@ -15,6 +17,25 @@ from loopstop.config.providers import BEDROCK, VERTEX, Provider
 USE_BEDROCK, USE_VERTEX = "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX"
 CLOUD_URLS = {USE_BEDROCK: "ANTHROPIC_BEDROCK_BASE_URL", USE_VERTEX: "ANTHROPIC_VERTEX_BASE_URL"}
 ADVICE = {USE_BEDROCK: "; it can be redirected only with a key in AWS_BEARER_TOKEN_BEDROCK and one AWS_REGION"}
+
+
+class FileVariables(Struct):
+    """The variables that its settings give it. They win over its environment, and a project's over its user's."""
+
+    own: dict[str, str] = {}
+    of_project: dict[str, str] = {}
+    files: dict[str, Path] = {}  # where the value that wins is set
+
+
+def read_variables(environment: Mapping[str, str]) -> FileVariables:
+    found, own = FileVariables(), (older_claude_file(environment), settings_file(CLAUDE_CODE, environment))
+    of_project = Path(".claude/settings.json"), Path(".claude/settings.local.json")
+    # In the home folder, the first of these is the user's own.
+    for file in (*own, *(file for file in of_project if file.resolve() != own[-1].resolve())):
+        for name, value in variables_in(valid_settings_in(file)).items():
+            (found.own if file in own else found.of_project)[name] = value
+            found.files[name] = file
+    return found
 
 
 def clouds_in(variables: Mapping[str, str]) -> Iterator[tuple[Provider, str, str]]:
@@ -30,24 +51,14 @@ def clouds_in(variables: Mapping[str, str]) -> Iterator[tuple[Provider, str, str
         yield BEDROCK, CLOUD_URLS[USE_BEDROCK], BEDROCK.url.replace("REGION", region) if is_known else ""
 
 
-def base_url(environment: Mapping[str, str]) -> str:
+def base_url(variables: FileVariables, environment: Mapping[str, str]) -> str:
     """The one in its user's settings. A project's is never adopted: no key goes there until the folder is trusted."""
-    if variables_from(*project_files(environment)).get("ANTHROPIC_BASE_URL"):
+    if variables.of_project.get("ANTHROPIC_BASE_URL"):
         return ""
     if not (in_file := agents.base_url(CLAUDE_CODE, environment)):
-        return variables_from(older_claude_file(environment)).get("ANTHROPIC_BASE_URL", "")
+        return variables.own.get("ANTHROPIC_BASE_URL", "")
     in_shell = environment.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
     with suppress(ValueError):  # the shell's wins if the file had none before setup
         if (record := read_record()) and read_agent(CLAUDE_CODE, record, environment).base_url == in_shell:
             return in_shell
     return in_file
-
-
-def project_files(environment: Mapping[str, str]) -> list[Path]:
-    files = Path(".claude/settings.json"), Path(".claude/settings.local.json")
-    own = settings_file(CLAUDE_CODE, environment).resolve()  # in the home folder, that is the first of them
-    return [file for file in files if file.resolve() != own]
-
-
-def variables_from(*files: Path) -> dict[str, str]:
-    return {name: value for file in files for name, value in variables_in(valid_settings_in(file)).items()}

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from loopstop.cli.run import claude_code, codex
 from loopstop.cli.run.agents import AGENTS, VERTEX_URL, may_start
+from loopstop.cli.run.claude_code import FileVariables
 from loopstop.cli.setup import agents
-from loopstop.cli.setup.agents import CLAUDE_CODE, GEMINI_CLI, GEMINI_URL, gemini_auth_type, is_local, is_on
+from loopstop.cli.setup.agents import GEMINI_CLI, GEMINI_URL, gemini_auth_type, is_local, is_on
 from loopstop.config import Config, ConfigError, Options, Upstream, aws, load, values
 from loopstop.config.providers import GOOGLE, VERTEX, issuer_of
 from loopstop.config.upstreams import AGENT_UPSTREAM, agent_upstream_name
@@ -23,7 +24,6 @@ ANTHROPIC_URLS = ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL
 AZURE_URLS = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
 GEMINI_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
-_FORWARD_PROXIES = ("http_proxy", "all_proxy")
 
 
 class Redirection(Struct):
@@ -31,6 +31,7 @@ class Redirection(Struct):
     paths: dict[str, str] = {}  # the variables to point at the proxy, each with the path that its readers expect
     programs: dict[str, str] = {}  # the same for the programs that are told on their command line
     left_alone: list[str] = []  # variables whose requests the proxy cannot pass on
+    claude: FileVariables = field(default_factory=FileVariables)
     codex_setting: str = "openai_base_url"  # the one that holds Codex's base URL
     codex_problem: str = ""  # why Codex is not redirected
 
@@ -65,7 +66,8 @@ def redirect(options: Options, config: Config, environment: Mapping[str, str], a
                 redirection.paths[name] = "" if options.upstream and program == command else redirection.path_to(url)
             elif like and not has_gateway[like] and may_start(program, command, environment):
                 redirection.paths[name] = redirection.paths[like]
-    in_files = {"claude": url} if (url := claude_code.base_url(environment)) else {}
+    redirection.claude = claude_code.read_variables(environment)
+    in_files = {"claude": url} if (url := claude_code.base_url(redirection.claude, environment)) else {}
     try:
         redirection.codex_setting, in_files["codex"] = codex.base_url(arguments, environment)
     except ValueError as error:
@@ -94,9 +96,7 @@ def _redirect_clouds(
     is_overridden: bool,
 ) -> None:
     """For Claude Code. As with its usual base URL, one in a project's settings is never adopted."""
-    own_files = agents.older_claude_file(environment), agents.settings_file(CLAUDE_CODE, environment)
-    own = claude_code.variables_from(*own_files)
-    of_project = claude_code.variables_from(*claude_code.project_files(environment))
+    own, of_project = redirection.claude.own, redirection.claude.of_project
     variables = {**environment, **own, **of_project}
     for cloud, name, usual in claude_code.clouds_in(variables):
         if name in of_project:
@@ -115,7 +115,7 @@ def environment_for(
     redirection: Redirection, config: Config, origin: str, environment: Mapping[str, str]
 ) -> dict[str, str]:
     changed = dict(environment) | {name: origin + path for name, path in redirection.paths.items()}
-    if any(name.lower() in _FORWARD_PROXIES for name in environment):
+    if any(name in environment or name in redirection.claude.files for name in agents.FORWARD_PROXIES):
         exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
         if exempt != "*":
             changed["no_proxy"] = changed["NO_PROXY"] = ",".join(filter(None, [exempt, "127.0.0.1"]))

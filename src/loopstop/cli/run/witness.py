@@ -6,7 +6,7 @@ import subprocess
 import sys
 from subprocess import DEVNULL, PIPE
 
-from loopstop.mcp.stdio.child import PASSED_ON
+from loopstop.cli.signals import PASSED_ON
 
 # For each signal's number that it reads, it says whether that signal is pending, and clears it.
 _PROGRAM = """

@@ -14,6 +14,8 @@ from loopstop.cli.setup.documents import DOTENV, Place, Settings, parsed, read, 
 CLAUDE_CODE, CODEX, GEMINI_CLI = "Claude Code", "Codex", "Gemini CLI"
 GEMINI_URL = "GOOGLE_GEMINI_BASE_URL"
 CODEX_SYSTEM_FILE = Path("/etc/codex/config.toml")
+# Some agents use the one for HTTPS for every request, also for Loopstop's http:// URL.
+FORWARD_PROXIES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
 _JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//.*|/\*[\s\S]*?\*/')
 
 # The variables that make Claude Code ignore its base URL.

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from loopstop.cli.setup import agents
-from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, GEMINI_CLI, GEMINI_URL
+from loopstop.cli.setup.agents import CLAUDE_CODE, CLOUDS, CODEX, FORWARD_PROXIES, GEMINI_CLI, GEMINI_URL
 from loopstop.cli.setup.documents import DOTENV, Settings, parsed, settings_in, value_at
 from loopstop.cli.setup.edits import Change, SetupRecord, without_edits
-from loopstop.cli.setup.service import FORWARD_PROXIES, launcher
+from loopstop.cli.setup.service import launcher
 from loopstop.config import Config, values
 from loopstop.config.providers import ANTHROPIC, OPENAI
 from loopstop.config.upstreams import agent_upstream_name

@@ -19,12 +19,12 @@ import click
 
 from loopstop.cli.probe import health_at
 from loopstop.cli.setup import supervisor
+from loopstop.cli.setup.agents import FORWARD_PROXIES
 from loopstop.cli.setup.edits import read_record, setup_folder
 from loopstop.defaults import HOST, config_home
 
 START_SECONDS = 30  # that setup waits for the service
 HOOK_SECONDS = 10  # that the start of a session waits for it
-FORWARD_PROXIES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
 _CARRIED = (
     *FORWARD_PROXIES,
     *("NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"),

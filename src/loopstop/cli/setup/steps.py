@@ -67,8 +67,8 @@ def set_up(ask: bool) -> None:
         for edit in pointing.edits:
             _make(edit, record.agent_edits, record)
     click.secho(f"Loopstop is running on port {plan.port}.", bold=True)
-    if plan.pointings:
-        click.echo(f"New sessions of {' and '.join(each.agent.name for each in plan.pointings)} are guarded.")
+    if names := ", ".join(each.agent.name for each in plan.pointings):
+        click.echo(f"New sessions of {' and '.join(names.rsplit(', ', 1))} are guarded.")
     click.echo("`loopstop status` shows what it sees, and `loopstop setup --undo` removes it.")
 
 

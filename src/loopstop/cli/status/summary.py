@@ -10,7 +10,7 @@ import click
 from msgspec import Struct
 
 from loopstop.analysis.reports.runs import Run, Status, in_period, select_runs, status_conditions
-from loopstop.cli.opening import with_existing_store
+from loopstop.cli.opening import with_store
 from loopstop.cli.operations.runs import table_of
 from loopstop.cli.operations.terminal import paragraph, write_json
 from loopstop.cli.probe import health_at
@@ -44,7 +44,7 @@ def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
     status = ProxyStatus(address=f"{config.host}:{config.port}", up=bool(health), health=health, agents=agents)
     try:
         advice = "the proxy creates it when it starts"
-        with_existing_store(config, lambda store: _add_runs(status, store, config if file else None), advice)
+        with_store(config, lambda store: _add_runs(status, store, config if file else None), advice)
     except (StoreError, click.ClickException) as error:
         status.store_problem = str(error)
     if as_json:

@@ -9,7 +9,6 @@ from cachetools import LRUCache
 from loopstop.config import Config, ConfigSource
 from loopstop.engine.cancellation import CancelScope, CancelScopes
 from loopstop.engine.errors import Cause, DeniedError, InterruptError
-from loopstop.mcp import wording
 from loopstop.mcp.breakers import SharedBreakers
 from loopstop.mcp.http import access
 from loopstop.mcp.http.exchange import Exchange
@@ -119,7 +118,7 @@ class Endpoint:
             cancel_scope.afresh()
             if not (exchange.has_had_calls or response.begun):
                 raise DeniedError(503, "shutting_down", _SHUTTING_DOWN) from None
-            exchange.session.relay.end_calls(exchange, f"{_SHUTTING_DOWN} {wording.MAY_HAVE_RUN}", None)
+            exchange.session.relay.end_calls(exchange, _SHUTTING_DOWN, None)
             return exchange.rest(response)
         finally:
             self._exchanges.remove(exchange)

@@ -11,6 +11,7 @@ from loopstop.dialects import sse
 from loopstop.engine.errors import UpstreamError
 from loopstop.guard.progress.assessments import CallOutcome
 from loopstop.mcp import wording
+from loopstop.mcp.calls import PendingCall
 from loopstop.mcp.http.outbox import Outbox, WholeResponse, fields_of, with_data
 from loopstop.mcp.messages import MAX_MESSAGE, Id, RpcMessage, error_response, joined, parse
 from loopstop.proxy.http.response import JSON
@@ -39,7 +40,7 @@ class Fetch:
         is_hidden: bool = False,
         resumes: bytes = b"",
     ) -> None:
-        """`ids` are those of the requests whose answers it is to bring. A client sees nothing of a hidden one."""
+        """`ids` are the requests that it is to get answers to. The client sees nothing of a hidden fetch."""
         self.ids = ids
         self.waiting = set(ids)
         self._is_hidden = is_hidden
@@ -61,9 +62,9 @@ class Fetch:
             await self._read(await send())
             while self._can_resume():
                 await self._resume()
-            if self._has_calls() and self._has_stray_answer:
+            if self._calls() and self._has_stray_answer:
                 raise _UnusableError("The MCP server answered, but not under the id of this call.")
-            if self._has_calls():
+            if self._calls():
                 raise UpstreamError("The MCP server closed the stream before it answered")
         except UpstreamError as error:
             self._fail(f"{error}.", CallOutcome.OUTAGE)
@@ -130,12 +131,9 @@ class Fetch:
         if (retry := fields.get(b"retry", b"")).isdigit() and len(retry) < 10:
             self._resume_after = int(retry) / 1000
         data = fields[b"data"]
-        parsed = self._parse(data)
-        passed = self._passed(data, parsed)
-        if passed is data and not self._is_hidden:
-            self._outbox.add_event(event, event_id)
-        elif passed and not self._is_hidden:
-            self._outbox.add_event(with_data(event, passed), event_id)
+        passed = self._passed(data, self._parse(data))
+        if (passed is data or passed) and not self._is_hidden:
+            self._outbox.add_event(event if passed is data else with_data(event, passed), event_id)
 
     def _take_whole(self, whole: WholeResponse) -> None:
         parsed = self._parse(whole.body)
@@ -174,17 +172,17 @@ class Fetch:
 
     def _end_requests(self, text: str, outcome: CallOutcome | None, retry_after: float = 0.0) -> None:
         for id in self.waiting:
-            is_followed = self._relay.fail(id, f"{text} {wording.MAY_HAVE_RUN}", outcome, retry_after)
+            is_followed = self._relay.fail(id, text, outcome, retry_after)
             # Any other request's stream is the client's to resume, if it can be.
             if not is_followed and not self._last_event_id:
                 self._outbox.answer(error_response(id, text))
 
-    def _has_calls(self) -> bool:
-        return any(map(self._relay.call_sent_as, self.waiting))
+    def _calls(self) -> list[PendingCall]:
+        """Those that still wait for an answer from this fetch."""
+        return [call for id in self.waiting if (call := self._relay.call_sent_as(id))]
 
     def _can_resume(self) -> bool:
-        calls = filter(None, map(self._relay.call_sent_as, self.waiting))
-        return bool(self._last_event_id) and any(not call.request.is_stateless for call in calls)
+        return bool(self._last_event_id) and any(not call.request.is_stateless for call in self._calls())
 
 
 async def _body_of(reply: HttpReply) -> bytes:

@@ -18,7 +18,7 @@ from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage, error_response, joine
 from loopstop.mcp.recorder import Recorder
 from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
-from loopstop.mcp.stdio.child import Child, shell_status
+from loopstop.mcp.stdio.child import Child
 from loopstop.mcp.stdio.pipes import Line, PipeReader, PipeWriter
 from loopstop.mcp.tool_list import ToolList
 from loopstop.store import Store, open_store
@@ -37,7 +37,7 @@ CHECK_EVERY = 0.1  # seconds, while closing
 
 
 async def relay_stdio(child: Child, name: str, config: Config) -> int:
-    """Returns the server's exit status, as a shell gives it. `name` stands for the server until it gives its own."""
+    """Returns the server's exit status. `name` stands for the server until it gives its own."""
     store: Store | None = None
 
     async def opened() -> Store:
@@ -52,7 +52,7 @@ async def relay_stdio(child: Child, name: str, config: Config) -> int:
     await recorder.close()
     if store:
         await asyncio.wait([asyncio.create_task(store.close())], timeout=CLOSE_STORE_SECONDS)
-    return shell_status(status)
+    return status
 
 
 class StdioBridge(Channel):
@@ -77,7 +77,7 @@ class StdioBridge(Channel):
         status = await self._child.exited
         self._from_server.finish()
         self._from_client.finish()
-        self._relay.end_calls(self, f"{wording.server_exited(status)} {wording.MAY_HAVE_RUN}", CallOutcome.OUTAGE)
+        self._relay.end_calls(self, wording.server_exited(status), CallOutcome.OUTAGE)
         await asyncio.gather(ending, self._flush())
         return status
 
@@ -124,9 +124,7 @@ class StdioBridge(Channel):
             return
         if envelope.method:
             self.send(error_response(envelope.id, wording.REQUEST_TOO_LARGE, messages.INVALID_REQUEST))
-        elif not self._relay.fail(
-            envelope.id, f"{wording.ANSWER_TOO_LARGE} {wording.MAY_HAVE_RUN}", CallOutcome.FAILURE
-        ):
+        elif not self._relay.fail(envelope.id, wording.ANSWER_TOO_LARGE, CallOutcome.FAILURE):
             self.answer(error_response(envelope.id, wording.ANSWER_TOO_LARGE))
 
     def _learn_name(self, result: messages.RpcResult) -> None:

@@ -4,41 +4,28 @@ import asyncio
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 
 from loopstop.waiting import wait_until
 
-PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 KILL_AFTER = 1  # seconds between SIGTERM and SIGKILL
 
 # SIGKILL leaves the relay no time to end the group. This shell does it then: its input ends when the relay does.
 _WATCHDOG = f'read -r _; kill -s TERM -- "-$1" && sleep {KILL_AFTER} && kill -s KILL -- "-$1"'
 
 
-def pass_signals_to(handler: Callable[[int], None]) -> None:
-    """Call `handler` with each signal that is meant for a child process."""
-    for number in PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the child inherits
-            asyncio.get_running_loop().add_signal_handler(number, handler, number)
-
-
-def shell_status(status: int) -> int:
-    """A child's exit status as a shell gives it. Python's is negative for a signal."""
-    return 128 - status if status < 0 else status
-
-
 class Child:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Starts it, with our standard error. From here on, signals to this process go to it. Raises `OSError`."""
+        """Starts it, with our standard error. Raises `OSError`."""
         loop = asyncio.get_running_loop()
-        pass_signals_to(lambda number: self._process.send_signal(number))
-        self._process: subprocess.Popen[bytes] = subprocess.Popen(
+        self._process = subprocess.Popen(
             arguments, stdin=PIPE, stdout=PIPE, env=environment, close_fds=False, start_new_session=True
         )
         assert self._process.stdin and self._process.stdout
         self.stdin, self.stdout = self._process.stdin, self._process.stdout
+        self.send_signal = self._process.send_signal
         self.exited = loop.run_in_executor(None, self._process.wait)  # with its status, negative for a signal
         self._watchdog: subprocess.Popen[bytes] | None = None
         with suppress(FileNotFoundError):  # a container may have no shell, and takes its processes with it

@@ -10,7 +10,7 @@ from io import BytesIO
 
 from loopstop.mcp.messages import MAX_MESSAGE, RpcMessage
 
-KEPT = 1024  # bytes at each end
+KEPT = 1024  # bytes that are kept at each end of a line that is too long
 
 # The members of an object that hold neither an object nor an array, at its start and at its end.
 _MEMBER = rb'\s*+"\w++"\s*+:\s*+(?:"(?:[^"\\]|\\.)*+"|[-+.\w]++)\s*+'
@@ -18,7 +18,7 @@ _FIRST_MEMBERS = re.compile(rb"\s*+\{((?:%b,)*+)" % _MEMBER)
 _LAST_MEMBERS = re.compile(rb"((?:,%b)++)\}\s*+\Z" % _MEMBER)
 
 READ_SIZE = 2**16  # bytes, which is what a pipe usually holds
-MAX_IN_PIPE = 2**20
+MAX_IN_PIPE = 2**20  # bytes, the most that Linux lets a pipe hold by default
 
 Line = bytes | RpcMessage  # in place of a line that is over the limit, a message with only its id and method
 
