@@ -62,7 +62,7 @@ def both_ways(start_proxy, make_agent, tmp_path):
     async def compare(traffic, *, opinions=False, db=None, **tables):
         policy = tables.pop("policy", {})
         enforcing = await start_proxy(db=str(tmp_path / "enforced.db"), policy=policy, **tables)
-        policy = policy | {"enforce": False, "opinion": {"enabled": opinions}}
+        policy = policy | {"enforce": False, "opinion": policy.get("opinion", {}) | {"enabled": opinions}}
         observing = await start_proxy(db=db, policy=policy, **tables)
         for proxy in (enforcing, observing):
 
@@ -76,8 +76,8 @@ def both_ways(start_proxy, make_agent, tmp_path):
         with_guard, without = await ask(enforcing, "/overview"), await ask(observing, "/overview")
         observed = without["observed"]
         saved = {unit: without["spend"][unit] - with_guard["spend"][unit] for unit in ("tokens", "dollars")}
-        for unit, amount in saved.items():  # opinions and notices can make it negative
-            assert observed["sure_saving"][unit] - 1e-9 <= max(amount, 0) <= observed["saving"][unit] + 1e-9
+        for unit, amount in saved.items():
+            assert observed["sure_saving"][unit] - 1e-9 <= amount <= observed["saving"][unit] + 1e-9
         return Compared(observing, observed, saved["tokens"])
 
     return compare
@@ -95,6 +95,44 @@ async def test_a_long_loop_is_within_the_range_whatever_the_opinions_say(provide
     found = await both_ways(lambda run: run(LOOP, 180))
     assert found.least > 0
     assert found.saved > 0.95 * found.most or opinion != "STUCK"
+
+
+@pytest.mark.parametrize(
+    ("opinion", "policy"),
+    [
+        ("STUCK", {}),
+        ("STUCK", {"rescue": {"model": "gpt-4o"}}),
+        ("WORKING", {"opinion": {"model": "gpt-4o"}}),
+        ("WORKING", {"contract": "always"}),
+    ],
+    ids=["refusals", "a rescue", "dear opinions", "the contract"],
+)
+@pytest.mark.parametrize("task", [LOOP, LOOP + HANDBOOK * 20], ids=["small", "large"])
+async def test_enforcing_costs_more_where_a_loop_would_soon_have_ended(provider, both_ways, opinion, policy, task):
+    provider.script = lambda asked: stubborn()(asked) if asked.step < 4 else Reply("There is none.")
+    provider.opinion = lambda _: Reply(opinion)
+    found = await both_ways(lambda run: run(task, model="gpt-4o-mini"), policy=policy)
+    assert found.least < found.saved < 0
+    assert f"{count(found.least)} to {count(found.most)}" in await page_text(found.proxy, "")
+
+
+async def test_a_model_that_heeds_a_notice_may_give_up_before_any_opinion(provider, both_ways):
+    def heeding(asked):
+        if asked.notices:
+            return Reply("I give up.")
+        return (stubborn() if asked.step < 3 else diligent(20))(asked)
+
+    provider.script = heeding
+    found = await both_ways(lambda run: run(LOOP))
+    assert found.saved > 0.9 * found.most > 0
+
+
+async def test_a_loop_and_the_task_after_it_may_share_a_runs_budget(provider, both_ways):
+    async def traffic(run):
+        await run(WORK, agent=await run(LOOP, 8))
+
+    provider.script, provider.opinion = model(27), lambda _: Reply("WORKING")
+    assert (await both_ways(traffic, policy={"run": {"rounds": 30}})).saved > 0
 
 
 async def test_observing_with_opinions_narrows_the_range(provider, both_ways):
@@ -205,7 +243,7 @@ async def test_a_budget_saves_requests_outside_runs_too(both_ways):
 async def test_a_checkpoint(provider, both_ways):
     provider.script = diligent(12, input_tokens=20_000_000)
     found = await both_ways(lambda run: run(WORK, model="home-made"))
-    assert found.saved > found.least == 0
+    assert found.saved > 0 > found.least
     assert found.observed["asked"]["runs"] == 1
 
 

@@ -1,9 +1,8 @@
 """What enforcing saves, from the spend of the steps that it would have skipped. Replays and reports both use this."""
 
-from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
-from loopstop.guard.plays import EVERY_PLAY, Play
+from loopstop.guard.plays import EVERY_PLAY, OVERHEAD
 
 
 class _Addable(Protocol):
@@ -22,17 +21,20 @@ class Skipped(Generic[T]):
         """`plays` are those in which these steps are skipped."""
         self._by_plays[plays] = self._by_plays.get(plays, self._nothing) + spend
 
-    def saved_in(self, play: Play) -> T:
-        return self._sum(lambda plays: bool(plays & play))
+    def saved_in(self, plays: int) -> T:
+        """In any of these."""
+        return sum((spend for own, spend in self._by_plays.items() if own & plays), self._nothing)
+
+    @property
+    def overhead(self) -> T:
+        """Negative: the most that enforcing adds. A replay has none."""
+        return self._by_plays.get(OVERHEAD, self._nothing)
 
     @property
     def least(self) -> T:
         """What is saved whatever the models say."""
-        return self._sum(lambda plays: plays == EVERY_PLAY)
+        return self._by_plays.get(EVERY_PLAY, self._nothing) + self.overhead
 
     @property
     def most(self) -> T:
-        return self._sum(bool)
-
-    def _sum(self, counts: Callable[[int], bool]) -> T:
-        return sum((spend for plays, spend in self._by_plays.items() if counts(plays)), self._nothing)
+        return self.saved_in(EVERY_PLAY)

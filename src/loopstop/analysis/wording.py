@@ -41,6 +41,8 @@ def printable(text: str) -> str:
 
 def count(number: int) -> str:
     """Writes a number in full below 10,000, and from there with three digits: 12.3k, 4.56M."""
+    if number < 0:
+        return f"-{count(-number)}"
     if number < 10_000:
         return f"{number:,}"
     rounded = float(f"{number:.3g}")
@@ -49,6 +51,8 @@ def count(number: int) -> str:
 
 
 def dollars(amount: float) -> str:
+    if amount < 0:
+        return f"-{dollars(max(-amount, 0.0001))}"
     if 0 < amount < 0.0001:
         return "<$0.0001"
     return f"${amount:.4f}".removesuffix("00") if 0 < amount < 0.1 else f"${amount:,.2f}"

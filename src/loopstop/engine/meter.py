@@ -45,6 +45,11 @@ class Meter:
         rate = prices.rate_of(self._config, at, model, service) or self._unlisted.learned_rate(at, model)
         return rate if rate or self.needs_price else self._unlisted.family_rate(at, model, service)
 
+    def opinion_prices(self, prompt: int) -> tuple[float, float]:
+        opinion = self._policy.opinion
+        at = prices.target_of(self._config.upstreams[opinion.upstream]) if opinion.upstream else None
+        return prices.token_prices(self.rate_of(opinion.model_for(self.bill.model), at=at), prompt)
+
     def require(self, model: str, rate: Rate | None) -> None:
         """Raises `DeniedError` for a model whose cost a dollar budget could not count."""
         if self.needs_price and (rate is None or rate.missing):

@@ -279,7 +279,7 @@ def _state(
         text_ends=ends_of(answer.text),
         plan=guard.plan_reserve.state_after(delivery.windows) if guard.plan_reserve else _NO_PLAN,
         checkpoint=record.checkpoint,
-        preview=None if record.enforced else preview_of(guard, usage.input or guard.estimate.prompt),
+        preview=None if record.enforced else preview_of(guard, usage, record.spend),
         was_summarised=before.was_summarised or bool(previous and previous.bridge is Bridge.SUMMARY),
     )
 

@@ -9,6 +9,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from loopstop.guard.policy import Scope
+from loopstop.guard.spending.spend import Spend
 
 
 class Play(IntEnum):
@@ -24,6 +25,17 @@ class Play(IntEnum):
 EVERY_PLAY = sum(Play)
 HARSH_PLAYS = Play.STUCK | Play.UNDECLARED
 AFTER_STOP = HARSH_PLAYS | Play.ASSUMED  # an observed stop, which a more lenient play might not have had
+OVERHEAD = EVERY_PLAY + 1  # in the place of plays, it marks what enforcing might have added, as negative amounts
+
+
+class Overhead(Struct, frozen=True, array_like=True):
+    """The most that enforcing would have added to an observed turn."""
+
+    tokens: int = 0
+    money: int = 0
+    notices: int = 0  # the tokens of our notices so far, which every later prompt has too
+    prompts: int = 0  # this and `outputs`: the tokens of further rounds that have been counted for this run
+    outputs: int = 0
 
 
 class Preview(Struct, frozen=True, array_like=True):
@@ -36,3 +48,5 @@ class Preview(Struct, frozen=True, array_like=True):
     must_end: bool = False  # ...and in all of them it is
     new_work: int = 0  # steps of `StepAssessment.is_new_work` since `may_end`
     has_message: bool = False  # the request ends with a user's message
+    overhead: Overhead = Overhead()
+    interrupted: Spend | None = None  # of the runs that a person broke into, which in a lenient play are this one

@@ -28,6 +28,7 @@ from loopstop.store.turns import ACTIVE_FOR
 NAME_LENGTH = 48  # characters of a name that a list shows
 MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
 
+ABOUT_SAVING = "The saving depends on what the models say. It is below zero if notices and opinions cost more."
 STATUSES = {
     Status.ACTIVE: "Active",
     Status.STALLED: "Stalled",

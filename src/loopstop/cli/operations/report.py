@@ -104,7 +104,7 @@ def _observed_tables(observed: Observed, days: int) -> Iterator[str]:
     headings = ("Key", "Ended", "Asked", "Finished anyway", *_SAVED)
     rows = [_observed_row("All keys", observed), *(_observed_row(each.key, each) for each in observed.keys)]
     yield _table("If enforced: runs that would have been ended, or else asked about", headings, rows)
-    yield paragraph("The saving depends on the opinions, and leaves out their cost and that of notices.")
+    yield paragraph(sentences.ABOUT_SAVING)
     yield paragraph(f"To list them: loopstop runs --status would_stop --days {days}, or with --asked", dim=True)
     if observed.largest:
         yield _table(

@@ -117,6 +117,7 @@ def _incoming(context: Context, request: Request, meter: Meter, relay: "Relay") 
         account=account_of(context, request) if caller.rotates else None,
         is_automatic=partial(frameworks.is_automatic, request),
         prices=partial(token_prices, meter.rate),
+        opinion_prices=meter.opinion_prices,
         cache_saving=cache_saving(meter.rate),
         rescue_model=lambda: relay.switching.model,
         is_named=bool(matcher.name),

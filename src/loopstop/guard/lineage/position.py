@@ -43,6 +43,7 @@ class IncomingRequest(Struct, frozen=True, kw_only=True):
     account: str | None = None  # for a token that rotates: what stays the same
     is_automatic: Callable[[bool], bool] = lambda _: False  # see `frameworks.is_automatic`
     prices: Prices = lambda _: (0.0, 0.0)
+    opinion_prices: Prices = lambda _: (0.0, 0.0)
     cache_saving: float = 0.0  # see `CostEstimate`
     rescue_model: Callable[[], RescueModel | None] = lambda: None
     is_named: bool = False  # the client names its session

@@ -38,14 +38,14 @@ _EARLIER_SPEND = (
     GROUP BY key, day HAVING SUM(rounds) > 0 OR SUM(tokens) > 0 OR SUM(money) > 0""",
 )
 
-# Earlier releases did not note what is sure. So all that a run spent from its first warning, question or stop on may
+# Earlier releases did not note what is sure. So all that a run spent from its first notice, question or stop on may
 # have been saved: in the plays of `plays.AFTER_STOP` (21) after the stop, and else in the harsh ones (20).
 _EARLIER_SKIPPED = f"""INSERT INTO skipped SELECT run, key, turns.id / 2048000000 / 86400,
         CASE WHEN step > stopped_step THEN 21 ELSE 20 END, '', {", ".join(f"SUM(turns.{each})" for each in _MEASURES)},
         SUM(CASE WHEN turns.money = 0 THEN turns.tokens ELSE 0 END),
         SUM(CASE WHEN runs.notional > 0 THEN turns.money ELSE 0 END)
     FROM runs JOIN turns ON run = runs.id WHERE enforced = 0 AND (stopped_at IS NOT NULL OR asked_step IS NOT NULL)
-        AND (step >= stopped_step OR step > asked_step OR turns.state >= 2)
+        AND (step >= stopped_step OR step >= asked_step OR turns.state > 0)
     GROUP BY 1, 2, 3, 4"""
 
 STATEMENTS = (

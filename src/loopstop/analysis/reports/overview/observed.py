@@ -10,6 +10,7 @@ from loopstop.analysis.reports.runs import ASKED, Run, Status, in_period, select
 from loopstop.analysis.reports.units import Totals, totals_of
 from loopstop.analysis.skipped import Skipped
 from loopstop.config import Config
+from loopstop.guard.plays import OVERHEAD
 from loopstop.guard.policy import POLICY_SCOPES, Scope
 from loopstop.store.accounts import DAY, MEASURES
 from loopstop.store.base import Store, among
@@ -40,7 +41,7 @@ class Observed(Struct, frozen=True, kw_only=True):
     ended: Tally  # the runs that would have been ended without an opinion
     asked: Tally  # the others on which an opinion would have been asked
     saving: Totals  # the most that enforcing would have saved in all...
-    sure_saving: Totals  # ...and the least, before what opinions and notices cost
+    sure_saving: Totals  # ...and the least, which is negative if enforcing might have cost more
     keys: list[ObservedKey]  # the largest saving first
     keys_total: int
     largest: list[Run]  # those that might have saved most
@@ -76,7 +77,7 @@ async def read_observed(
         WHERE {of_period} GROUP BY 1, 2, 3, 4"""
     ):
         own, spend = sums_of(sha256), totals_of(columns)
-        own.tallies[kind] += Tally(saving=spend)
+        own.tallies[kind] += Tally(saving=spend if plays != OVERHEAD else Totals())
         own.skipped.add(plays, spend)
         own.over_budget[used_up] += spend
 
@@ -101,7 +102,8 @@ def _observed_key(key: str, own: _Sums) -> ObservedKey:
 
 def _sure(least: Totals, keys: list[_Sums], scopes: Iterable[Scope]) -> Totals:
     """What was spent beyond a budget is surely saved, but not on top of other savings: those leave room under it."""
-    return max([least, *(sum((each.over_budget[scope] for each in keys), Totals()) for scope in scopes)], key=_size)
+    beyond = (sum((each.over_budget[scope] + each.skipped.overhead for each in keys), Totals()) for scope in scopes)
+    return max([least, *beyond], key=_size)
 
 
 def _size(spend: Totals) -> tuple[float, int]:
@@ -109,7 +111,7 @@ def _size(spend: Totals) -> tuple[float, int]:
 
 
 async def _read_largest(store: Store, config: Config, now: float, of_period: str) -> list[Run]:
-    sql = f"""SELECT run FROM skipped WHERE {of_period} AND run <> 0
+    sql = f"""SELECT run FROM skipped WHERE {of_period} AND run <> 0 AND plays <> {OVERHEAD}
         GROUP BY run ORDER BY SUM(money) DESC, SUM(tokens) DESC LIMIT {LARGEST}"""
     ids = [run for (run,) in await store.read(sql)]
     runs = await select_runs(store, config, now, f"WHERE id {among(ids)} AND enforced = 0", *ids) if ids else []
