@@ -1,6 +1,7 @@
 """Checks that the proxy would start, and that it can reach what it needs."""
 
 import asyncio
+from contextlib import closing
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -107,12 +108,9 @@ async def _upstream(client: aiohttp.ClientSession, config: Config, upstream: Ups
 
 
 def _model(config: Config, offline: bool) -> CheckResult:
-    embedder = Embedder(config.embedder)
-    try:
+    with closing(Embedder(config.embedder)) as embedder:
         if embedder.status == "off":
             return CheckResult("ok", "model", "embeddings are off, so the guard only counts repeats")
         if embedder.load(download=not offline):
             return CheckResult("ok", "model", f"{config.embedder.model} is ready")
         return CheckResult("warning", "model", f"{config.embedder.model} is missing: {embedder.problem}")
-    finally:
-        embedder.close()

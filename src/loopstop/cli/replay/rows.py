@@ -1,7 +1,5 @@
 """A transcript, as `--json` gives it."""
 
-from collections.abc import Iterable
-
 import msgspec
 
 from loopstop.analysis.outcomes import ReplayedRun, ReplayedTranscript
@@ -11,18 +9,18 @@ from loopstop.guard.plays import Play
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import Reason
 
+_ACTS = ("notice", "asked", "refusal", "stop")
+
 
 def json_line(outcome: ReplayedTranscript, share: Share) -> str:
     """Each position is the first in any of its runs. Steps that an earlier file had are left out of the amounts."""
     runs, spent, saved = share.runs, share.spent, share.saved
+    run_rows = list(map(_run_row, runs))
     # The reason and the finding are those of the first run that was stopped, or else of the last that was touched.
     main_run = next((run for run in runs if Play.ASSUMED in run.stops), runs[-1] if runs else None)
     row = {
         "id": encodable(outcome.id),
-        "notice": _first(run.notice for run in runs),
-        "asked": _first(run.asked for run in runs),
-        "refusal": _first(run.refusal for run in runs),
-        "stop": _first(map(_stop, runs)),
+        **{act: next((run[act] for run in run_rows if run[act] is not None), None) for act in _ACTS},
         "reason": main_run.reason if main_run else Reason.NONE,
         "finding": main_run.finding if main_run else "",
         "outcome": outcome.recorded_outcome,
@@ -36,7 +34,7 @@ def json_line(outcome: ReplayedTranscript, share: Share) -> str:
         "saved_unpriced_tokens": saved.unpriced,
         "repeated_steps": share.repeated_steps,
         "session": encodable(outcome.origin.session) or None,
-        "runs": list(map(_run_row, runs)),
+        "runs": run_rows,
     }
     return msgspec.json.encode(row).decode()
 
@@ -48,18 +46,10 @@ def _run_row(run: ReplayedRun) -> dict[str, object]:
         "notice": run.notice,
         "asked": run.asked,  # the guard would have sought a second opinion
         "refusal": run.refusal,
-        "stop": _stop(run),
+        "stop": run.stops[Play.ASSUMED].position if Play.ASSUMED in run.stops else None,
         "reason": run.reason,  # this and finding: of the last thing that the guard did
         "finding": run.finding,
     }
-
-
-def _stop(run: ReplayedRun) -> int | None:
-    return run.stops[Play.ASSUMED].position if Play.ASSUMED in run.stops else None
-
-
-def _first(positions: Iterable[int | None]) -> int | None:
-    return next((position for position in positions if position is not None), None)
 
 
 def _dollars(amount: Amount, whole: Amount) -> float | None:

@@ -1,7 +1,7 @@
 """Takes each request to /mcp/NAME: checks it, and gives it an exchange with the configured server."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from math import inf
 
 from cachetools import LRUCache
@@ -95,8 +95,8 @@ class Endpoint:
         name, url = _server_at(config, scope)
         client = access.client_of(name, url, raw_headers)
         session = self._session_of(name, client, headers.get("mcp-session-id", ""))
-        upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers), name)
-        return Exchange(policy, session, upstream, self._in_background)
+        upstream = McpUpstream(self._client, url, access.headers_for_server(config, raw_headers), name, self._notifying)
+        return Exchange(policy, session, upstream)
 
     def _session_of(self, name: str, client: str, session_id: str) -> McpSession:
         """A request without a session's id gets one to itself, since other clients use the same request ids."""
@@ -123,11 +123,6 @@ class Endpoint:
         finally:
             self._exchanges.remove(exchange)
             exchange.leave()
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._notifying.add(task)
-        task.add_done_callback(self._notifying.discard)
 
 
 def _server_at(config: Config, scope: HTTPScope) -> tuple[str, str]:

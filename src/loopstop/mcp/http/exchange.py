@@ -1,7 +1,7 @@
 """One request of a client: the fetches that it takes, and the writing of its response."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from loopstop.guard.policy import Policy
@@ -15,16 +15,9 @@ RESUME_WITHIN = 60.0  # seconds for which a call is kept for a client that has l
 
 
 class Exchange(Outbox):
-    def __init__(
-        self,
-        policy: Policy,
-        session: McpSession,
-        upstream: McpUpstream,
-        in_background: Callable[[Coroutine[None, None, None]], None],
-    ) -> None:
+    def __init__(self, policy: Policy, session: McpSession, upstream: McpUpstream) -> None:
         super().__init__(policy, session, upstream)
         self.is_listening = False  # it is for notifications, and has no end of its own
-        self._in_background = in_background
         self._fetches: set[Fetch] = set()
 
     def start(self, method: str, sent: bytes, plain: bytes, last_event_id: bytes) -> None:
@@ -72,7 +65,7 @@ class Exchange(Outbox):
     def cancel(self, request: RpcMessage, reason: str) -> None:
         self.drop(request.id)
         if not request.is_stateless:  # before 2026-07-28, a closed connection cancels nothing
-            self._in_background(self.upstream.notify(cancellation(request.id, reason)))
+            self.upstream.notify(cancellation(request.id, reason))
 
     def drop(self, id: Id | None) -> None:
         for fetch in [fetch for fetch in self._fetches if id in fetch.ids]:

@@ -27,6 +27,7 @@ class McpUpstream(Struct, frozen=True):
     url: str
     headers: Headers  # of the client's request
     name: str
+    notifying: set[asyncio.Task[None]]  # the notifications in flight, which a shutdown waits for
 
     async def pass_on(self, method: str, body: bytes) -> HttpReply:
         return await self._send(method, self.headers, body)
@@ -44,7 +45,12 @@ class McpUpstream(Struct, frozen=True):
         headers = self._without(b"content-", b"accept", b"last-event-id")
         return await self._send("GET", [*headers, (b"accept", b"text/event-stream"), (b"last-event-id", event_id)], b"")
 
-    async def notify(self, notification: RpcMessage) -> None:
+    def notify(self, notification: RpcMessage) -> None:
+        """In the background, since the client's response may end first."""
+        self.notifying.add(task := asyncio.create_task(self._notify(notification)))
+        task.add_done_callback(self.notifying.discard)
+
+    async def _notify(self, notification: RpcMessage) -> None:
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(NOTIFY_SECONDS):
                 (await self.post(notification.data, notification.method)).close()
