@@ -18,10 +18,11 @@ from loopstop.analysis import calibration
 from loopstop.analysis.recording import Recording
 from loopstop.analysis.samples import transcript_sample
 from loopstop.analysis.tolerance import Guarantee
-from loopstop.analysis.transcripts import Transcript, read_transcripts
+from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.policy import Limits, Scope
 from loopstop.guard.spending.budgets import Account, allow
 from loopstop.guard.spending.spend import Spend
+from tests.replaying import read_transcripts
 
 MEASURES = ("rounds", "tool_calls", "tokens")
 

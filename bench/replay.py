@@ -22,10 +22,11 @@ from pathlib import Path
 import psutil
 
 from loopstop.analysis.recording import Recording
-from loopstop.analysis.transcripts import Transcript, read_transcripts
+from loopstop.analysis.transcripts import Transcript
 from loopstop.analysis.transcripts.files import File, files_in
 from loopstop.guard.history.fingerprints import arguments_of
 from loopstop.guard.history.steps import Role
+from tests.replaying import read_transcripts
 from tests.sessions import ClaudeCode, fresh_id
 
 MODEL = "claude-sonnet-4-5"

@@ -21,9 +21,10 @@ from msgspec.structs import replace
 from bench.detection.ablations import Ablation, ablations, applied, clear_caches, watching
 from bench.detection.corpus import Run, Scorer, embedding, read_labels, read_runs, replayed
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import EmbedFunction, Replay
+from loopstop.analysis.replay import EmbedFunction
 from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.progress.assessments import Opinion
+from tests.replaying import Replay
 
 MODES = ("fair", "silent")
 FIGURES = ("harm", "asked", "saved", "caught")

@@ -15,12 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from loopstop.analysis.replay import EmbedFunction, Replay, replay
-from loopstop.analysis.transcripts import Transcript, UnreadablePart, read_transcripts
+from loopstop.analysis.replay import EmbedFunction
+from loopstop.analysis.transcripts import Transcript, UnreadablePart
 from loopstop.config.settings import EmbedderSettings
 from loopstop.embeddings.embedder import Embedder
 from loopstop.guard.policy import BALANCED, Policy
 from loopstop.guard.progress.assessments import Opinion
+from tests.replaying import Replay, read_transcripts, replay
 
 MIN_RUNS = 20  # a source with fewer runs of an outcome gives no figure for it
 NEVER = -1

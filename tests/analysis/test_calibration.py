@@ -4,13 +4,13 @@ from msgspec.structs import replace
 from loopstop.analysis import calibration
 from loopstop.analysis.calibration import RunHealth, Sample
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.analysis.samples import transcript_sample
 from loopstop.analysis.tolerance import Guarantee
 from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.policy import BALANCED, Limits
 from loopstop.guard.spending.spend import Spend
 from tests.guard.scripts import conversation, prose, step
+from tests.replaying import replay
 
 GUARANTEE = Guarantee(0.05, 0.95)
 

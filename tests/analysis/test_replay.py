@@ -1,12 +1,12 @@
 from msgspec.structs import replace
 
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.guard.policy import BALANCED, PROFILES, Limits
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.records import Action
 from loopstop.guard.verdicts import Reason
 from tests.guard.scripts import conversation, prose, step
+from tests.replaying import replay
 
 SAME = step("search", {"query": "report"}, "No results found.")
 

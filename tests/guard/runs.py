@@ -1,13 +1,13 @@
 """Ways to put scripted steps before the guard."""
 
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.guard.evidence import Evidence
 from loopstop.guard.history.conversation import steps_of
 from loopstop.guard.policy import BALANCED
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.verdicts import State
 from tests.guard.scripts import conversation
+from tests.replaying import replay
 
 
 def fold(items, policy=BALANCED, embed=None, evidence=None):

@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.guard.policy import BALANCED, DEFAULT_RUN, ToolPolicy
 from loopstop.guard.progress.assessments import Opinion
 from loopstop.guard.spending.checkpoints import Tree, due
 from loopstop.guard.spending.spend import DOLLAR, Spend
 from loopstop.guard.verdicts import Reason
 from tests.guard.scripts import conversation, prose, step
+from tests.replaying import replay
 
 POLLING = replace(BALANCED, tools=(("status", ToolPolicy(polling=True)),))
 NO_OPINION = [Opinion.FAILED, Opinion.NOT_ASKED]

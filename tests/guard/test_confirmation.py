@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.guard.policy import BALANCED, PROFILES, BreakerPolicy, ToolPolicy
 from loopstop.guard.progress.assessments import Opinion
 from tests.guard.runs import played
 from tests.guard.scripts import Script, conversation, prose, said, step, word
+from tests.replaying import replay
 
 SAME = step("press", {"key": "down"}, "ok")
 FAILING = step("refund", {"order": 7}, "Error: the order is not refundable")

@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from loopstop.analysis.recording import recording_of
-from loopstop.analysis.replay import replay
 from loopstop.guard.confirmation import STRIKES
 from loopstop.guard.declarations import declares
 from loopstop.guard.policy import BALANCED, PROFILES, OpinionPolicy, ToolPolicy
@@ -17,6 +16,7 @@ from loopstop.guard.verdicts import State
 from tests.guard.healthy import HEALTHY
 from tests.guard.loops import LOOPS
 from tests.guard.scripts import conversation, prose, said, step, word
+from tests.replaying import replay
 
 SUBSCRIPTION = BALANCED.for_subscription()
 SAME = step("press", {"key": "down"}, "ok")

@@ -76,37 +76,6 @@ class ReplayedAnswer(Struct):
         return any(map(makes_offer, self.notices))
 
 
-class Replay(Struct, frozen=True):
-    """Where the guard first did each thing. Positions count the assistant messages from 0."""
-
-    answers: Sequence[ReplayedAnswer]
-    notice: int | None
-    asked: int | None
-    refusal: int | None
-    stop: int | None
-
-
-def replay(
-    recording: Recording,
-    policy: Policy,
-    *,
-    embed: EmbedFunction | None = None,
-    is_last_word: Callable[[Answer], bool] = lambda _: False,
-    opinion: Callable[[int, str], Opinion] = lambda position, question: Opinion.FAILED,
-    declares: Callable[[int], bool] = lambda position: False,
-) -> Replay:
-    """Plays a whole recording at once, for tests and benchmarks. The commands use a `Player`, which holds less."""
-    played = Player(recording, Surroundings(policy, embed, is_last_word, opinion, declares)).play()
-    answers = [replayed for _, replayed in played if not replayed.is_skipped]
-    return Replay(
-        answers,
-        notice=next((replayed.position for replayed in answers if replayed.notices), None),
-        asked=next((replayed.position for replayed in answers if replayed.asked), None),
-        refusal=next((replayed.position for replayed in answers if replayed.action is Action.REFUSAL), None),
-        stop=next((replayed.position for replayed in answers if replayed.action in ENDINGS), None),
-    )
-
-
 def enforced(policy: Policy) -> Policy:
     """What an observing policy would be if it were enforced."""
     return policy if policy.enforce else replace(policy, enforce=True, opinion=replace(policy.opinion, enabled=True))

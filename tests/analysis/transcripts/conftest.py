@@ -1,7 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from loopstop.analysis.transcripts import Transcript, read_transcripts
+from loopstop.analysis.transcripts import Transcript
+from tests.replaying import read_transcripts
 
 
 @pytest.fixture

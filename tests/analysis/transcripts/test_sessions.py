@@ -10,10 +10,11 @@ import zstandard
 
 from loopstop.analysis.outcomes import outcome_of
 from loopstop.analysis.samples import transcript_sample
-from loopstop.analysis.transcripts import Transcript, read_transcripts
+from loopstop.analysis.transcripts import Transcript
 from loopstop.guard.history.steps import Step, Task
 from loopstop.guard.policy import BALANCED
 from tests import saved
+from tests.replaying import read_transcripts
 from tests.sessions import CACHED, TOKENS, WRITERS, ClaudeCode, Codex
 
 STEPS = saved.assessment(3)

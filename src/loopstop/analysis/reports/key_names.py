@@ -1,6 +1,5 @@
 """What each key in the store is called now, whatever it was called when it was used."""
 
-from collections.abc import Collection
 from enum import StrEnum
 
 from msgspec import Struct
@@ -30,13 +29,15 @@ class NamedKey(Struct, frozen=True):
         return key_label(self.sha256, self.name)
 
 
-async def read_key_names(
-    store: Store, config: Config | None, among_these: Collection[str] | None = None
-) -> dict[str, NamedKey]:
-    """Maps the SHA-256 of each used key to its name. Without a configuration, a key keeps the name it last had."""
-    hashes = list(among_these or ())
-    if among_these is not None and not hashes:
-        return {}
+class KeyNames(dict[str, NamedKey]):
+    """By SHA-256. A key that has spent nothing has no name."""
+
+    def __missing__(self, sha256: str) -> NamedKey:
+        return NamedKey(sha256)
+
+
+async def read_key_names(store: Store, config: Config | None, *hashes: str) -> KeyNames:
+    """Of these keys, or else of all that were used. Without a configuration, a key keeps the name it last had."""
     rows = await store.read(
         f"""SELECT used.key, (SELECT key_name FROM key_days WHERE key = used.key ORDER BY day DESC LIMIT 1),
             latest.sha256, latest.name, latest.revoked_at, (SELECT first_key FROM rotations WHERE key = used.key)
@@ -46,10 +47,10 @@ async def read_key_names(
             SELECT sha256 FROM issued_keys WHERE name = own.name ORDER BY created_at DESC LIMIT 1)""",
         *hashes,
     )
-    return {
-        sha256: as_issued(config, latest, name, revoked_at) if latest else _own(config, sha256, last_name, first)
+    return KeyNames(
+        (sha256, as_issued(config, latest, name, revoked_at) if latest else _own(config, sha256, last_name, first))
         for sha256, last_name, latest, name, revoked_at, first in rows
-    }
+    )
 
 
 def as_issued(config: Config | None, sha256: str, name: str, revoked_at: float | None) -> NamedKey:
@@ -74,4 +75,4 @@ def not_issued(config: Config | None, sha256: str, last_name: str) -> NamedKey:
 
 
 async def read_key(store: Store, config: Config | None, sha256: str) -> NamedKey:
-    return (await read_key_names(store, config, [sha256])).get(sha256) or not_issued(config, sha256, "")
+    return (await read_key_names(store, config, sha256)).get(sha256) or not_issued(config, sha256, "")

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from loopstop.analysis.reports.key_names import KeyStatus, NamedKey
+from loopstop.analysis.reports.key_names import KeyNames, KeyStatus, NamedKey
 from loopstop.analysis.reports.units import Totals, each_totals, moment, sums, totals_of
 from loopstop.analysis.wording import amount
 from loopstop.config import Config
@@ -92,7 +92,7 @@ def effect(enforced: bool, resets: date | None) -> str:
 
 
 async def read_keys(
-    store: Store, config: Config, names: Mapping[str, NamedKey], now: float, since: date, also: Iterable[NamedKey] = ()
+    store: Store, config: Config, names: KeyNames, now: float, since: date, also: Iterable[NamedKey] = ()
 ) -> tuple[list[KeySpend], list[TeamSpend]]:
     """Every team, and every key used this month or since `since`, without `days`. The fullest budget comes first."""
     today = moment(now).date()
@@ -100,7 +100,7 @@ async def read_keys(
     columns, first = ", ".join(sums(f"day >= '{start}'") for start in (since, today, month)), str(min(since, month))
     spent: dict[str, tuple[NamedKey, Sequence[Totals]]] = {key.sha256: (key, _NOTHING) for key in also}
     for sha256, *spend in await store.read(f"SELECT key, {columns} FROM key_days WHERE day >= ? GROUP BY key", first):
-        key = names.get(sha256) or NamedKey(sha256)
+        key = names[sha256]
         spent[key.sha256] = key, _added([spent.get(key.sha256, (key, _NOTHING))[1], each_totals(spend)])
     teams = {}
     for name, team in config.owners.teams.items():
@@ -124,7 +124,7 @@ def first_keys(keys: list[KeySpend], count: int) -> list[KeySpend]:
     return [*keys[: count - 1], top] if count and top and top not in keys[:count] else keys[:count]
 
 
-async def with_days(store: Store, names: Mapping[str, NamedKey], keys: list[KeySpend], since: date) -> list[KeySpend]:
+async def with_days(store: Store, names: KeyNames, keys: list[KeySpend], since: date) -> list[KeySpend]:
     days: dict[str, defaultdict[str, Totals]] = {key.sha256: defaultdict(Totals) for key in keys}
     if hashes := [sha256 for sha256, key in names.items() if key.sha256 in days]:
         sql = f"SELECT key, day, {accounts.TOTALS} FROM key_days WHERE key {among(hashes)} AND day >= ? ORDER BY day"

@@ -1,6 +1,6 @@
 """Runs, as lists show them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 
@@ -8,7 +8,7 @@ from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from loopstop.analysis.reports import search
-from loopstop.analysis.reports.key_names import NamedKey, not_issued, read_key_names
+from loopstop.analysis.reports.key_names import KeyNames, not_issued, read_key_names
 from loopstop.analysis.reports.search import Condition
 from loopstop.analysis.reports.units import Totals, first_day, midnight, totals_of
 from loopstop.analysis.skipped import Skipped
@@ -144,7 +144,9 @@ async def select_runs(store: Store, config: Config | None, now: float, clauses: 
     derived = _DERIVED | {"status": f"CASE {cases} END"}
     columns = ", ".join([*(derived.get(field, field) for field in _FIELDS), *accounts.MEASURES])
     rows = await store.read(f"SELECT {columns} FROM runs {clauses}", *arguments)
-    keys = await read_key_names(store, config, {row[_FIELDS.index("key_sha256")] for row in rows})
+    if not rows:
+        return []
+    keys = await read_key_names(store, config, *{row[_FIELDS.index("key_sha256")] for row in rows})
     runs = [_run_of(row, config, keys) for row in rows]
     found = await read_skipped(store, runs)
     return [replace(run, saving=own.most, sure_saving=own.least) if (own := found.get(run.id)) else run for run in runs]
@@ -178,14 +180,11 @@ async def list_runs(
         conditions.append(("finished = 1", ()))
     if wanted.rescue:
         conditions.append(("id IN (SELECT run FROM rescues)", ()))
-    if wanted.reason:
-        conditions.append(("reason = ?", (wanted.reason.value,)))
+    for column, value in (("reason", wanted.reason), ("end_user", wanted.user), ("session", wanted.session)):
+        if value:
+            conditions.append((f"{column} = ?", (str(value),)))
     if wanted.key:
         conditions.append(await search.of_key(store, config, wanted.key))
-    if wanted.user:
-        conditions.append(("end_user = ?", (wanted.user,)))
-    if wanted.session:
-        conditions.append(("session = ?", (wanted.session,)))
     if text := wanted.search.strip():
         conditions.append(await search.matching(store, config, text))
     clause = " AND ".join(f"({condition})" for condition, _ in conditions)
@@ -194,7 +193,7 @@ async def list_runs(
     return RunPage(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
 
-def _run_of(row: Row, config: Config | None, keys: Mapping[str, NamedKey]) -> Run:
+def _run_of(row: Row, config: Config | None, keys: KeyNames) -> Run:
     run = dict(zip(_FIELDS, row, strict=False))
     run.update(
         {field: run[field] and str(run[field]) for field in ("id", "forked_from", "followed_by")},

@@ -29,14 +29,7 @@ NAME_LENGTH = 48  # characters of a name that a list shows
 MAX_NAMED = 3  # how many keys one sentence names, and how many spent budgets get a note
 
 ABOUT_SAVING = "The saving depends on what the models say. It is below zero if notices and opinions cost more."
-STATUSES = {
-    Status.ACTIVE: "Active",
-    Status.STALLED: "Stalled",
-    Status.IDLE: "Idle",
-    Status.FINISHED: "Finished",
-    Status.STOPPED: "Stopped",
-    Status.WOULD_STOP: "Would stop",
-}
+STATUSES = {status: status.replace("_", " ").capitalize() for status in Status}
 RESCUE_ENDS = {  # those of a rescue that failed
     RescueEnd.NO_PROGRESS: "it made no progress",
     RescueEnd.BUDGET: "the budget could not pay for it",

@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter, sub
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import NamedKey
+from loopstop.analysis.reports.key_names import KeyNames
 from loopstop.analysis.wording import count, dollars
 from loopstop.config import Config
 from loopstop.guard.spending.spend import DOLLAR
@@ -115,7 +115,7 @@ def _date(name: str, text: str) -> date:
 async def read_spend(
     store: Store,
     config: Config,
-    names: Mapping[str, NamedKey],
+    names: KeyNames,
     period: Period,
     by: list[Dimension],
     limit: int | None = None,
@@ -137,7 +137,7 @@ async def read_spend(
     def labels(values: tuple[str, ...]) -> tuple[str, ...]:
         found = dict(zip(columns, values, strict=True))
         if "key" in found:
-            key = names.get(found["key"]) or NamedKey(found["key"])
+            key = names[found["key"]]
             # What a key spent before it had a team goes to the teams that it has now.
             found |= {
                 "key": key.label,
@@ -158,7 +158,7 @@ async def read_spend(
     return await asyncio.to_thread(breakdown)  # so that very many users do not hold up streams
 
 
-async def read_costliest(store: Store, config: Config, names: Mapping[str, NamedKey], period: Period) -> Costliest:
+async def read_costliest(store: Store, config: Config, names: KeyNames, period: Period) -> Costliest:
     by: dict[Dimension, list[Cost]] = {dimension: [] for dimension in Dimension}
     for dimension in (Dimension.TEAM, Dimension.KEY, Dimension.MODEL, Dimension.DAY):
         found = await read_spend(store, config, names, period, [dimension], COSTLIEST + 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from loopstop.analysis.recording import Pricing, as_reported
+from loopstop.analysis.recording import Pricing
 from loopstop.analysis.transcripts import atif, claude_code, codex, plain
 from loopstop.analysis.transcripts.base import Origin, Transcript, UnreadablePart
 from loopstop.analysis.transcripts.files import READ_ERRORS, lines_in, problem_of
@@ -18,16 +18,7 @@ from loopstop.analysis.transcripts.values import SessionLines, Value, values_in
 from loopstop.dialects.base import TooDeepError
 from loopstop.dialects.codec import Json, fields_of
 
-__all__ = [
-    "Origin",
-    "SessionFile",
-    "Transcript",
-    "UnreadablePart",
-    "Value",
-    "parts_of",
-    "read_transcripts",
-    "transcripts_in",
-]
+__all__ = ["Origin", "SessionFile", "Transcript", "UnreadablePart", "Value", "parts_of", "transcripts_in"]
 
 # A session's file must show its format within this many lines, and this many bytes.
 HEAD_LINES = 1_000
@@ -46,16 +37,8 @@ class SessionFile(Struct, frozen=True):
 Part = SessionFile | Value | UnreadablePart
 
 
-def read_transcripts(
-    path: Path, advance: Callable[[int], None] = lambda _: None, pricing: Pricing = as_reported
-) -> Iterator[Transcript | UnreadablePart]:
-    """`advance` is called with the number of bytes just read. Go through each one's turns before taking the next."""
-    for part in parts_of(path, advance):
-        yield from transcripts_in(part, pricing)
-
-
 def parts_of(path: Path, advance: Callable[[int], None]) -> Iterator[Part]:
-    """The parts of a file that can be read apart from each other."""
+    """The parts of a file that can be read apart from each other. `advance` is told of the bytes just read."""
     try:
         with lines_in(path, advance) as lines:
             head: list[bytes] = []
@@ -68,6 +51,7 @@ def parts_of(path: Path, advance: Callable[[int], None]) -> Iterator[Part]:
 
 
 def transcripts_in(part: Part, pricing: Pricing) -> Iterator[Transcript | UnreadablePart]:
+    """Go through each one's turns before taking the next."""
     if isinstance(part, UnreadablePart):
         yield part
     elif isinstance(part, SessionFile):

@@ -61,13 +61,13 @@ async def read_overview(
     """`dates` are those of `costliest`, if they are not the last `days`."""
     since = first_day(now, days)
     start = midnight(since)
+    listed = f"{in_period(start)} AND side = 0"
     statuses = status_conditions(now)
     counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in statuses.values())
-    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE {in_period(start)} AND side = 0")
+    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE {listed}")
     stops = await store.read(
         f"""SELECT reason, SUM(enforced), SUM(1 - enforced), COUNT(*) FILTER (WHERE {DEGRADED}) FROM runs
-        WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0
-        GROUP BY reason ORDER BY COUNT(*) DESC, reason"""
+        WHERE stopped_at IS NOT NULL AND {listed} GROUP BY reason ORDER BY COUNT(*) DESC, reason"""
     )
     ((unmetered, unguarded, *spend),) = await store.read(
         f"SELECT COALESCE(SUM(unmetered), 0), COALESCE(SUM(unguarded), 0), {sums()} FROM key_days WHERE day >= ?",
@@ -77,7 +77,7 @@ async def read_overview(
     older = await store.read("SELECT 1 FROM key_days WHERE day >= ? AND day < ? LIMIT 1", str(since), str(kept_since))
     names = await read_key_names(store, config)
     every_key, teams = await read_keys(store, config, names, now, since)
-    latest_stops = f"WHERE stopped_at IS NOT NULL AND {in_period(start)} AND side = 0 ORDER BY stopped_at DESC LIMIT ?"
+    latest_stops = f"WHERE stopped_at IS NOT NULL AND {listed} ORDER BY stopped_at DESC LIMIT ?"
     stalled_runs = f"WHERE {overdue(now)} ORDER BY due_at DESC LIMIT ?"
     return Overview(
         since=since,

@@ -1,12 +1,11 @@
 """The breakers that are open, in the proxy and in the MCP relays."""
 
-from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.analysis.reports.key_names import NamedKey
+from loopstop.analysis.reports.key_names import KeyNames
 from loopstop.analysis.reports.units import moment
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.store.base import Store
@@ -31,7 +30,7 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
     open_until: datetime  # after this, one call may probe the tool
 
 
-async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: float) -> list[OpenBreaker]:
+async def read_open_breakers(store: Store, names: KeyNames, now: float) -> list[OpenBreaker]:
     """A breaker whose probe has long been due is left out: nobody is calling that tool."""
     found: dict[tuple[str | None, str, int, int], OpenBreaker] = {}
     for whose in ("key <> ?", "key = ?"):  # so that neither kind crowds the other out
@@ -50,7 +49,7 @@ async def read_open_breakers(store: Store, names: Mapping[str, NamedKey], now: f
             found[place] = OpenBreaker(
                 tool=tool,
                 target="" if circuit == tool_key(tool) else f"{circuit % 16**4:04x}",
-                key=names.get(key, NamedKey(key)).label,
+                key=names[key].label,
                 session=None if key in (owner, RELAY) else owner,
                 session_name=session_name or "",
                 server=server,

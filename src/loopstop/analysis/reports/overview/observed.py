@@ -1,11 +1,11 @@
 """What enforcing would have changed for the runs that were only observed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import NamedKey
+from loopstop.analysis.reports.key_names import KeyNames
 from loopstop.analysis.reports.runs import ASKED, Run, Status, in_period, select_runs, status_conditions
 from loopstop.analysis.reports.units import Totals, totals_of
 from loopstop.analysis.skipped import Skipped
@@ -57,26 +57,23 @@ class _Sums:
 
 
 async def read_observed(
-    store: Store, config: Config, names: Mapping[str, NamedKey], now: float, start: float, most_keys: int
+    store: Store, config: Config, names: KeyNames, now: float, start: float, most_keys: int
 ) -> Observed:
     """`start` is the midnight at which the period begins."""
     by_key, of_period = defaultdict[str, _Sums](_Sums), f"day_number >= {int(start // DAY)}"
     ended = status_conditions(now)[Status.WOULD_STOP]
     kind_of_run = f"CASE WHEN {ended} THEN 'ended' WHEN {ASKED} THEN 'asked' ELSE '' END"
 
-    def sums_of(sha256: str) -> _Sums:
-        return by_key[names.get(sha256, NamedKey(sha256)).label]
-
     for kind, condition in (("ended", ended), ("asked", ASKED)):
         sql = f"""SELECT key, COUNT(*), SUM(finished) FROM runs
             WHERE {condition} AND {in_period(start)} AND side = 0 GROUP BY key"""
         for sha256, *counts in await store.read(sql):
-            sums_of(sha256).tallies[kind] += Tally(*counts)
+            by_key[names[sha256].label].tallies[kind] += Tally(*counts)
     for sha256, kind, plays, used_up, *columns in await store.read(
         f"""SELECT skipped.key, {kind_of_run}, plays, used_up, {_SUMS} FROM skipped LEFT JOIN runs ON id = run
         WHERE {of_period} GROUP BY 1, 2, 3, 4"""
     ):
-        own, spend = sums_of(sha256), totals_of(columns)
+        own, spend = by_key[names[sha256].label], totals_of(columns)
         own.tallies[kind] += Tally(saving=spend if plays != OVERHEAD else Totals())
         own.skipped.add(plays, spend)
         own.over_budget[used_up] += spend

@@ -1,11 +1,11 @@
 """What keeps agents from working now, though the guard itself is healthy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.key_names import NamedKey, read_key_names
+from loopstop.analysis.reports.key_names import KeyNames, read_key_names
 from loopstop.analysis.reports.keys import Budget, KeySpend, TeamSpend, read_keys
 from loopstop.analysis.reports.units import moment
 from loopstop.config import Config
@@ -50,7 +50,7 @@ async def read_problems(store: Store, config: Config, now: float) -> Problems:
 
 
 async def problems_of(
-    store: Store, names: Mapping[str, NamedKey], keys: Sequence[KeySpend], teams: Sequence[TeamSpend], now: float
+    store: Store, names: KeyNames, keys: Sequence[KeySpend], teams: Sequence[TeamSpend], now: float
 ) -> Problems:
     rows = await store.read(
         f"""SELECT key, failures, failed_status, failed_at FROM key_days own
@@ -61,7 +61,7 @@ async def problems_of(
     failing = []
     for status in dict.fromkeys(row[2] for row in rows):
         own = [row for row in rows if row[2] == status]
-        labels = dict.fromkeys(names.get(sha256, NamedKey(sha256)).label for sha256, *_ in own)
+        labels = dict.fromkeys(names[sha256].label for sha256, *_ in own)
         failing.append(FailingProvider(status, list(labels), sum(row[1] for row in own), moment(own[0][3])))
     spent = [SpentBudget("", team.spent, team.enforced, team.resets) for team in teams if team.spent]
     spent += [
