@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from loopstop.config import Options
+from loopstop.engine.bill import Bill
 from loopstop.proxy.http import response
 from loopstop.proxy.server.serving import running
 from tests.provider import Call, Reply
@@ -106,6 +107,28 @@ async def test_the_keep_alive_on_responses_is_an_event(provider, proxy, http, mo
     raw = await http.post(f"{proxy.url}/v1/responses", json={"model": "m", "input": "Hello?", "stream": True})
     assert raw.content.startswith(b"event: response.created\n")
     assert b'data: {"type":"keepalive"}\n\n' in raw.content
+
+
+async def test_no_keep_alive_begins_a_stream_once_its_error_has_the_form_of_a_response(start_proxy, http, monkeypatch):
+    settle = Bill.settle
+
+    async def slowly(*arguments, **options):
+        await asyncio.sleep(1)
+        await settle(*arguments, **options)
+
+    async def break_off(reader, writer):
+        await reader.readuntil(b"true}")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-length: 99\r\n\r\ndata: {")
+        await asyncio.sleep(0.05)
+        writer.close()
+
+    monkeypatch.setattr(response, "KEEP_ALIVE_SECONDS", 0.7)
+    monkeypatch.setattr(Bill, "settle", slowly)
+    async with await asyncio.start_server(break_off, "127.0.0.1") as upstream:
+        proxy = await start_proxy(upstream=f"http://127.0.0.1:{upstream.sockets[0].getsockname()[1]}/v1")
+        raw = await http.post(f"{proxy.url}/v1/chat/completions", json=QUESTION | {"stream": True})
+    assert raw.status_code == 502
+    assert "broke off" in raw.json()["error"]["message"]
 
 
 async def test_upstream_connections_have_tcp_keep_alive(provider, proxy, make_agent):

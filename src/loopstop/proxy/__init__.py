@@ -1,5 +1,5 @@
 """The reverse proxy: transport, keys and routes. It carries bytes and events, and knows nothing of runs.
 
-The `gateway` takes each request, and gives the engine a source and a sink for it.
-What is no conversation goes `unguarded`.
+The `gateway` takes each HTTP request, and `websocket` each turn on a socket. Both give the engine a source and a sink,
+and `requests` has what they do alike. What is no conversation goes `unguarded`.
 """

@@ -10,6 +10,7 @@ from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError
 from loopstop.proxy.http.asgi import HTTPScope, Send
 from loopstop.proxy.http.response import JSON, ClientResponse
+from loopstop.proxy.http.upstream import by_name
 from loopstop.proxy.routing import keys
 from loopstop.store import Store
 
@@ -18,7 +19,7 @@ PATH = "/loopstop/budget"  # an SDK puts its base URL before it, such as /v1 or 
 
 async def serve(source: ConfigSource, engine: Engine, store: Store, scope: HTTPScope, send: Send) -> None:
     config, response = source.current, ClientResponse(send)
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+    headers = by_name(scope["headers"])
     try:
         if scope["method"] != "GET":
             raise DeniedError(405, "method_not_allowed", "Use GET.")

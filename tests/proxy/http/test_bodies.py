@@ -4,7 +4,9 @@ import asyncio
 import gzip
 import json
 import zlib
+from contextlib import closing
 
+import aiohttp
 import pytest
 import zstandard
 
@@ -111,6 +113,16 @@ async def test_small_bodies_have_a_bound_too_until_their_uploads_time_out(start_
 
 
 @pytest.mark.usefixtures("small_limits")
+async def test_a_websocket_shares_the_room_with_uploads(proxy, http, upload):
+    for _ in range(2):
+        await upload(proxy, head(CHAT, 5000) + question(4999))
+    assert (await http.post(proxy.url + CHAT, content=question(500))).status_code == 200
+    async with aiohttp.ClientSession(proxy.url) as client, client.ws_connect("/v1/responses") as socket:
+        await socket.send_json({"type": "response.create", "model": "gpt-4o-mini", "input": "Hi. " * 1000})
+        assert (await socket.receive_json()).get("status") == 503
+
+
+@pytest.mark.usefixtures("small_limits")
 async def test_a_length_that_is_only_declared_takes_no_room(proxy, http, upload):
     for _ in range(3):
         await upload(proxy, head(CHAT, 5000))
@@ -124,8 +136,8 @@ async def test_a_body_is_decompressed_part_by_part_unless_it_is_damaged(encoding
         async def receive():
             return {"type": "http.request", "body": sent, "more_body": False}
 
-        body = bodies.RequestBody(receive, CancelScope(1), bodies.HeldBytes())
-        return await body.read({"content-encoding": encoding})
+        with closing(bodies.RequestBody(receive, CancelScope(1))) as body:
+            return await body.read({"content-encoding": encoding})
 
     sent = COMPRESSORS[encoding](question(5000))
     assert await read(sent) == (sent, question(5000))

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from loopstop.dialects.responses.websocket import history_after
 from loopstop.guard.records import Action
 from loopstop.proxy.http import response
 from loopstop.proxy.routing.keys import new_key, sha256_of
@@ -149,6 +150,19 @@ async def test_a_lane_keeps_its_order_and_another_may_fork_from_it(provider, pro
 
     assert [(await agent.hear()).response.output_text for _ in range(2)] == ["One.", "Two."]
     assert (await agent.step(stream_id="b", input="Three.")).response.output_text == "Two. Three."
+
+
+async def test_another_lane_may_fork_at_once_from_a_large_response(provider, proxy, connect, monkeypatch):
+    def slowly(*arguments):
+        time.sleep(0.2)
+        return history_after(*arguments)
+
+    monkeypatch.setattr("loopstop.engine.offload.LARGE", 1)
+    monkeypatch.setattr(connection.events, "history_after", slowly)
+    provider.script = lambda asked: Reply(" ".join(said.text for said in asked.history if said.role == "user"))
+    agent = await connect(proxy)
+    await agent.step(stream_id="a", input="One.")
+    assert (await agent.step(stream_id="b", input="Two.")).response.output_text == "One. Two."
 
 
 async def test_neither_a_warm_up_nor_a_lane_nor_steering_gets_past_a_budget(provider, start_proxy, connect):

@@ -253,6 +253,7 @@ class Relay:
                 self._context.sink.keep_alive()
             with self.cancel_scope:
                 await asyncio.sleep(ending.delay)
+        self._context.sink.stop_keeping_alive()  # the form of an error depends on whether the stream has begun
         endings = Endings(self._context, request, self._meter.bill, sent, self._detour)
         delivery = await offload(
             self.size, endings.delivery, ending, self._problem, self._is_last_word, self._by_rescue

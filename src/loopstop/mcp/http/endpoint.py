@@ -20,7 +20,7 @@ from loopstop.mcp.relay import ToolRelay
 from loopstop.mcp.server import Server
 from loopstop.mcp.tool_list import ToolList
 from loopstop.proxy.http.asgi import HTTPScope, Receive, Send
-from loopstop.proxy.http.bodies import ClientLeftError, HeldBytes, RequestBody
+from loopstop.proxy.http.bodies import ClientLeftError, RequestBody
 from loopstop.proxy.http.response import JSON, ClientResponse
 from loopstop.proxy.http.upstream import UpstreamClient
 from loopstop.store import Store
@@ -46,7 +46,6 @@ class Endpoint:
         self._tools: LRUCache[str, ToolList] = LRUCache(MAX_SESSIONS)  # by client, for requests without a session
         self._sessions: LRUCache[tuple[str, str], McpSession] = LRUCache(MAX_SESSIONS)
         self._scopes = CancelScopes()
-        self._held = HeldBytes()
         self._exchanges: set[Exchange] = set()
         self._notifying: set[asyncio.Task[None]] = set()
 
@@ -54,7 +53,7 @@ class Endpoint:
         # No limit on silence: a stream of notifications is mostly silent, and each call has its own timeout.
         response, cancel_scope = ClientResponse(send), CancelScope(inf)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        body = RequestBody(receive, cancel_scope, self._held)
+        body = RequestBody(receive, cancel_scope)
         self._scopes.add(cancel_scope)
         try:
             try:

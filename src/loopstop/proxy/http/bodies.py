@@ -43,26 +43,25 @@ class ClientLeftError(Exception):
     """The client went away before it had sent its whole request."""
 
 
-class HeldBytes(Struct):
-    """How many bytes of bodies the process holds."""
-
+class _HeldBytes(Struct):
     total: int = 0
     large: int = 0
+
+
+_held = _HeldBytes()  # by the whole process: over HTTP, on WebSockets and for the MCP relay
 
 
 class HeldBody:
     """One body's share of the held bytes."""
 
-    def __init__(self, held: HeldBytes) -> None:
-        self._held = held
-        self._size = 0
+    _size = 0
 
     def hold(self, sent: int, plain: int = 0) -> None:
         if max(sent, plain) > MAX_BYTES:
             message = f"The request is over Loopstop's limit of {MAX_BYTES >> 20} MB."
             raise DeniedError(413, "request_too_large", message)
         self._resize(sent + plain)
-        if self._held.total > MAX_TOTAL or self._held.large > MAX_TOTAL_LARGE:
+        if _held.total > MAX_TOTAL or _held.large > MAX_TOTAL_LARGE:
             self.close()
             message = "Loopstop is holding too many large requests at once. Try again shortly."
             raise DeniedError(503, "overloaded", message)
@@ -71,16 +70,15 @@ class HeldBody:
         self._resize(0)
 
     def _resize(self, size: int) -> None:
-        self._held.total += size - self._size
-        self._held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
+        _held.total += size - self._size
+        _held.large += (size if size > LARGE else 0) - (self._size if self._size > LARGE else 0)
         self._size = size
 
 
 class RequestBody(HeldBody):
     """What is read whole counts among the held bytes until `close`."""
 
-    def __init__(self, receive: Receive, cancel_scope: CancelScope, held: HeldBytes) -> None:
-        super().__init__(held)
+    def __init__(self, receive: Receive, cancel_scope: CancelScope) -> None:
         self._receive = receive
         self._cancel_scope = cancel_scope
         self._is_whole = False
@@ -91,10 +89,10 @@ class RequestBody(HeldBody):
 
     async def read(self, headers: Mapping[str, str]) -> tuple[bytes, bytes]:
         """The body as it was sent, and decompressed. If its encoding is unknown or damaged, the two are the same."""
-        # A length that is only declared can be refused, but takes no room from others.
-        declared = int(headers.get("content-length", 0))
-        self.hold(declared)
-        self.close()
+        if (declared := int(headers.get("content-length", 0))) > LARGE:
+            # A length that is only declared can be refused, but takes no room from others.
+            self.hold(declared)
+            self.close()
         buffer = io.BytesIO()
         with self._cancel_scope:
             while not self._is_whole:

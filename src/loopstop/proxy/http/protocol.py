@@ -10,7 +10,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -28,12 +28,16 @@ _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nInvalid HT
 class FrontProtocol(asyncio.Protocol):
     """Passes everything on to uvicorn but the `Connection` header of an offer. The app still sees `Upgrade`."""
 
-    transports: ClassVar[set[asyncio.Transport]]  # those that are open; each server's subclass has its own
-    source: ClassVar[ConfigSource]  # the subclass sets this too...
-    websocket: ClassVar[Callable[[], asyncio.Protocol]]  # ...and this
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._server: asyncio.Protocol = HttpToolsProtocol(*args, **kwargs)
+    def __init__(
+        self,
+        source: ConfigSource,
+        websocket: Callable[[], asyncio.Protocol],
+        transports: set[asyncio.Transport],
+        **for_uvicorn: Any,
+    ) -> None:
+        """`transports` is kept up to date with the server's open connections."""
+        self._source, self._websocket, self._transports = source, websocket, transports
+        self._server: asyncio.Protocol = HttpToolsProtocol(**for_uvicorn)
         self._parser = httptools.HttpRequestParser(self)
         self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
         self._held = b""  # until the head is complete
@@ -46,12 +50,12 @@ class FrontProtocol(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        self.transports.add(transport)
+        self._transports.add(transport)
         self._joining = _HeadJoiningTransport(transport)
         self._server.connection_made(cast(asyncio.Transport, self._joining))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.transports.discard(self._transport)
+        self._transports.discard(self._transport)
         self._server.connection_lost(exc)
         if self._timer:
             self._timer.cancel()
@@ -98,7 +102,7 @@ class FrontProtocol(asyncio.Protocol):
             return
         if not self._transport.is_reading():  # the client is waiting for us
             self._received_at = now
-        if (left := self._received_at + self.source.current.upstream_timeout + GRACE - now) > 0:
+        if (left := self._received_at + self._source.current.upstream_timeout + GRACE - now) > 0:
             self._timer = asyncio.get_running_loop().call_later(left, self._close_if_stalled)
         else:
             self._transport.abort()
@@ -122,7 +126,7 @@ class FrontProtocol(asyncio.Protocol):
     def _hand_over(self) -> None:
         self._joining.is_given_up = self._is_websocket = True
         self._server.connection_lost(None)
-        self._server = type(self).websocket()
+        self._server = self._websocket()
         self._server.connection_made(cast(asyncio.Transport, _FrameJoiningTransport(self._transport)))
 
     def _decline(self, rest: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from io import BytesIO
 from typing import Any, Literal
 
@@ -49,6 +49,11 @@ class HandshakeError(UpstreamError):
     def __init__(self, host: str, status: int, headers: Headers, body: bytes) -> None:
         super().__init__(f"{host} refused a WebSocket with status {status}.")
         self.status, self.headers, self.body = status, headers, body
+
+
+def by_name(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Of a header that is repeated, the last value."""
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
 
 
 def cause_of(error: Exception) -> str:

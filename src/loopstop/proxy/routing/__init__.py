@@ -1,1 +1,1 @@
-"""Who is calling, where the request goes with which key, and whose stored data it may name."""
+"""Who is calling, and where the request goes with which key."""

@@ -1,7 +1,7 @@
 """A subscription's sign-in: a token of Claude, ChatGPT or Copilot that rotates, and is not billed by use."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from loopstop.config import Upstream
@@ -16,13 +16,12 @@ _HOSTS = ("chatgpt.com", "githubcopilot.com")
 _CLAUDE_TOKEN = "sk-ant-oat"
 
 
-def is_subscription(headers: Mapping[str, str], keys: Iterable[str]) -> bool:
+def is_subscription(headers: Mapping[str, str], keys: Sequence[str]) -> bool:
     """A header alone does not make an API key one, or it would lift that key's limit in dollars."""
-    keys = list(keys)
     others = [key for key in keys if not key.startswith(_CLAUDE_TOKEN)]
-    if len(others) == len(keys) and not (keys and any(name in headers for name in HEADERS)):
-        return False
-    return not any(key.startswith("sk-") or issuer_of(key) for key in others)
+    has_claude_token, has_header = len(others) < len(keys), any(name in headers for name in HEADERS)
+    has_api_key = any(key.startswith("sk-") or issuer_of(key) for key in others)
+    return bool(keys) and (has_claude_token or has_header) and not has_api_key
 
 
 def may_be_subscription(headers: Mapping[str, str], keys: Iterable[str], host: str) -> bool:

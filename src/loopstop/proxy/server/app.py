@@ -18,6 +18,7 @@ from loopstop.proxy import budget_route
 from loopstop.proxy.gateway import Gateway
 from loopstop.proxy.http.asgi import App, HTTPScope, Receive, Send
 from loopstop.proxy.http.upstream import UpstreamClient
+from loopstop.proxy.requests import Services
 from loopstop.proxy.server.housekeeping import run_housekeeping
 from loopstop.proxy.server.operator_routes import OPERATOR_PATHS, OperatorRoutes
 from loopstop.proxy.server.warm_up import WarmUp
@@ -77,10 +78,11 @@ async def running_app(
         operator_routes = OperatorRoutes(source, store, telemetry)
         export_trace = telemetry.export_trace if telemetry.traces else None
         engine = Engine(ledger, LineageCache(config.cache_bytes), embedder, publish, command_budget, export_trace)
-        gateway = Gateway(source, engine, store, upstream)
+        services = Services(source, engine, store, upstream)
+        gateway = Gateway(services)
         tools = mcp(source, store, upstream) if mcp else gateway
         warm_up = WarmUp(embedder)
-        websockets = WebSocketEndpoint(source, engine, store, upstream, warm_up.wait)
+        websockets = WebSocketEndpoint(services, warm_up.wait)
         stack.push_async_callback(_drain, {gateway, tools, websockets})
         stack.push_async_callback(warm_up.close)
         if preload:

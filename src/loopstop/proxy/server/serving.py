@@ -10,7 +10,8 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import ClassVar
+from functools import partial
+from typing import cast
 
 import uvicorn
 from msgspec import Struct
@@ -122,21 +123,16 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def _accepting(
-    listener: socket.socket, config_source: ConfigSource, starting: contextlib.AbstractAsyncContextManager[Apps]
+    listener: socket.socket, source: ConfigSource, starting: contextlib.AbstractAsyncContextManager[Apps]
 ) -> AsyncIterator[None]:
     """uvicorn's shutdown only waits for open requests. The app shuts down meanwhile, and ends and settles each."""
-
+    transports: set[asyncio.Transport] = set()
     async with contextlib.AsyncExitStack() as last, starting as apps:
-
-        class Protocol(FrontProtocol):
-            transports: ClassVar[set[asyncio.Transport]] = set()
-            source, websocket = config_source, apps.websocket
-
         settings = uvicorn.Config(
             apps.http,
             interface="asgi3",
             lifespan="off",
-            http=Protocol,
+            http=cast(type[asyncio.Protocol], partial(FrontProtocol, source, apps.websocket, transports)),
             ws="none",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -148,7 +144,7 @@ async def _accepting(
             server_header=False,
         )
         server = _Server(settings)
-        last.push_async_callback(_flush, Protocol.transports)
+        last.push_async_callback(_flush, transports)
         serving = asyncio.create_task(server.serve([listener]))
         while not (server.started or serving.done()):
             await asyncio.sleep(0)

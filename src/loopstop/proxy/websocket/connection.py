@@ -8,11 +8,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from aiohttp import WSCloseCode, WSMsgType, web
-from msgspec import Struct
 
 from loopstop import frameworks
-from loopstop.config import ConfigSource
-from loopstop.dialects.base import Dialect, UnreadableError
+from loopstop.dialects.base import UnreadableError
 from loopstop.dialects.codec import mapping
 from loopstop.dialects.ids import is_made_up
 from loopstop.dialects.metered.paths import PathKind
@@ -20,21 +18,16 @@ from loopstop.dialects.responses import websocket as events
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.websocket import ClientEvent, History, dialect_for
 from loopstop.dialects.responses.writer import ResponsesWriter
-from loopstop.engine.bill import MAX_NAME_LENGTH
 from loopstop.engine.caller import Caller
-from loopstop.engine.cancellation import CancelScope, CancelScopes
-from loopstop.engine.engine import Engine
-from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, Problem, problem_of
+from loopstop.engine.cancellation import CancelScope
+from loopstop.engine.errors import REQUEST_ERRORS, Cause, DeniedError, InterruptError, problem_of
 from loopstop.engine.metered import relay_metered
 from loopstop.engine.offload import offload
-from loopstop.engine.ownership import Ownership
 from loopstop.engine.ports import Context
-from loopstop.engine.trace import RequestTrace
-from loopstop.proxy.gateway import begin_turn, keep_alive_for, split_path
-from loopstop.proxy.http.bodies import HeldBody, HeldBytes
+from loopstop.proxy.http.bodies import HeldBody
 from loopstop.proxy.http.source import HttpSource
-from loopstop.proxy.http.upstream import Headers, UpstreamClient
-from loopstop.proxy.routing.router import Router
+from loopstop.proxy.http.upstream import Headers, by_name
+from loopstop.proxy.requests import OpenRequest, Services, begin_turn, keep_alive_for, split_path
 from loopstop.proxy.websocket.sink import SocketSink
 from loopstop.proxy.websocket.source import Lane, SocketSource
 
@@ -43,24 +36,12 @@ MAX_LANES = 32
 MAX_WAITING = 256  # turns of a connection that have not ended
 
 
-class Services(Struct, frozen=True):
-    """What all connections share."""
-
-    source: ConfigSource
-    engine: Engine
-    ownership: Ownership
-    router: Router
-    upstream: UpstreamClient
-    scopes: CancelScopes
-    held: HeldBytes
-
-
 class Connection:
     """Call `connect`, prepare the client's socket, and `serve` it."""
 
     def __init__(self, services: Services, socket: "web.WebSocketResponse[bool]", url: str, headers: Headers) -> None:
         self._services, self._socket, self._raw_headers = services, socket, headers
-        self._headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
+        self._headers = by_name(headers)
         path, _, self._query = url.partition("?")
         self._upstream_name, self._session_name, self._path = split_path(path)
         self.path = unquote(self._path)
@@ -108,7 +89,7 @@ class Connection:
             event = await offload(len(data), events.client_event, data)
             stream_id = event.stream_id
             if event.type == events.CREATE:
-                lane, body = self._lane_for(stream_id), HeldBody(self._services.held)
+                lane, body = self._lane_for(stream_id), HeldBody()
                 body.hold(len(data))
                 self._start(self._turn(lane, event, data, body))
             elif event.type == events.STEER:
@@ -120,7 +101,8 @@ class Connection:
         except UnreadableError as error:
             await self._send(dialect_for(None).error_body(400, "invalid_event", str(error)))
         except REQUEST_ERRORS as error:
-            await self._send(_error_event(dialect_for(stream_id), problem_of(error)))
+            problem = problem_of(error)
+            await self._send(dialect_for(stream_id).error_body(problem.status, problem.code, problem.message))
 
     def _lane_for(self, stream_id: str | None) -> Lane:
         if len(self._tasks) >= MAX_WAITING:
@@ -133,52 +115,34 @@ class Connection:
         return self._lanes[stream_id]
 
     async def _turn(self, lane: Lane, event: ClientEvent, data: bytes, body: HeldBody) -> None:
-        services, dialect = self._services, dialect_for(event.stream_id)
+        dialect = dialect_for(event.stream_id)
         sink = SocketSink(self._socket, partial(keep_alive_for, dialect, self._headers))
-        cancel_scope = CancelScope(services.source.current.upstream_timeout)
         headers = self._headers | frameworks.identity_in_message(mapping(event.client_metadata))
-        name = self._session_name or frameworks.session_name(headers)
-        trace = RequestTrace(self.path, headers, name) if services.engine.export_trace else None
-        self._scopes.add(cancel_scope)
-        services.scopes.add(cancel_scope)
+        request = OpenRequest(self._services, sink, self.path, headers, self._session_name)
+        self._scopes.add(request.cancel_scope)
         try:
             async with lane.lock:
                 if self._close_code.done():
                     return
-                items = None
                 try:
                     caller, source = await self._source_for(lane, event, data)
-                    engine, config, name = services.engine, services.source.current, name and name[:MAX_NAME_LENGTH]
-                    context = Context(
-                        engine,
-                        services.ownership,
-                        config,
-                        caller,
-                        self.path,
-                        headers,
-                        name,
-                        source,
-                        sink,
-                        cancel_scope,
-                        trace,
-                    )
+                    context = request.context(self._services.source.current, caller, source)
                     body.hold(len(source.whole))
-                    items, rest = source.items, await _answer(context, sink, dialect, event, source.whole)
+                    items, rest = source.items, await _answer(request, context, sink, event, source.whole)
                 except REQUEST_ERRORS as error:
-                    rest = _error_event(dialect, problem_of(error), trace)
-                with suppress(InterruptError), cancel_scope.afresh():  # a client that reads nothing is given up on
-                    await sink.write(rest)
+                    items, rest = None, request.error_body(dialect, problem_of(error))
+                sink.add(rest)
+                # The history comes first, since the client may continue it in another lane once it has the end.
                 size = len(items or b"") + sum(map(len, sink.events))
                 history = await offload(size, events.history_after, items, sink.events)
                 others = sum(each.size for each in self._lanes.values() if each is not lane)
                 lane.keep(history, MAX_HISTORY - others)
+                with suppress(InterruptError), request.cancel_scope.afresh():  # gives up on a client that reads nothing
+                    await sink.write(b"")
         finally:
-            self._scopes.discard(cancel_scope)
-            services.scopes.open.discard(cancel_scope)
+            self._scopes.discard(request.cancel_scope)
             body.close()
-            sink.close()
-            if trace and services.engine.export_trace:
-                services.engine.export_trace(trace)
+            request.close()
 
     async def _source_for(self, lane: Lane, event: ClientEvent, data: bytes) -> tuple[Caller, SocketSource]:
         """Checks the key anew. Raises `DeniedError`."""
@@ -233,19 +197,13 @@ class Connection:
             task.result()  # for the event loop to log
 
 
-async def _answer(context: Context, sink: SocketSink, dialect: Dialect, event: ClientEvent, body: bytes) -> bytes:
+async def _answer(request: OpenRequest, context: Context, sink: SocketSink, event: ClientEvent, body: bytes) -> bytes:
     """Returns the end of the answer. A warm-up is no step of a run, so it is only metered."""
-    is_warm_up = event.generate is False
+    dialect, is_warm_up = dialect_for(event.stream_id), event.generate is False
     if not is_warm_up and (turn := await begin_turn(context, dialect, body)):
         delivery = (await turn.run()).delivery
         # An error comes without its separator, and one too many does no harm.
         return sink.with_late_headers(dialect, delivery.body + events.SEPARATOR) if delivery.own else delivery.body
     reader = partial(ResponsesReader, ResponsesWriter(dialect.framing))
     relayed = await relay_metered(context, PathKind.WARM_UP if is_warm_up else PathKind.CONVERSATION, body, reader)
-    return _error_event(dialect, relayed.problem, context.trace) if relayed.problem else relayed.rest
-
-
-def _error_event(dialect: Dialect, problem: Problem, trace: RequestTrace | None = None) -> bytes:
-    if trace:
-        trace.problem = problem
-    return dialect.error_body(problem.status, problem.code, problem.message)
+    return request.error_body(dialect, relayed.problem) if relayed.problem else relayed.rest

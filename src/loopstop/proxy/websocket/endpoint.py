@@ -6,20 +6,14 @@ from contextlib import suppress
 from aiohttp import WSCloseCode, web
 
 from loopstop import frameworks
-from loopstop.config import ConfigSource
 from loopstop.config.urls import site_problem
 from loopstop.dialects import dialect_at
 from loopstop.dialects.responses import RESPONSES
-from loopstop.engine.cancellation import CancelScopes
-from loopstop.engine.engine import Engine
 from loopstop.engine.errors import DeniedError, UpstreamError, problem_of
-from loopstop.engine.ownership import Ownership
-from loopstop.proxy.gateway import NO_WEBSOCKET, check_headers
-from loopstop.proxy.http.bodies import MAX_BYTES, HeldBytes
-from loopstop.proxy.http.upstream import HOP_BY_HOP, MAX_HEADER, HandshakeError, Headers, UpstreamClient
-from loopstop.proxy.routing.router import Router
-from loopstop.proxy.websocket.connection import Connection, Services
-from loopstop.store import Store
+from loopstop.proxy.http.bodies import MAX_BYTES
+from loopstop.proxy.http.upstream import HOP_BY_HOP, MAX_HEADER, HandshakeError, Headers, by_name
+from loopstop.proxy.requests import NO_WEBSOCKET, Services, check_headers
+from loopstop.proxy.websocket.connection import Connection
 from loopstop.waiting import wait_until
 
 CLOSE_SECONDS = 1.0  # for a client to confirm that the connection is closed
@@ -28,17 +22,8 @@ _OF_ONE_HOP = HOP_BY_HOP | {b"origin", b"content-length", b"content-encoding"}
 
 
 class WebSocketEndpoint:
-    def __init__(
-        self,
-        source: ConfigSource,
-        engine: Engine,
-        store: Store,
-        upstream: UpstreamClient,
-        until_ready: Callable[[], Awaitable[None]],
-    ) -> None:
-        ownership = Ownership(engine.ledger)
-        self._services = Services(source, engine, ownership, Router(store), upstream, CancelScopes(), HeldBytes())
-        self._until_ready = until_ready
+    def __init__(self, services: Services, until_ready: Callable[[], Awaitable[None]]) -> None:
+        self._services, self._until_ready = services, until_ready
         self._connections: set[Connection] = set()
         # Makes the protocol for a socket that begins with a handshake.
         self.protocol = web.Server(self._handle, access_log=None, max_line_size=MAX_HEADER, max_field_size=MAX_HEADER)
@@ -53,7 +38,7 @@ class WebSocketEndpoint:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         socket = web.WebSocketResponse(timeout=CLOSE_SECONDS, compress=False, max_msg_size=MAX_BYTES, decode_text=False)
         raw_headers = [(name.lower(), value) for name, value in request.raw_headers]
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw_headers}
+        headers = by_name(raw_headers)
         connection = Connection(self._services, socket, request.raw_path, _passed(raw_headers))
         self._connections.add(connection)
         try:

@@ -21,10 +21,14 @@ class SocketSink(KeptAlive):
         self._socket = socket
         self._sent = 0  # how many of the events
 
+    def add(self, data: bytes) -> None:
+        """The next `write` sends these events first."""
+        self.events += filter(None, data.split(SEPARATOR))
+
     async def write(self, data: bytes) -> None:
         """If this is interrupted, the next call sends the rest."""
         self.stop_keeping_alive()
-        self.events += filter(None, data.split(SEPARATOR))
+        self.add(data)
         with suppress(ConnectionError):  # the connection notices that the client has left
             for event in self.events[self._sent :]:
                 self._sent += 1
