@@ -1,4 +1,4 @@
-"""Writing down a turn: its record, its link, its run and its plans."""
+"""Writing down a turn: its record, its link, its run, its plans, and the handles by which it is found."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice

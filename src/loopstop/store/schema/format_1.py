@@ -8,6 +8,7 @@ _SPEND = """
     seconds DOUBLE PRECISION NOT NULL DEFAULT 0"""
 
 STATEMENTS = (
+    # A row for each session of a key, with what all its runs have spent.
     f"""CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     key TEXT NOT NULL,                       -- the key's SHA-256
@@ -17,6 +18,7 @@ STATEMENTS = (
     held INTEGER NOT NULL DEFAULT 0,         -- an operator stopped it
     resumed_at DOUBLE PRECISION NOT NULL DEFAULT 0,  -- a run last heard of before this starts afresh
     {_SPEND})""",
+    # A row for each run: one agent's work on one task, with its state, its stop and its spend.
     f"""CREATE TABLE runs (
     id {{id}},
     session TEXT NOT NULL,
@@ -45,6 +47,8 @@ STATEMENTS = (
     "CREATE INDEX runs_by_session ON runs (session)",
     "CREATE INDEX runs_stopped ON runs (stopped_at) WHERE stopped_at IS NOT NULL",
     "CREATE INDEX runs_due ON runs (due_at) WHERE due_at IS NOT NULL",
+    # A row for each request of a run. The code has other names for four columns: `thread` is the lineage, `mark` the
+    # answer's digest, `trail` a `TurnState`, and `readings` the steps' assessments.
     f"""CREATE TABLE turns (
     id {{id}},
     run BIGINT NOT NULL,
@@ -76,12 +80,14 @@ STATEMENTS = (
     "CREATE INDEX turns_by_run ON turns (run)",
     "CREATE INDEX turns_by_prefix ON turns (prefix, mark, continued, id)",
     "CREATE INDEX turns_by_mark ON turns (mark, id)",
-    # Digests of the provider's ids for an answer. `owed` marks a background response not yet charged.
+    # A row for each digest by which a later request finds a turn, such as that of the provider's id for its answer.
+    # `owed` marks a background response that has not been charged yet.
     """CREATE TABLE handles (
     handle {id},
     turn BIGINT NOT NULL,
     owed INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX handles_by_turn ON handles (turn)",
+    # A row for each distinct call that a run has planned.
     """CREATE TABLE plan_trace (
     run BIGINT NOT NULL,
     semantic_hash BIGINT NOT NULL,
@@ -91,6 +97,7 @@ STATEMENTS = (
     result_similarity DOUBLE PRECISION NOT NULL,
     times INTEGER NOT NULL DEFAULT 1,
     PRIMARY KEY (run, semantic_hash))""",
+    # A row for each key and day, with what it has spent.
     f"""CREATE TABLE key_days (
     key TEXT NOT NULL,
     day TEXT NOT NULL,                       -- 2027-01-31, in UTC
@@ -98,6 +105,7 @@ STATEMENTS = (
     exhausted INTEGER NOT NULL DEFAULT 0,    -- the operator has been told
     {_SPEND},
     PRIMARY KEY (key, day))""",
+    # A row for each request that is under way, with what is set aside for it from its budgets.
     """CREATE TABLE reservations (
     turn {id},
     key TEXT NOT NULL,
@@ -106,7 +114,7 @@ STATEMENTS = (
     tokens BIGINT NOT NULL,
     money BIGINT NOT NULL,
     expires_at DOUBLE PRECISION NOT NULL)""",
-    # A row stands only while a circuit has outages running.
+    # A row for each tool's circuit whose latest calls ended in outages. A call that works removes it.
     """CREATE TABLE breakers (
     owner TEXT NOT NULL,                     -- a session's id, or a key's SHA-256
     circuit BIGINT NOT NULL,
@@ -117,6 +125,7 @@ STATEMENTS = (
     open_until DOUBLE PRECISION,             -- null while closed; once past, one probe may go
     probing BIGINT NOT NULL DEFAULT 0,       -- the run whose probe is out
     PRIMARY KEY (owner, circuit))""",
+    # A row for each key that the proxy has issued, revoked or not.
     """CREATE TABLE issued_keys (
     sha256 TEXT PRIMARY KEY,
     name TEXT NOT NULL,

@@ -43,6 +43,7 @@ _COLUMNS = (
 
 # For the MCP relay.
 _TOOLS = (
+    # A row for each day, tool and kind of event, with how often that happened.
     """CREATE TABLE tool_days (
     day TEXT NOT NULL,                       -- 2027-01-31, in UTC
     server TEXT NOT NULL,
@@ -51,13 +52,13 @@ _TOOLS = (
     enforced INTEGER NOT NULL,
     times BIGINT NOT NULL,
     PRIMARY KEY (day, server, tool, event, enforced))""",
-    # The same counts for the metrics. A counter must not fall, so these rows are never pruned.
+    # A row for each kind of event, for the metrics. A counter must not fall, so these are never pruned.
     """CREATE TABLE tool_totals (
     event TEXT NOT NULL,
     enforced INTEGER NOT NULL,
     times BIGINT NOT NULL,
     PRIMARY KEY (event, enforced))""",
-    # As `breakers`, for the servers at /mcp/NAME.
+    # Rows as in `breakers`, for the servers at /mcp/NAME. Format 4 moves them there.
     """CREATE TABLE tool_breakers (
     owner TEXT NOT NULL,                     -- a digest or an id of the client, a slash, and the server's name
     circuit BIGINT NOT NULL,

@@ -49,9 +49,9 @@ _EARLIER_SKIPPED = f"""INSERT INTO skipped SELECT run, key, turns.id / 204800000
     GROUP BY 1, 2, 3, 4"""
 
 STATEMENTS = (
-    # The requests outside runs that have been charged; see `accounts.is_first_charge`.
+    # A row for each request outside a run that has been charged; see `accounts.is_first_charge`.
     "CREATE TABLE charges (turn {id})",
-    # Only a cache, of the evidence up to this turn; see ancestry.py.
+    # A row for each long lineage, with its evidence up to this turn. It is only a cache; see ancestry.py.
     """CREATE TABLE snapshots (
     lineage {id},
     turn BIGINT NOT NULL,
@@ -61,6 +61,7 @@ STATEMENTS = (
     "ALTER TABLE runs ADD COLUMN passed TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN tree BIGINT",  # the root's id, in a run that has sub-agents or is one
     "CREATE INDEX runs_by_tree ON runs (tree, id) WHERE tree IS NOT NULL",
+    # A row for each run that has sub-agents, with what they have all spent together.
     f"""CREATE TABLE trees (
     root {{id}},
     last_at DOUBLE PRECISION NOT NULL,
@@ -76,18 +77,19 @@ STATEMENTS = (
     # For `loopstop status`: the `stopped_at` that it has shown, and the session that a status line asks about.
     "ALTER TABLE runs ADD COLUMN seen_stop DOUBLE PRECISION NOT NULL DEFAULT 0",
     "CREATE INDEX sessions_by_name ON sessions (name)",
-    # The dashboard refuses the cookies of these browsers.
+    # A row for each browser that has signed out. The dashboard refuses its cookie.
     "CREATE TABLE sign_outs (browser TEXT PRIMARY KEY)",
-    # The tokens of one subscription or cloud account, the first among them; see rotations.py.
+    # A row for each known token of a subscription or cloud account, with that account's first; see rotations.py.
     "CREATE TABLE rotations (key TEXT PRIMARY KEY, first_key TEXT NOT NULL)",
     "CREATE INDEX rotations_by_first_key ON rotations (first_key)",
+    # A row for each window of a subscription's plan, as the provider last reported it.
     f"""CREATE TABLE plan_windows (
     key TEXT NOT NULL,                       -- the subscription's first token
     account BIGINT NOT NULL,                 -- a digest of the account that the client names
     {_WINDOW},
     alerted_until DOUBLE PRECISION,          -- the reset of the latest period that had an alert
     PRIMARY KEY (key, name))""",
-    # The windows whose reserve a session's sub-agents may use.
+    # A row for each window whose reserve a session's sub-agents may use.
     f"CREATE TABLE allowed_windows (session TEXT NOT NULL, {_WINDOW}, PRIMARY KEY (session, name))",
     # The MCP relay's breakers join the proxy's, with an empty key.
     """INSERT INTO breakers (key, owner, circuit, tool, outages, since, open_until, probing)
@@ -99,11 +101,14 @@ STATEMENTS = (
     "ALTER TABLE runs ADD COLUMN folded_user TEXT",  # as `sessions.folded`
     "ALTER TABLE reservations ADD COLUMN end_user TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE reservations ADD COLUMN teams TEXT NOT NULL DEFAULT ''",
+    # A row for each team and day, with what its keys have spent.
     f"CREATE TABLE team_days (team TEXT NOT NULL, day TEXT NOT NULL, {_SPEND}, PRIMARY KEY (team, day))",
-    # The part of `team_days` that a key had spent before it joined.
+    # A row for each day on which a key had spent before it joined a team: its part of `team_days`.
     f"""CREATE TABLE brought_days (team TEXT NOT NULL, key TEXT NOT NULL, day TEXT NOT NULL, {_SPEND},
     PRIMARY KEY (team, key, day))""",
-    "CREATE TABLE budget_alerts (digest {id}, resets TEXT NOT NULL)",  # those that have been sent
+    # A row for each alert about a budget that has been sent, until that budget resets.
+    "CREATE TABLE budget_alerts (digest {id}, resets TEXT NOT NULL)",
+    # A row for each end user, key, day, model and set of teams, with what was spent.
     f"""CREATE TABLE spend_days (
     end_user TEXT NOT NULL,                  -- empty for all requests together; see spend_days.py
     key TEXT NOT NULL,
@@ -117,7 +122,8 @@ STATEMENTS = (
     notional BIGINT NOT NULL,
     PRIMARY KEY (end_user, key, day, model, team)) {{clustered}}""",
     *_EARLIER_SPEND,
-    # What enforcing might have saved; see skipped.py. It takes the place of the columns `runs.prior_*`.
+    # A row for each observed run, day and set of plays, with the spend that enforcing might have saved; see skipped.py.
+    # The columns `runs.prior_*` are no longer used.
     f"""CREATE TABLE skipped (
     run BIGINT NOT NULL,                     -- 0 for what belongs to no one run
     key TEXT NOT NULL,
