@@ -8,7 +8,7 @@ import pytest
 from loopstop.dialects import DIALECTS, codec, pieces
 
 CHARACTERS = ["a", "bcdefgh", " ", "\n", '"', "\\", "é", "한", "😀", "\0"]
-DAMAGE = [b"", b"\xff", b"\xf0\x9f", rb"\ud83d", rb"\ude00", rb"\x", b'"', b"\n"]
+DAMAGE = [b"", b"\xff", b"\xf0\x9f", rb"\ud83d", rb"\ude00", rb"\x", rb"\ud8", rb"\ud8\\", b'"', b"\n"]
 
 
 @pytest.fixture
@@ -55,3 +55,9 @@ def test_messages_and_their_digest_are_the_same(both_ways, dialect):
     whole, in_pieces = both_ways(read)
     assert in_pieces == whole
     assert whole[0][0].text == text_of(2)
+
+
+def test_a_field_that_is_given_twice_is_read_the_same(both_ways):
+    body = b'{"messages":[{"role":5,"role":"user","content":"%b"}]}' % (b"word " * 100)
+    whole, in_pieces = both_ways(lambda: DIALECTS["chat"].read("", body).message(0))
+    assert in_pieces == whole

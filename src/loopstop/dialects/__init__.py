@@ -1,8 +1,8 @@
 """Wire formats. A dialect turns requests and answers into the guard's types and back, and knows no policy.
 
 Each has a package that defines its `Dialect`, with its `request` (reading and amending), `history`, `reader` and
-`writer`. The modules beside them hold what the dialects share, and `metered` reads the other paths that report usage.
-`adapting` fits a request to another model. Nothing here does I/O.
+`writer`; `bedrock` and `vertex` only vary `messages`. The modules beside them hold what the dialects share, `metered`
+reads the other paths that report usage, and `adapting` fits a request to another model. Nothing here does I/O.
 """
 
 from functools import lru_cache

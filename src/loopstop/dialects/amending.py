@@ -12,7 +12,7 @@ from loopstop.dialects import codec
 from loopstop.dialects.adapting.draft import Draft
 from loopstop.dialects.adapting.table import adapt, output_limit_of
 from loopstop.dialects.base import Adaptation, Amendments, Choice, Request, Tool
-from loopstop.dialects.codec import ABSENT, Json, elements_of, mapping, object_of, value_of
+from loopstop.dialects.codec import ABSENT, Json, elements_of, mapping, object_of, value_of, without
 from loopstop.dialects.content import Inserted
 from loopstop.dialects.usage import service_in
 from loopstop.guard.history.steps import Role
@@ -28,6 +28,7 @@ _NESTED_TUNING = {"text": "verbosity", "output_config": "effort"}
 
 class AmendableRequest(Request):
     _tools_field, _choice_field = "tools", "tool_choice"
+    _not_aside: tuple[str, ...] = ()  # the fields that an aside leaves out
     _no_call: Any = "none"  # the choice that forbids calls
 
     def amend(self, amendments: Amendments, provider: str) -> bytes:
@@ -59,8 +60,8 @@ class AmendableRequest(Request):
     def _changes(self, amendments: Amendments, provider: str) -> Json:
         """To the history, the output limit, and whatever else only this dialect has. None removes a field."""
 
-    @abstractmethod
-    def _aside_changes(self) -> Json: ...
+    def _aside_changes(self) -> Json:
+        return dict.fromkeys(self._not_aside)
 
     @abstractmethod
     def _declaration(self, tool: Tool) -> Json: ...
@@ -132,9 +133,9 @@ class AmendableRequest(Request):
         return limit if self.max_output is None or limit < self.max_output else None
 
     def _rewritten(self, changes: Json) -> bytes:
-        """The body with these fields set, or removed for None. All other values keep their bytes."""
-        fields = codec.fields_of(self._readable) | changes
-        body = codec.encode({name: value for name, value in fields.items() if value is not None})
+        if self.dialect.plain_action:  # the path names the model, and the body must not
+            changes = changes | {"model": None}
+        body = codec.with_fields(self._readable, changes)
         return body if self._readable is self.body else codec.restore_surrogates(body)
 
 
@@ -143,5 +144,5 @@ def _untuned(fields: Json) -> Json:
     changes: Json = {name: None for name in _TUNING.split() if name in fields}
     for name, inner in _NESTED_TUNING.items():
         if inner in (settings := mapping(value_of(fields.get(name, ABSENT)))):
-            changes[name] = {key: value for key, value in settings.items() if key != inner} or None
+            changes[name] = without(settings, inner) or None
     return changes

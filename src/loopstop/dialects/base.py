@@ -18,9 +18,7 @@ from loopstop.dialects import codec
 from loopstop.dialects.codec import ABSENT, MALFORMED, Json, mapping, mappings, object_of, string
 from loopstop.dialects.codec import TooDeepError as TooDeepError
 from loopstop.dialects.content import inline_excess, paragraphs
-from loopstop.dialects.reader import Framing
-from loopstop.dialects.reader import Reader as Reader
-from loopstop.dialects.reader import Rendered as Rendered
+from loopstop.dialects.reader import Framing, Reader, Rendered
 from loopstop.dialects.usage import service_in
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.history.steps import USERS_SIDE, Answer, Message, Role
@@ -38,14 +36,6 @@ class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     schema: Mapping[str, Any] = {}
-
-
-class Reference(Struct, frozen=True):
-    """The id of something that the provider stores."""
-
-    id: str
-    # A conversation, a container or an item can be made outside the proxy, so the first key to name it owns it.
-    claimable: bool = False
 
 
 class Choice(Enum):
@@ -108,13 +98,6 @@ class Detour(Struct, frozen=True):
     @classmethod
     def after(cls, previous: str, *forms: Sequence[object]) -> Self:
         return cls(*(codec.encode({"previous": previous, "missed": missed}) for missed in forms))
-
-
-class Route(Struct, frozen=True):
-    """One form of a `Detour`, decoded."""
-
-    previous: str = ""  # the last answer that the provider holds
-    missed: list[Raw] = []  # what it lacks of the history since then
 
 
 class Envelope(Struct, kw_only=True):
@@ -368,7 +351,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
     name: str
     paths: re.Pattern[str]  # finds the decoded paths to which it is posted; may have the groups `model` and `action`
-    plain_action: str = ""  # where `paths` has those: the action that asks for an answer that is not streamed
+    plain_action: str = ""  # only where the path names the model: the action for an answer that is not streamed
     path: str  # where a request of the proxy's own goes at another upstream
     variant_of: "Dialect | None" = None  # for a cloud's form of a dialect: the usual form, which `path` takes
     framing: Framing

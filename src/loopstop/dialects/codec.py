@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.json import Decoder
+from msgspec.structs import astuple
 
 from loopstop.dialects.pieces import long_strings, pieces_of
 
@@ -26,7 +27,8 @@ _ANY: Decoder[Any] = Decoder()
 _FIELDS = Decoder(dict[str, Raw])
 _ELEMENTS = Decoder(list[Raw])
 
-_LONE_SURROGATE = re.compile(rb"\\u(?=[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]))")
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u(?=%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 # The replacement character, in a mix of cases that no encoder writes.
 _STAND_IN = rb"\uFfFd"
 _MAX_COUNT = 10**12
@@ -52,6 +54,7 @@ def _mended(piece: bytes) -> bytes:
 
 
 def restore_surrogates(data: bytes) -> bytes:
+    """Put back the halves of pairs that `mend` has set aside."""
     return data.replace(_STAND_IN, rb"\u")
 
 
@@ -68,18 +71,21 @@ def read(decoder: Decoder[T], data: bytes | Raw) -> T | None:
 
 
 def read_text(decoder: Decoder[T], data: bytes | Raw) -> T | None:
-    """The same as `read`, for what may hold a huge text. The decoder's type must have no `Raw` in it."""
+    """The same as `read`, for what may hold a huge text. The decoder's type must have no `Raw` in it.
+
+    Each huge text is decoded in pieces, and a random name stands in for it while the rest is decoded.
+    """
     if len(data) < HUGE:
         return read(decoder, data)
     view, rest, done, texts = memoryview(data), bytearray(), 0, dict[str, str]()
-    with suppress(TypeError, msgspec.ValidationError, RecursionError):  # a piece or the whole is malformed
+    with suppress(TypeError, RecursionError):  # a piece is malformed, or the value is too deep for `_filled`
         for start, end in long_strings(data):
             pieces: list[Any] = [read(_ANY, b'"%b"' % piece) for piece in pieces_of(view[start:end])]
             texts[name := secrets.token_hex()] = "".join(pieces)
             rest += bytes(view[done:start]) + name.encode()
             done = end
         if texts:
-            return cast(T, msgspec.convert(_filled(read(_ANY, bytes(rest + view[done:])), texts), decoder.type))
+            return cast(T | None, _filled(read(decoder, bytes(rest + view[done:])), texts))
     return read(decoder, data)
 
 
@@ -89,6 +95,8 @@ def _filled(value: Any, texts: dict[str, str]) -> Any:
         return {texts.get(key, key): _filled(each, texts) for key, each in value.items()}
     if type(value) is list:
         return [_filled(each, texts) for each in value]
+    if isinstance(value, Struct):
+        return type(value)(*_filled(list(astuple(value)), texts))
     return texts.get(value, value)
 
 
@@ -107,6 +115,11 @@ def fields_of(data: bytes | Raw) -> Json:
 
 def elements_of(data: bytes | Raw) -> list[Raw]:
     return _parts(_ELEMENTS, data) or []
+
+
+def with_fields(data: bytes | Raw, changes: Json) -> bytes:
+    """The object with these fields set, or removed for None. All other values keep their bytes."""
+    return encode({name: value for name, value in (fields_of(data) | changes).items() if value is not None})
 
 
 def _parts(decoder: Decoder[T], data: bytes | Raw) -> T | None:
@@ -129,6 +142,10 @@ def mapping(value: Any) -> Json:
 
 def mappings(value: Any) -> Iterable[Json]:
     return [each for each in value if type(each) is dict] if type(value) is list else ()
+
+
+def without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def count(value: Any) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_hexdigest
 
-from loopstop.dialects.codec import Json, elements_of, encode, mappings, string, value_of
+from loopstop.dialects.codec import Json, elements_of, encode, mappings, string, value_of, without
 from loopstop.guard.history.steps import Call
 
 # DeepSeek wants `reasoning_content` on every answer in the history, and some of its models refuse an empty one.
@@ -47,7 +47,7 @@ def _part_text(part: Any) -> str:
     if type(part) is dict:
         if type(text := part.get("text")) is str and "type" in part:
             return text
-        part = {name: value for name, value in part.items() if name != "cache_control"}
+        part = without(part, "cache_control")
         kind = string(part.get("type"))
         for medium in _MEDIA:
             if medium in kind:

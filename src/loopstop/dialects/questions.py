@@ -51,7 +51,7 @@ class Question(ABC):
     thinking_rules: ClassVar[Sequence[ThinkingRule]]
 
     def __init__(self, dialect: Dialect, text: str, model: str, original: Request | None) -> None:
-        self.reader = dialect.reader
+        self.reader, self._path_names_model = dialect.reader, bool(dialect.plain_action)
         self._asked, self._model = [{"role": "user", "content": encodable(text)}], model
         self._given = fields_of(original.body) if original else {}
         self._kept: Json = {name: value for name, value in self._given.items() if name in _KEPT_FIELDS}
@@ -61,7 +61,7 @@ class Question(ABC):
 
     def body(self, host: str, rejection: bytes | None = None) -> bytes:
         """`rejection` is the upstream's error for the first try. The second leaves out what that may be about."""
-        fields = self._kept | {"model": self._model}
+        fields = self._kept | ({} if self._path_names_model else {"model": self._model})
         if "store" in fields:
             fields["store"] = False
         if rejection is None:

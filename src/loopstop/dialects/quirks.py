@@ -46,7 +46,6 @@ _RULES = (
     _Rule(_MAX_TOKENS_ONLY, host=r"api\.deepseek\.com\b|ollama|:11434$"),
     _Rule(_MAX_TOKENS_ONLY, model=r":(latest|\d[\d.x]*[bm])"),
 )
-_USUAL = Quirks()
 MAX_NAME = 200  # the cache must not keep whatever a client sends as a model's name
 MIN_LIMIT = 1024  # tokens; no model has a lower limit on its output
 _NUMBER = re.compile(rb"(?<![\w.-])\d{4,7}(?![\w-])")
@@ -60,9 +59,9 @@ def quirks_of(host: str, model: str) -> Quirks:
 @lru_cache(maxsize=256)
 def _look_up(host: str, model: str) -> Quirks:
     for row in _RULES:
-        if re.search(row.host or row.model, host if row.host else model, re.IGNORECASE):
+        if re.search(row.host, host, re.IGNORECASE) and re.search(row.model, model, re.IGNORECASE):
             return row.quirks
-    return _USUAL
+    return Quirks()
 
 
 def rejects_usage_option(status: int, body: bytes) -> bool:

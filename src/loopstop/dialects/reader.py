@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from io import StringIO
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,17 +14,20 @@ from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
 
-class Splitter(Protocol):
+class Splitter(ABC):
     """Splits one stream into events."""
 
+    @abstractmethod
     def events(self, data: bytes) -> Iterator[tuple[bytes, bytes, bool]]:
         """For each event that these bytes complete: all its bytes, its JSON, and whether a burst may follow."""
 
     def burst(self) -> tuple[bytes, list[str]]:
         """Take the next events in one go, as far as they differ from the last only in their token."""
+        return b"", []
 
     def rest(self) -> tuple[bytes, bytes]:
         """Take the bytes and the JSON of an event that was never closed."""
+        return b"", b""
 
 
 class Framing(Struct, frozen=True):

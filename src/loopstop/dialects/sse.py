@@ -10,7 +10,7 @@ from operator import itemgetter, methodcaller
 from msgspec.json import Decoder
 
 from loopstop.dialects.codec import MALFORMED, Json, encode
-from loopstop.dialects.reader import Framing
+from loopstop.dialects.reader import Framing, Splitter
 
 MIN_BURST = 4  # events: fewer are quicker to read one by one
 MAX_BURST = 2**16  # bytes that are looked at in one go
@@ -32,7 +32,7 @@ _VARYING = re.compile(rb'quence_number": ?\d++'), re.compile(rb'bfuscation": ?"\
 _STRINGS = Decoder(list[str])
 
 
-class EventSplitter:
+class EventSplitter(Splitter):
     """Each event comes with its closing blank line. No byte is searched more than twice."""
 
     def __init__(self) -> None:

@@ -6,10 +6,25 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects.base import Reference, Route, UnreadableError
+from loopstop.dialects.base import UnreadableError
 from loopstop.dialects.codec import ABSENT, elements_of, mapping, mappings, read, string, value_of
 from loopstop.dialects.ids import is_made_up
 from loopstop.guard.history.fingerprints import digest
+
+
+class Reference(Struct, frozen=True):
+    """The id of something that the provider stores."""
+
+    id: str
+    # A conversation, a container or an item can be made outside the proxy, so the first key to name it owns it.
+    claimable: bool = False
+
+
+class Route(Struct, frozen=True):
+    """One form of a `Detour`, decoded."""
+
+    previous: str = ""  # the last answer that the provider holds
+    missed: list[Raw] = []  # what it lacks of the history since then
 
 
 class _Body(Struct):

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from loopstop import frameworks
 from loopstop.dialects import DIALECTS, dialect_at
-from loopstop.dialects.base import Reader, TooDeepError, UnreadableError
+from loopstop.dialects.base import TooDeepError, UnreadableError
 from loopstop.dialects.metered.paths import PathKind, is_compaction, may_stream_unannounced
 from loopstop.dialects.metered.reader import reader_for
 from loopstop.dialects.metered.request import MeteredRequest, read_request
+from loopstop.dialects.reader import Reader
 from loopstop.engine.bill import Bill
 from loopstop.engine.billing.prices import token_prices
 from loopstop.engine.errors import REQUEST_ERRORS, DeniedError, Problem, problem_of

@@ -6,9 +6,9 @@ from functools import partial
 
 from cachetools import LRUCache
 
-from loopstop.dialects.base import Reference, UnreadableError
+from loopstop.dialects.base import UnreadableError
 from loopstop.dialects.metered.paths import fetched_response, may_refer_to_stored
-from loopstop.dialects.stored import references_in
+from loopstop.dialects.stored import Reference, references_in
 from loopstop.engine.billing.ledger import Ledger
 from loopstop.engine.errors import DeniedError
 from loopstop.engine.offload import offload

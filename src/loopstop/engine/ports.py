@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from loopstop.config import Config, Upstream
-from loopstop.dialects.base import Reader
+from loopstop.dialects.reader import Reader
 from loopstop.engine.billing.prices import Target
 from loopstop.engine.caller import Caller
 from loopstop.engine.cancellation import CancelScope

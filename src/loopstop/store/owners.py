@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loopstop.dialects.base import Reference
+from loopstop.dialects.stored import Reference
 from loopstop.guard.history.fingerprints import digest
 from loopstop.store.base import Transaction
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from loopstop.dialects.adapting.draft import Change, Draft
-from loopstop.dialects.codec import Json, mapping, mappings, string
+from loopstop.dialects.codec import Json, mapping, mappings, string, without
 from loopstop.dialects.content import NO_REASONING, text_part
 
 _DEFAULT_NAMESPACE = "functions"  # Codex's name for the tools that have none
@@ -40,7 +40,7 @@ def _change_tools(draft: Draft, block: Json) -> None:
         return
     declared = [*mappings(draft.as_written("tools")), *tools]
     definition = definition or next((tool for tool in declared if tool.get("name") == name), {})
-    added = [_without(definition, "defer_loading")] if definition and block["type"] == "tool_addition" else []
+    added = [without(definition, "defer_loading")] if definition and block["type"] == "tool_addition" else []
     draft.set("tools", [*(tool for tool in tools if tool.get("name") != name), *added] or None)
     draft.mark_changed(0)
 
@@ -49,7 +49,7 @@ def drop_effort_of_messages(draft: Draft) -> None:
     def edited(message: Json) -> list[Json]:
         if "output_config" not in message:
             return [message]
-        return [_without(message, "output_config")] if message.get("content") else []
+        return [without(message, "output_config")] if message.get("content") else []
 
     draft.mark_changed(draft.edit("messages", edited))
 
@@ -76,7 +76,7 @@ def declare_tools_at_top(draft: Draft) -> None:
         if item.get("type") == "additional_tools":
             declared.extend(mappings(item.get("tools")))
             return []
-        return [_without(item, "namespace") if item.get("namespace") == _DEFAULT_NAMESPACE else item]
+        return [without(item, "namespace") if item.get("namespace") == _DEFAULT_NAMESPACE else item]
 
     if draft.get("store") is False and draft.edit("input", edited) is not None:
         tools: list[Json] = []
@@ -109,7 +109,7 @@ def drop_effort_updates(draft: Draft) -> None:
 def drop_cache_breakpoints(draft: Draft) -> None:
     def edited(entry: Json) -> list[Json]:
         parts = {
-            name: [_without(part, "prompt_cache_breakpoint") for part in mappings(entry[name])]
+            name: [without(part, "prompt_cache_breakpoint") for part in mappings(entry[name])]
             for name in ("content", "output")
             if any("prompt_cache_breakpoint" in part for part in mappings(entry.get(name)))
         }
@@ -135,7 +135,3 @@ def mark_unsigned_calls(draft: Draft) -> None:
         return [message | {"tool_calls": [calls[0] | {"extra_content": _UNSIGNED}, *calls[1:]]}]
 
     draft.edit("messages", edited)
-
-
-def _without(fields: Json, name: str) -> Json:
-    return {key: value for key, value in fields.items() if key != name}

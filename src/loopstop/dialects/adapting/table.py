@@ -6,8 +6,6 @@ No row gives up where data may be processed or how long it is kept, or the schem
 
 from collections.abc import Iterable
 
-from msgspec import Struct
-
 from loopstop.dialects.adapting import history, settings
 from loopstop.dialects.adapting.draft import Change, Draft
 from loopstop.dialects.adapting.names import (
@@ -27,14 +25,9 @@ _PENALTIES = ("frequency_penalty", "presence_penalty")
 _LITE_HEADER, _BETA_HEADER = b"x-openai-internal-codex-responses-lite", b"anthropic-beta"
 
 
-class _Row(Struct, frozen=True):
-    models: tuple[Models, ...]
-    change: Change
-    dialect: str | None  # None for all
-
-
-def _row(change: Change, *models: Models, on: str | None = None) -> _Row:
-    return _Row(models, change, on)
+def _row(change: Change, *models: Models, on: str | None = None) -> tuple[Change, tuple[Models, ...], str | None]:
+    """`on` is the one dialect for which the row holds."""
+    return change, models, on
 
 
 _NO_SYSTEM_MESSAGES = (Models(CLAUDE, before=4.8), Models("claude-sonnet", before=5.5))
@@ -155,9 +148,9 @@ _TAKE_LITE_HEADER = (Models(rf"{GPT}(?!.*-pro\b)", since=5.6), Models("gpt-daybr
 
 
 def adapt(draft: Draft, dialect: str, model: str) -> Draft:
-    for row in (*_CLAUDE_ROWS, *_OPENAI_ROWS, *_OTHER_ROWS):
-        if row.dialect in (None, dialect) and is_among(model, *row.models):
-            row.change(draft)
+    for change, models, on in (*_CLAUDE_ROWS, *_OPENAI_ROWS, *_OTHER_ROWS):
+        if on in (None, dialect) and is_among(model, *models):
+            change(draft)
     if type(betas := draft.get("anthropic_beta")) is list:  # the clouds take them in the body
         lacking = tuple(name.decode() for name in _lacking_betas(model))
         draft.set("anthropic_beta", [beta for beta in betas if not str(beta).startswith(lacking)] or None)

@@ -9,8 +9,8 @@ from loopstop.dialects.base import Dialect, UnreadableError
 from loopstop.dialects.bedrock.framing import EVENT_STREAM, KEEP_ALIVE
 from loopstop.dialects.codec import Json
 from loopstop.dialects.messages import MESSAGES
-from loopstop.dialects.messages.hosted import HostedQuestion, HostedRequest
 from loopstop.dialects.messages.reader import MessagesReader
+from loopstop.dialects.messages.request import MessagesRequest
 from loopstop.dialects.messages.writer import MessagesWriter
 
 # An id has its maker before a dot, and an ARN may end in one. A name without a dot, such as the ARN of an application
@@ -20,7 +20,7 @@ _CLAUDE = r"[^.]{1,300}|.{0,200}anthropic\.[^/]+"
 _EXCEPTIONS = {429: "ThrottlingException", 503: "ServiceUnavailableException"}
 
 
-class BedrockRequest(HostedRequest):
+class BedrockRequest(MessagesRequest):
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         super().__init__(dialect, path, body)
         self.stream = path.rstrip("/").endswith("-stream")
@@ -43,7 +43,6 @@ BEDROCK = replace(
     framing=EVENT_STREAM,
     variant_of=MESSAGES,
     request_type=BedrockRequest,
-    question_type=HostedQuestion,
     reader=partial(MessagesReader, MessagesWriter(EVENT_STREAM)),
     error=_error,
     keep_alive=KEEP_ALIVE,

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects.codec import Json, encode, read
-from loopstop.dialects.reader import Framing
+from loopstop.dialects.reader import Framing, Splitter
 
 _PRELUDE = struct.Struct(">III")
 _SIZES, _CHECKSUM = 8, 4  # bytes
@@ -34,7 +34,7 @@ def _header(name: str, value: str) -> bytes:
 _IS_EVENT = _header(":message-type", "event")
 
 
-class FrameSplitter:
+class FrameSplitter(Splitter):
     """After a frame whose sizes are damaged, no other can be found, so the rest passes unread."""
 
     def __init__(self) -> None:
@@ -64,9 +64,6 @@ class FrameSplitter:
             yield data[start:], b"", False
         else:
             self._buffer += data[start:]
-
-    def burst(self) -> tuple[bytes, list[str]]:
-        return b"", []
 
     def rest(self) -> tuple[bytes, bytes]:
         rest, self._buffer = bytes(self._buffer), bytearray()

@@ -11,6 +11,7 @@ from loopstop.dialects.chat.tokens import decode_token
 from loopstop.dialects.chat.writer import ChatSnapshot, ChatWriter
 from loopstop.dialects.codec import MALFORMED, arguments_of, mapping, read, string
 from loopstop.dialects.reader import Event, Reader, Rendered
+from loopstop.dialects.sse import SSE
 from loopstop.dialects.usage import openai_usage
 from loopstop.guard.history.steps import Answer, Call
 from loopstop.guard.spending.spend import Usage
@@ -79,7 +80,7 @@ class _Draft(Struct):
 
 class ChatReader(Reader):
     def __init__(self, writer: ChatWriter, streamed: bool, hides_usage: bool = False) -> None:
-        super().__init__(writer.framing, streamed)
+        super().__init__(SSE, streamed)
         self._writer = writer
         self._hides_usage = hides_usage
         self._tier: Any = None

@@ -10,19 +10,7 @@ from msgspec.json import Decoder
 from propcache import cached_property
 
 from loopstop.dialects.amending import AmendableRequest
-from loopstop.dialects.base import (
-    Amendments,
-    Choice,
-    Dialect,
-    Envelope,
-    Reader,
-    Rendered,
-    Tool,
-    choice_of,
-    is_filled,
-    schema_of,
-    tool_of,
-)
+from loopstop.dialects.base import Amendments, Choice, Dialect, Envelope, Tool, choice_of, is_filled, schema_of, tool_of
 from loopstop.dialects.chat.history import message_of, scrubbed, with_notices, without_reasoning
 from loopstop.dialects.chat.reader import ChatReader
 from loopstop.dialects.chat.writer import ChatWriter
@@ -30,6 +18,7 @@ from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, object
 from loopstop.dialects.content import NO_REASONING
 from loopstop.dialects.ids import TRACE
 from loopstop.dialects.quirks import Quirks, quirks_of
+from loopstop.dialects.reader import Reader, Rendered
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Usage
 
@@ -37,7 +26,6 @@ _UNAMENDED, _ONLY_USAGE = Amendments(), Amendments(ask_usage=True)
 _MAX_CHOICES = 128  # OpenAI's limit
 _REASONING_CONTENT = re.compile(rb'"reasoning_content"\s*:\s*"')
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
-_NOT_ASIDE = ("stream", "stream_options", "store", "metadata", "response_format", "n", "prediction", "stop")
 
 
 class _ChatEnvelope(Envelope):
@@ -55,6 +43,7 @@ _ENVELOPE = Decoder(_ChatEnvelope)
 
 
 class ChatRequest(AmendableRequest):
+    _not_aside = ("stream", "stream_options", "store", "metadata", "response_format", "n", "prediction", "stop")
     can_trim_tools = True
 
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
@@ -96,9 +85,7 @@ class ChatRequest(AmendableRequest):
         return function if self._legacy else {"type": "function", "function": function}
 
     def _writer(self) -> ChatWriter:
-        return ChatWriter(
-            self.dialect.framing, self.model, self.stream, self.choices, not self.lacks_usage, self._legacy
-        )
+        return ChatWriter(self.model, self.stream, self.choices, not self.lacks_usage, self._legacy)
 
     def _changes(self, amendments: Amendments, provider: str) -> Json:
         quirks = quirks_of(provider, amendments.model or self.model)
@@ -110,9 +97,6 @@ class ChatRequest(AmendableRequest):
     def _usage_changes(self, quirks: Quirks) -> Json:
         may_ask = self.lacks_usage and quirks.takes_usage_option
         return {"stream_options": self._stream_options | {"include_usage": True}} if may_ask else {}
-
-    def _aside_changes(self) -> Json:
-        return dict.fromkeys(_NOT_ASIDE)
 
     def _rewritten(self, changes: Json) -> bytes:
         if changes == {"stream_options": {"include_usage": True}} and self._envelope.stream_options is ABSENT:

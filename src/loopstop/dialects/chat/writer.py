@@ -8,7 +8,7 @@ from loopstop.dialects.chat.history import answer_of
 from loopstop.dialects.codec import Json, encodable, encode
 from loopstop.dialects.content import following
 from loopstop.dialects.ids import make_id, with_ids
-from loopstop.dialects.reader import Framing, Rendered
+from loopstop.dialects.reader import Rendered
 from loopstop.dialects.sse import SSE
 from loopstop.dialects.usage import never_zero
 from loopstop.guard.history.steps import Answer, Call
@@ -25,7 +25,6 @@ class ChatSnapshot(Struct, frozen=True):
 class ChatWriter(Struct, frozen=True):
     """Writes in the form that one request asked for."""
 
-    framing: Framing = SSE
     model: str = ""
     stream: bool = False
     choices: int = 1
@@ -75,7 +74,7 @@ class ChatWriter(Struct, frozen=True):
         chunks[-1] |= _usage(usage)
         before = shown.get(0, ChatSnapshot()).text
         whole = answer_of(before + following(before, written.get(0, ""), ending.text), ending.calls, "")
-        return Rendered(b"".join(map(self.framing.frame, chunks)) + b"data: [DONE]\n\n", whole)
+        return Rendered(b"".join(map(SSE.frame, chunks)) + b"data: [DONE]\n\n", whole)
 
     def _sendable(self, answer: Answer) -> Answer:
         answer = with_ids(answer, "call")

@@ -29,7 +29,6 @@ class GeminiQuestion(Question):
     )
 
     def _completed(self, fields: Json, host: str, named: set[str]) -> Json:
-        del fields["model"]
         thinking = {"thinkingConfig": fields.pop("thinkingConfig")} if "thinkingConfig" in fields else {}
         contents = [{"role": "user", "parts": [{"text": each["content"]} for each in self._asked]}]
         return fields | {"contents": contents, "generationConfig": {"maxOutputTokens": MAX_OUTPUT} | thinking}

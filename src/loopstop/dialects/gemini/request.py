@@ -9,12 +9,13 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from loopstop.dialects.amending import AmendableRequest
-from loopstop.dialects.base import Amendments, Choice, Dialect, Envelope, Reader, Rendered, Tool
-from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of
+from loopstop.dialects.base import Amendments, Choice, Dialect, Envelope, Tool
+from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of, without
 from loopstop.dialects.gemini.fields import camel, json_schema_of, objects_in
 from loopstop.dialects.gemini.history import Content, message_of, text_of, with_notices, with_signed_calls
 from loopstop.dialects.gemini.reader import GeminiReader
 from loopstop.dialects.gemini.writer import GeminiWriter
+from loopstop.dialects.reader import Reader, Rendered
 from loopstop.guard.history.steps import Answer
 from loopstop.guard.spending.spend import Service, Usage
 
@@ -126,12 +127,6 @@ class GeminiRequest(AmendableRequest):
     def _changes(self, amendments: Amendments, provider: str) -> Json:
         return self._history_changes(amendments) | self._config_changes(amendments)
 
-    def _aside_changes(self) -> Json:
-        return {}  # all of them are in the generation config
-
-    def _rewritten(self, changes: Json) -> bytes:
-        return super()._rewritten(changes | {"model": None})  # the path names it
-
     def _history_changes(self, amendments: Amendments) -> Json:
         if not (amendments.notices or amendments.folds or amendments.foreign or amendments.model):
             return {}
@@ -147,7 +142,7 @@ class GeminiRequest(AmendableRequest):
         # Each model takes its own levels or budgets of thinking, so another one thinks as it does by default.
         dropped = ("thinkingConfig",) * bool(amendments.model) + _NOT_ASIDE * amendments.aside
         dropped += _TUNING * amendments.untuned
-        config = {name: value for name, value in self._config.items() if name not in dropped}
+        config = without(self._config, *dropped)
         if limit := self._lowered(amendments.max_output):
             config["maxOutputTokens"] = limit
         return {} if config == self._config else {"generation_config": None, "generationConfig": config}

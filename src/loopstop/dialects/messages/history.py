@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from loopstop.dialects import codec
 from loopstop.dialects.base import Detour
 from loopstop.dialects.codec import (
     ABSENT,
@@ -18,6 +17,7 @@ from loopstop.dialects.codec import (
     mapping,
     mappings,
     object_of,
+    read_text,
     string,
     value_of,
 )
@@ -39,7 +39,7 @@ _ENTRY = Decoder(_Entry)
 
 
 def _entry_of(raw: Raw) -> _Entry:
-    return codec.read_text(_ENTRY, raw) or _Entry()
+    return read_text(_ENTRY, raw) or _Entry()
 
 
 def call_of(block: Json) -> Call:
@@ -93,7 +93,7 @@ def scrubbed(raw: Raw) -> Raw:
         # Local servers sign no thinking, so only the block that was open at the cut is taken for unfinished.
         is_cut = blocks[end - 1].get("type") == "thinking" and not blocks[end - 1].get("signature")
         kept[:end] = [block for block in kept[: end - is_cut] if not _is_unfinished(block, answered)]
-    return raw if kept == blocks else Raw(codec.encode(fields_of(raw) | {"content": kept}))
+    return raw if kept == blocks else Raw(encode(fields_of(raw) | {"content": kept}))
 
 
 def _as_text(block: Json) -> Json:
@@ -119,7 +119,7 @@ def _is_unfinished(block: Json, answered: set[str]) -> bool:
 def without_reasoning(raw: Raw) -> Raw:
     blocks = list(mappings(_entry_of(raw).content))
     kept = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking")]
-    return raw if kept == blocks else Raw(codec.encode(fields_of(raw) | {"content": kept or [text_part(NO_TEXT)]}))
+    return raw if kept == blocks else Raw(encode(fields_of(raw) | {"content": kept or [text_part(NO_TEXT)]}))
 
 
 def is_programmatic(raw: Raw) -> bool:

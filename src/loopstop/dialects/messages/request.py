@@ -8,19 +8,8 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from loopstop.dialects.amending import AmendableRequest
-from loopstop.dialects.base import (
-    Amendments,
-    Detour,
-    Dialect,
-    Envelope,
-    Reader,
-    Rendered,
-    Route,
-    Tool,
-    schema_of,
-    tool_of,
-)
-from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of
+from loopstop.dialects.base import Amendments, Detour, Dialect, Envelope, Tool, schema_of, tool_of
+from loopstop.dialects.codec import ABSENT, Json, count, mapping, object_of, string, value_of, without
 from loopstop.dialects.content import text_of
 from loopstop.dialects.messages.history import (
     detour_of,
@@ -34,12 +23,12 @@ from loopstop.dialects.messages.history import (
 from loopstop.dialects.messages.reader import MessagesReader
 from loopstop.dialects.messages.safeguards import Safeguards
 from loopstop.dialects.messages.writer import MessagesWriter
-from loopstop.dialects.stored import route_of
+from loopstop.dialects.reader import Reader, Rendered
+from loopstop.dialects.stored import Route, route_of
 from loopstop.guard.history.steps import USERS_SIDE, Answer
 from loopstop.guard.spending.spend import Usage
 
 _MIN_THINKING = 1024  # tokens; the budget must also be below `max_tokens`
-_NOT_ASIDE = ("stream", "stop_sequences", "output_format", "safeguards")
 # Tools that Anthropic defines and the client runs. The other typed ones run on the server.
 _CLIENT_TOOL = re.compile(r"custom$|(bash|text_editor|computer|memory)_\d")
 
@@ -60,8 +49,12 @@ _ENVELOPE = Decoder(_MessagesEnvelope)
 
 
 class MessagesRequest(AmendableRequest):
+    _not_aside = ("stream", "stop_sequences", "output_format", "safeguards")
+
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
+        if dialect.plain_action:  # a cloud's path names the model
+            self.model = dialect.model_in(path)
         self._set_history(envelope.messages, message_of)
         self._preamble, self._no_call = envelope.system, {"type": "none"}
         self.max_output = count(envelope.max_tokens)
@@ -115,8 +108,7 @@ class MessagesRequest(AmendableRequest):
         return self._history_changes(amendments) | self._limit_changes(amendments.max_output)
 
     def _aside_changes(self) -> Json:
-        config = {name: value for name, value in self._output_config().items() if name != "format"}
-        return dict.fromkeys(_NOT_ASIDE) | {"output_config": config or None}
+        return super()._aside_changes() | {"output_config": without(self._output_config(), "format") or None}
 
     def _amended_tools(self, amendments: Amendments) -> list[Raw | Json] | None:
         return None if self.previous else super()._amended_tools(amendments)  # a thread keeps those that it began with

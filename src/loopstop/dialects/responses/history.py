@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct
 
-from loopstop.dialects.base import Detour, Route
-from loopstop.dialects.codec import ABSENT, Json, encode, fields_of, object_of, string, value_of
+from loopstop.dialects.base import Detour
+from loopstop.dialects.codec import ABSENT, Json, encode, fields_of, object_of, string, value_of, without
 from loopstop.dialects.content import Inserted, with_texts
 from loopstop.dialects.ids import ENDED, LOST, has_ending, is_made_up
 from loopstop.dialects.responses.items import (
@@ -21,6 +21,7 @@ from loopstop.dialects.responses.items import (
     runs_on_server,
     user_item,
 )
+from loopstop.dialects.stored import Route
 from loopstop.guard.history.steps import Answer, Call, Role
 
 TRIGGER, MORE_TOOLS = "compaction_trigger", "additional_tools"
@@ -141,14 +142,14 @@ def without_reasoning(items: Sequence[Json]) -> list[Json]:
 def _without_id(item: Json) -> Json:
     if kind_of(item) == "message":
         return {"role": "assistant", "content": answer_of([item]).text}
-    return {name: value for name, value in item.items() if name != "id"} if "call_id" in item else item
+    return without(item, "id") if "call_id" in item else item
 
 
 def for_other_calls(item: Raw | Json, call_ids: Mapping[str, str]) -> Raw | Json:
     """A result as that of an earlier, equal call. Any other item stays as it is."""
     fields = fields_of(encode(item))
     call_id = call_ids.get(string(value_of(fields.get("call_id", ABSENT))))
-    return {name: value for name, value in fields.items() if name != "id"} | {"call_id": call_id} if call_id else item
+    return without(fields, "id") | {"call_id": call_id} if call_id else item
 
 
 def as_text(result: Json) -> Json:

@@ -10,21 +10,10 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from loopstop.dialects.amending import AmendableRequest
-from loopstop.dialects.base import (
-    Amendments,
-    Detour,
-    Dialect,
-    Envelope,
-    Reader,
-    Rendered,
-    Route,
-    Tool,
-    UnreadableError,
-    schema_of,
-    tool_of,
-)
+from loopstop.dialects.base import Amendments, Detour, Dialect, Envelope, Tool, UnreadableError, schema_of, tool_of
 from loopstop.dialects.codec import ABSENT, Json, count, encode, mapping, mappings, object_of, read, string
 from loopstop.dialects.ids import ID_INFIX, TRACE, is_made_up
+from loopstop.dialects.reader import Reader, Rendered
 from loopstop.dialects.responses.history import (
     FORGOTTEN,
     MORE_TOOLS,
@@ -41,12 +30,11 @@ from loopstop.dialects.responses.history import (
 from loopstop.dialects.responses.items import BUILT_IN_TOOLS, compaction_in, message_of, runs_on_server, user_item
 from loopstop.dialects.responses.reader import ResponsesReader
 from loopstop.dialects.responses.writer import ResponsesWriter
-from loopstop.dialects.stored import id_of, route_of
+from loopstop.dialects.stored import Route, id_of, route_of
 from loopstop.guard.history.steps import Answer, Message, Role
 from loopstop.guard.spending.spend import Usage
 
 _MIN_OUTPUT = 16  # tokens; the API refuses a lower limit
-_NOT_ASIDE = ("stream", "stream_options", "background", "conversation", "text")
 
 
 class _ResponsesEnvelope(Envelope):
@@ -69,6 +57,8 @@ _IDS = attrgetter("id", "call_id")
 
 
 class ResponsesRequest(AmendableRequest):
+    _not_aside: tuple[str, ...] = ("stream", "stream_options", "background", "conversation", "text")
+
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         envelope = self._envelope = self._open(dialect, body, _ENVELOPE)
         self._tool_items: list[int] = []  # where the input declares tools
@@ -175,7 +165,7 @@ class ResponsesRequest(AmendableRequest):
         return self._input_changes(amendments) | ({"max_output_tokens": limit} if limit else {})
 
     def _aside_changes(self) -> Json:
-        return dict.fromkeys(_NOT_ASIDE) | {"store": False}
+        return super()._aside_changes() | {"store": False}
 
     def _input_changes(self, amendments: Amendments) -> Json:
         route = self._route(amendments.detour)

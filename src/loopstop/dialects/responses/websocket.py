@@ -9,8 +9,18 @@ from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from loopstop.dialects.base import Dialect, UnreadableError
-from loopstop.dialects.codec import ABSENT, Json, encode, fields_of, object_of, read, restore_surrogates
-from loopstop.dialects.reader import Framing
+from loopstop.dialects.codec import (
+    ABSENT,
+    Json,
+    encode,
+    fields_of,
+    object_of,
+    read,
+    restore_surrogates,
+    with_fields,
+    without,
+)
+from loopstop.dialects.reader import Framing, Splitter
 from loopstop.dialects.responses import RESPONSES
 from loopstop.dialects.responses.history import without_reasoning
 from loopstop.dialects.responses.items import kind_of, user_item
@@ -72,8 +82,7 @@ def client_event(data: bytes) -> ClientEvent:
 
 def with_input(body: bytes, items: bytes, previous: str | None = None) -> bytes:
     """The same request, with these items after that response."""
-    fields = fields_of(body) | {"input": Raw(b"[%b]" % items), "previous_response_id": previous}
-    return restore_surrogates(encode({name: value for name, value in fields.items() if value is not None}))
+    return restore_surrogates(with_fields(body, {"input": Raw(b"[%b]" % items), "previous_response_id": previous}))
 
 
 def shortened(body: bytes, items: bytes, held: History) -> bytes:
@@ -102,7 +111,7 @@ def steering_refused(data: bytes) -> bytes:
     """The answer to `response.steer`, on which the provider would begin a response that no budget has allowed."""
     message = "Loopstop does not relay steering. Send this input with the next response.create."
     error = {"type": "invalid_request_error", "code": "steering_not_supported", "message": message}
-    steer = {name: value for name, value in fields_of(data).items() if name != "type"}
+    steer = without(fields_of(data), "type")
     return encode({"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error})
 
 
@@ -110,26 +119,19 @@ def _joined(*items: bytes | Raw) -> bytes:
     return b",".join(filter(None, items))
 
 
-class _EventSplitter:
+class _MessageSplitter(Splitter):
     """It is given only whole events."""
 
     def events(self, data: bytes) -> Iterator[tuple[bytes, bytes, bool]]:
         return ((event + SEPARATOR, event, False) for event in data.split(SEPARATOR)[:-1])
 
-    def burst(self) -> tuple[bytes, list[str]]:
-        return b"", []
-
-    def rest(self) -> tuple[bytes, bytes]:
-        return b"", b""
-
 
 class _WebSocketRequest(ResponsesRequest):
+    _not_aside = (*ResponsesRequest._not_aside, "type", "stream_id", "generate")  # it goes over HTTP
+
     def __init__(self, dialect: Dialect, path: str, body: bytes) -> None:
         super().__init__(dialect, path, body)
         self.stream, self.background = True, False
-
-    def _aside_changes(self) -> Json:
-        return super()._aside_changes() | dict.fromkeys(("type", "stream_id", "generate"))  # it goes over HTTP
 
 
 @lru_cache(maxsize=64)
@@ -145,7 +147,7 @@ def dialect_for(stream_id: str | None) -> Dialect:
 
     return replace(
         RESPONSES,
-        framing=Framing(b"", _EventSplitter, frame),
+        framing=Framing(b"", _MessageSplitter, frame),
         request_type=_WebSocketRequest,
         error=error,
         keep_alive=frame({"type": "keepalive"}),

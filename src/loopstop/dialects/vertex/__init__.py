@@ -5,7 +5,6 @@ import re
 from msgspec.structs import replace
 
 from loopstop.dialects.messages import MESSAGES
-from loopstop.dialects.messages.hosted import HostedQuestion, HostedRequest
 
 VERTEX = replace(
     MESSAGES,
@@ -15,6 +14,4 @@ VERTEX = replace(
     ),
     plain_action="rawPredict",
     variant_of=MESSAGES,
-    request_type=HostedRequest,
-    question_type=HostedQuestion,
 )

@@ -14,8 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop.dialects import DIALECTS
-from loopstop.dialects.base import Amendments, Dialect, Reader, Request
+from loopstop.dialects.base import Amendments, Dialect, Request
 from loopstop.dialects.questions import MAX_OUTPUT
+from loopstop.dialects.reader import Reader
 from loopstop.engine.billing.prices import token_prices
 from loopstop.engine.errors import DeniedError, UpstreamError
 from loopstop.engine.meter import Meter

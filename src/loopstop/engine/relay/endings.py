@@ -4,7 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loopstop import frameworks
-from loopstop.dialects.base import Detour, Reader, Request
+from loopstop.dialects.base import Detour, Request
+from loopstop.dialects.reader import Reader
 from loopstop.engine.bill import Bill
 from loopstop.engine.errors import REQUEST_ERRORS, Problem, problem_of
 from loopstop.engine.ports import Context

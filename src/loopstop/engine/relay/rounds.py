@@ -9,7 +9,7 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopstop.dialects.base import Reader
+from loopstop.dialects.reader import Reader
 from loopstop.dialects.usage import GATEWAY_HEADER, MODEL_HEADER, cost_in
 from loopstop.engine.errors import UpstreamError
 from loopstop.engine.meter import Meter

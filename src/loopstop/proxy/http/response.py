@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from loopstop import frameworks
-from loopstop.dialects.base import Dialect, Reader
+from loopstop.dialects.base import Dialect
+from loopstop.dialects.reader import Reader
 from loopstop.engine.ports import Reply
 from loopstop.guard.records import Shown
 from loopstop.proxy.http.asgi import Send
