@@ -1,13 +1,19 @@
 """The work on a large request is done in threads. Here every request counts as large."""
 
 import asyncio
+import gc
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from loopstop.engine import offload, turn
+from loopstop.engine.billing import unlisted
+from loopstop.engine.billing.prices import Target
 from loopstop.engine.relay import rounds
 from loopstop.guard import evidence
+from loopstop.guard.spending.spend import Usage
 from loopstop.store import open_store, turns
 from tests.provider import Call, Reply, diligent, stubborn
 
@@ -71,3 +77,36 @@ async def test_an_interrupted_request_goes_on_only_once_its_thread_has_let_go():
     may_end.set()
     with pytest.raises(asyncio.CancelledError):
         await working
+
+
+async def test_work_that_fails_after_an_interruption_is_not_logged_as_forgotten(caplog):
+    may_end = threading.Event()
+    working = asyncio.create_task(offload.offload(offload.LARGE, lambda: may_end.wait(10) / 0))
+    await asyncio.sleep(0.01)
+    working.cancel()
+    await asyncio.sleep(0.01)
+    may_end.set()
+    await asyncio.wait([working])
+    del working
+    await asyncio.sleep(0.01)
+    gc.collect()
+    assert not caplog.records
+
+
+def test_threads_may_look_up_prices_while_others_are_learned(monkeypatch):
+    monkeypatch.setattr(unlisted, "MAX_REMEMBERED", 2)
+    prices, at = unlisted.UnlistedPrices(), Target("http://gateway.test", "", "gateway.test", "gateway.test", None)
+
+    def work(seed):
+        for number in range(20_000):
+            prices.learn(at, f"alias-{(seed + number) % 3}", Usage(1, 1, money=100))
+            prices.learned_rate(at, f"alias-{number % 3}")
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(usual)
+    assert sum(prices.learned_rate(at, f"alias-{number}") is not None for number in range(3)) == 2

@@ -29,10 +29,11 @@ async def offload(size: int, work: Callable[[*Arguments], T], *arguments: *Argum
         while not done.done():  # a request that is interrupted must not go on while the thread has its state
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([done])
+        done.exception()  # after an interruption nobody else takes it, and the event loop would log it
 
 
 def size_of(answer: Answer) -> int:
-    """For `offload`."""
+    """The bytes of a request that take as long as this answer."""
     size = len(answer.text) + len(answer.reasoning)
     for call in answer.calls:
         size += CALL_SIZE + ARGUMENT_COST * len(call.arguments)

@@ -5,6 +5,7 @@ and its answer is passed on only if it has a cost.
 """
 
 import asyncio
+import threading
 import time
 from decimal import Decimal
 
@@ -39,6 +40,7 @@ class Trial(Struct, frozen=True):
 class UnlistedPrices:
     def __init__(self) -> None:
         self.gateways: set[str] = set()  # the upstreams that are known to report costs
+        self._lock = threading.Lock()  # for the next two, since a large request looks up rates in a thread
         self._learned: LRUCache[tuple[str, str], Rate] = LRUCache(MAX_REMEMBERED)
         self._logged: LRUCache[str, None] = LRUCache(MAX_REMEMBERED)
         self._running: dict[tuple[str, str], asyncio.Event] = {}
@@ -46,7 +48,8 @@ class UnlistedPrices:
         self._failures: LRUCache[tuple[str, str], list[tuple[float, Trial | None]]] = LRUCache(MAX_REMEMBERED)
 
     def learned_rate(self, at: Target, model: str) -> Rate | None:
-        return self._learned.get((at.base_url, name_at(at, model)))
+        with self._lock:
+            return self._learned.get((at.base_url, name_at(at, model)))
 
     def learn(self, at: Target, model: str, usage: Usage) -> None:
         """Keep a price by which to reserve, and to charge answers that come without a cost."""
@@ -55,13 +58,15 @@ class UnlistedPrices:
             return
         factor = min(Decimal(money) / (flat_rate(name, _USUAL).cost(usage) or 1), _MAX_FACTOR)
         rate = flat_rate(name, multiplied(_USUAL, factor))
-        self._learned[at.base_url, name] = replace(rate, fee=max(money - rate.cost(usage), 0), estimated=True)
+        with self._lock:
+            self._learned[at.base_url, name] = replace(rate, fee=max(money - rate.cost(usage), 0), estimated=True)
 
     def family_rate(self, at: Target, model: str, service: Service) -> Rate | None:
         name = name_at(at, model)
         rate = prices.family_rate(name, at)
         if rate and name not in self._logged:
-            self._logged[name] = None
+            with self._lock:
+                self._logged[name] = None
             event = "a model is not in the price list, so its cost is estimated"
             log.warning(event, model=name, charged_as=rate.model, remedy=prices.HOW_TO_UPDATE)
         return rate and rate.for_service(service)
