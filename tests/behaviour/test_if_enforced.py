@@ -125,6 +125,18 @@ async def test_a_model_that_heeds_a_notice_may_give_up_before_any_opinion(provid
     provider.script = heeding
     found = await both_ways(lambda run: run(LOOP))
     assert found.saved > 0.9 * found.most > 0
+    assert "Might end sooner" in await page_text(found.proxy, "/runs")
+
+
+async def test_a_range_reads_as_one_with_an_unpriced_model_in_it(provider, both_ways):
+    async def traffic(run):
+        await run(LOOP, 9)
+        await run(f"{LOOP} It is urgent.", 9, model="home-made")
+
+    provider.script = model(**FLAT)
+    found = await both_ways(traffic)
+    least, most = (found.observed[end]["dollars"] for end in ("sure_saving", "saving"))
+    assert f"-${-least:.2f} to ${most:.2f} + unpriced tokens" in await page_text(found.proxy, "")
 
 
 async def test_a_loop_and_the_task_after_it_may_share_a_runs_budget(provider, both_ways):

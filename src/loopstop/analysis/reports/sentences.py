@@ -103,15 +103,23 @@ def cost(spend: Totals) -> str:
     return f"{money(spend)} + {count(spend.unpriced_tokens)} unpriced tokens" if spend.dollars else "unpriced"
 
 
-def saved(found: Run | Observed | ObservedKey, word: Callable[[Totals], str] = cost) -> str:
-    """What enforcing would have saved: a range, or one figure where both ends read the same."""
-    least = found.sure_saving or Totals()
-    low, high = word(least), word(found.saving or Totals())
-    return high if low == high else f"{low} to {high}" if least.tokens else f"up to {high}"
+def saved(found: Run | Observed | ObservedKey) -> str:
+    """The dollars that enforcing would have saved."""
+    ends = found.sure_saving or Totals(), found.saving or Totals()
+    if not any(each.unpriced_tokens for each in ends):
+        return _range(found, money)
+    return f"{_range(found, money)} + unpriced tokens" if any(each.dollars for each in ends) else "unpriced"
 
 
 def tokens_saved(found: Run | Observed | ObservedKey) -> str:
-    return saved(found, lambda spend: count(spend.tokens))
+    return _range(found, lambda spend: count(spend.tokens))
+
+
+def _range(found: Run | Observed | ObservedKey, word: Callable[[Totals], str]) -> str:
+    """It is one figure where both ends read the same."""
+    least = found.sure_saving or Totals()
+    low, high = word(least), word(found.saving or Totals())
+    return high if low == high else f"{low} to {high}" if least.tokens else f"up to {high}"
 
 
 def spent(spend: Totals) -> str:
@@ -173,8 +181,9 @@ def why(run: Run) -> tuple[str, str]:
     if run.rescued:
         label = "Rescued" if run.rescue_end or run.finished else "Rescue begun"
         return label, f"A stronger model took over. {run.finding}".strip()
-    state = run.state if run.enforced else f"would be {run.state}"
-    return (f"{REASONS[run.reason]}, {state}", run.finding) if run.reason else ("", "")
+    if run.reason:
+        return f"{REASONS[run.reason]}, {'would be ' * (not run.enforced)}{run.state}", run.finding
+    return ("Might end sooner", "A notice, or an earlier stop, might have ended it.") if run.saving else ("", "")
 
 
 def verdict(run: Run) -> str:
