@@ -128,6 +128,18 @@ async def test_a_model_that_heeds_a_notice_may_give_up_before_any_opinion(provid
     assert "Might end sooner" in await page_text(found.proxy, "/runs")
 
 
+async def test_the_work_after_a_loop_is_no_sure_saving_if_a_refusal_would_have_led_to_it(provider, both_ways):
+    def heeding(asked):
+        page = sum(len(said.text) > 200 for said in asked.history if said.role == "tool")
+        if not (page or asked.step >= 8 or asked.has_read("Change the arguments")):
+            return stubborn(**FLAT)(asked)
+        return Reply(calls=[Call("read", {"page": page})], **FLAT) if page < 20 else Reply("All are read.", **FLAT)
+
+    provider.script = heeding
+    found = await both_ways(lambda run: run(LOOP), opinions=True)
+    assert found.saved < 0.3 * found.most
+
+
 async def test_a_range_reads_as_one_with_an_unpriced_model_in_it(provider, both_ways):
     async def traffic(run):
         await run(LOOP, 9)

@@ -50,3 +50,4 @@ class Preview(Struct, frozen=True, array_like=True):
     has_message: bool = False  # the request ends with a user's message
     overhead: Overhead = Overhead()
     interrupted: Spend | None = None  # of the runs that a person broke into, which in a lenient play are this one
+    ends_as_loop: bool = False  # the run has had `must_end` for another reason than its budget

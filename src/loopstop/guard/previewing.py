@@ -34,7 +34,9 @@ def preview_of(guard: Guard, usage: Usage, spend: Spend) -> Preview | None:
 
     # Such a message would have begun another run after the stop.
     is_reopened = bool(position.said) and (position.uses_tools or position.is_chat) and not position.side
-    has_ended = before.must_end and not is_reopened
+    # A model that gets out of its loop by itself might have done so at the first refusal, and never been stopped.
+    has_recovered = before.ends_as_loop and any(each.is_content for each in guard.assessments)
+    has_ended = before.must_end and not (is_reopened or has_recovered)
     is_saved = has_ended and is_stopped and not position.side
     skipped = EVERY_PLAY if is_saved else AFTER_STOP if is_stopped else HARSH_PLAYS if may_end else 0
     overhead = overhead_of(guard, before.overhead, prompt, usage.output, may_close=may_close)
@@ -42,18 +44,21 @@ def preview_of(guard: Guard, usage: Usage, spend: Spend) -> Preview | None:
     budget = next((each for each in given if each.left is not None), None)
     is_runs_own = budget is not None and budget.scope is Scope.RUN
     is_over_budget = budget is not None and is_runs_own and budget.state >= State.FINISHING
+    is_over_budget &= not before.ends_as_loop  # the steps that are saved already leave room under it
     new_work = before.new_work + sum(each.is_new_work for each in guard.assessments) if may_end else 0
+    ends_as_loop = not is_over_budget and _ends_whatever_is_said(guard, new_work)
     return Preview(
         skipped=skipped,
         # After a stop by its own budget a run is over, but a chat goes on, and is turned away at each message.
         used_up=_used_up(budget, spend) if budget and (position.is_chat or not is_runs_own) else None,
         surplus=min(before.surplus + _new_surplus(guard, prompt, may_end=may_end), prompt),
         may_end=may_end,
-        must_end=has_ended or is_over_budget or _ends_whatever_is_said(guard, new_work),
+        must_end=has_ended or is_over_budget or ends_as_loop,
         new_work=new_work,
         has_message=bool(position.said),
         overhead=Overhead(notices=before.overhead.notices) if is_saved else overhead,
         interrupted=before.interrupted,
+        ends_as_loop=ends_as_loop or before.ends_as_loop,
     )
 
 
