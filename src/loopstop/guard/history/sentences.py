@@ -1,16 +1,16 @@
 """Cuts text into sentences, to find what a request quotes of an answer."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from itertools import islice
 
-from loopstop.guard.history.fingerprints import arguments_of, digest, encoded, strings_in
+from loopstop.guard.history.fingerprints import arguments_of, digest, strings_in
 from loopstop.guard.history.steps import Answer, Call, Step
 
 REACH = 60_000  # characters of a text that are read
 END_LENGTH = 32  # letters and digits at each end of a text by which it is recognised
 
 _SENTENCE_END = re.compile(r"""[.!?:](?:\s|$)|\\n|[\n<>"{}\u3002\uff01\uff1f\uff1a]""")
-_SIGNS = bytes(byte for byte in range(128) if not chr(byte).isalnum())
 
 
 def sentences_in(text: str) -> list[str]:
@@ -29,13 +29,12 @@ def texts_in(answer: Answer) -> list[str]:
 
 def ends_of(text: str) -> tuple[int, int]:
     """Digests of a text's start and of its end. A client that rewrites an answer usually keeps one of them."""
-    start, end = _letters(text[: 8 * END_LENGTH]), _letters(text[-8 * END_LENGTH :])
-    return digest(start[:END_LENGTH]), digest(end[-END_LENGTH:])
+    start, end = text[: 8 * END_LENGTH], reversed(text[-8 * END_LENGTH :])
+    return digest(_first_letters(start)), digest(_first_letters(end))
 
 
-def _letters(text: str) -> str:
-    rest = encoded(text).translate(None, _SIGNS).decode(errors="replace")
-    return rest if rest.isalnum() else "".join(filter(str.isalnum, rest))
+def _first_letters(characters: Iterable[str]) -> str:
+    return "".join(islice(filter(str.isalnum, characters), END_LENGTH))
 
 
 def limited_to(known: Container[str], step: Step) -> Step:

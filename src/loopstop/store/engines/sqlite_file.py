@@ -46,7 +46,7 @@ class SqliteFile(Struct):
     _readers: asyncio.LifoQueue[aiosqlite.Connection]
     _connections: AsyncExitStack
     _committer: ThreadPoolExecutor
-    _data_version: Row  # changes when another connection commits
+    _data_version: Row | None  # changes when another connection commits; None while it is not known
     _shared_until: float = 0.0
     _checkpointing: bool = False
     _log_may_restart: bool = True
@@ -80,8 +80,9 @@ class SqliteFile(Struct):
         The first write after a complete checkpoint starts the log again, and syncs its header. No other commit syncs.
         Without that sync a power cut could corrupt the file, so `synchronous = OFF` is no way out.
         """
-        if (version := _data_version(self.writer)) != self._data_version:
-            self._data_version, self._shared_until = version, time.monotonic() + SHARED_FOR
+        known, self._data_version = self._data_version, _data_version(self.writer)
+        if known not in (None, self._data_version):
+            self._shared_until = time.monotonic() + SHARED_FOR
         if self._log_may_restart:
             self.writer.execute(STAMP)  # a transaction that changed nothing would leave the restart to the next
             self._log_may_restart = self._checkpointing
@@ -109,6 +110,7 @@ class SqliteFile(Struct):
 
     async def empty_log(self) -> None:
         await self._checkpoint("TRUNCATE")
+        self._data_version = None  # that has changed it, and is no sign of another process
 
     async def _checkpoint(self, mode: str) -> int:
         """Returns the number of pages in the log."""
