@@ -161,6 +161,29 @@ async def test_no_commit_on_the_event_loop_starts_the_log_again(tmp_path, monkey
     assert processes > 1 or (True, False) in commits  # the others need no thread
 
 
+async def test_emptying_the_log_is_not_taken_for_another_process(tmp_path, monkeypatch):
+    """Beside another process every commit takes a thread, which costs CPU."""
+    db, on_loop = str(tmp_path / "store.db"), []
+
+    class Watched(sqlite3.Connection):
+        def commit(self):
+            super().commit()
+            on_loop.append(threading.current_thread() is threading.main_thread())
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Watched))
+    store = await open_store(db)
+    await add(store, "before")
+    store.empty_log()
+    async with asyncio.timeout(30):
+        while Path(f"{db}-wal").stat().st_size:
+            await asyncio.sleep(0.01)
+    await asyncio.sleep(0.1)
+    for number in range(10):
+        await add(store, str(number))
+    await store.close()
+    assert any(on_loop[-10:])
+
+
 async def test_the_file_and_its_folder_are_for_the_owner_only(tmp_path):
     store = await open_store(str(tmp_path / "what? 100% #1" / "store.db"))
     await add(store, "a")
