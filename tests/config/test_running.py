@@ -26,6 +26,24 @@ async def test_an_open_stream_outlives_a_reload_that_changes_its_upstream(provid
         assert (await streaming).text == COUNTING
 
 
+async def test_the_proxy_is_degraded_while_its_file_is_not_in_force(provider, start_proxy, http, tmp_path):
+    (file := tmp_path / "loopstop.toml").write_text("[policy]")
+    proxy = await start_proxy(config=file)
+
+    async def health_once(status):
+        async with asyncio.timeout(10):
+            while (health := (await http.get(f"{proxy.url}/healthz")).json())["status"] != status:
+                await asyncio.sleep(0.05)
+        return health
+
+    with_key = f'unknown_keys = "forward"\n[upstreams.opinions]\nurl = "{provider.url}"\n'
+    file.write_text(f'{with_key}key_env = "A_VARIABLE_THAT_THE_PROXY_LACKS"')
+    assert (await health_once("degraded"))["configuration"] == "not reloaded"
+    (tmp_path / "opinion.key").write_text("sk-opinions\n")
+    file.write_text(f'{with_key}key_file = "opinion.key"')
+    assert "configuration" not in await health_once("ok")
+
+
 async def test_each_request_reaches_only_the_upstream_of_its_style_or_its_key(provider, start_proxy, make_agent):
     async with Provider() as claude, Provider() as private:
         proxy = await start_proxy(

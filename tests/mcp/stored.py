@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from loopstop.analysis.reports.key_names import KeyNames
 from loopstop.analysis.reports.overview.breakers import read_open_breakers
 from loopstop.store import opened_store
 
@@ -10,6 +11,6 @@ from loopstop.store import opened_store
 async def open_breakers(db, expected):
     """Waits until that many are listed."""
     async with opened_store(db) as store, asyncio.timeout(10):
-        while len(found := await read_open_breakers(store, {}, time.time())) != expected:
+        while len(found := await read_open_breakers(store, KeyNames(), time.time())) != expected:
             await asyncio.sleep(0.05)
     return found

@@ -30,6 +30,7 @@ class ConfigSource:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.current = load(options, provider_keys=True)
+        self.problem = ""  # why the file, as it is now, is not in force
         self._loaded = self._versions()
 
     async def reload(self) -> None:
@@ -45,8 +46,10 @@ class ConfigSource:
                 )
             config = await asyncio.to_thread(load, self.options, provider_keys=True)
         except ConfigError as error:
-            log.error("configuration not reloaded; the old one stays", cause=str(error))
+            self.problem = str(error)
+            log.error("configuration not reloaded; the old one stays", cause=self.problem)
             return
+        self.problem = ""
         kept = {field: getattr(self.current, field) for field in _NEED_RESTART}
         postponed = [name for field, name in _NEED_RESTART.items() if getattr(config, field) != kept[field]]
         self.current = replace(config, **kept)

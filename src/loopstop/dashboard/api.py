@@ -7,6 +7,7 @@ from litestar import get, post
 from litestar.exceptions import ValidationException
 from litestar.params import FromQuery, JSONBody, QueryParameter
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from loopstop.analysis.reports.judgments import Judgments, read_judgments
 from loopstop.analysis.reports.key_names import read_key_names
@@ -28,6 +29,7 @@ class GuardHealth(Struct, frozen=True):
     embedder: str
     store_problem: str
     opinions_failing: bool
+    configuration_problem: str
 
 
 class Marking(Struct, forbid_unknown_fields=True):
@@ -61,7 +63,7 @@ async def spend(
 async def health(proxy: Proxy) -> GuardHealth:
     """Whether the guard is working without its embedding model, its store or second opinions."""
     health = proxy.health()
-    return GuardHealth(health.degraded, health.embedder, health.store_problem, health.opinions_failing)
+    return GuardHealth(health.degraded, **asdict(health))
 
 
 @get("/judgments", operation_id="getJudgments")

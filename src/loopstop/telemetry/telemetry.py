@@ -29,7 +29,7 @@ FORGET_AFTER = 3600.0  # seconds: opinions are rare, so the one that would show 
 
 class Telemetry:
     def __init__(self, source: ConfigSource, store: Store, embedder_status: Callable[[], str]) -> None:
-        self._store, self._embedder_status = store, embedder_status
+        self._source, self._store, self._embedder_status = source, store, embedder_status
         self._failed_opinions, self._failed_at = 0, 0.0
         self.metrics = Metrics(self.health)
         self._webhook = Webhook(source, self.metrics.count_delivery)
@@ -38,7 +38,7 @@ class Telemetry:
 
     def health(self) -> Health:
         is_failing = self._failed_opinions >= FAILED_OPINIONS and time.monotonic() - self._failed_at < FORGET_AFTER
-        return Health(self._embedder_status(), self._store.problem, is_failing)
+        return Health(self._embedder_status(), self._store.problem, is_failing, self._source.problem)
 
     def publish(self, record: Record) -> None:
         if record.opinion is Opinion.FAILED:

@@ -76,7 +76,7 @@ def _lines(status: ProxyStatus) -> Iterator[str]:
         yield paragraph(f"The proxy is up at {status.address}.", fg="green")
     else:
         parts = ", ".join(f"{part}: {state}" for part, state in status.health.items() if part != "status")
-        yield paragraph(f"The proxy is up at {status.address}, but degraded ({parts}).", fg="yellow")
+        yield paragraph(f"The proxy is up at {status.address}, but degraded ({parts}). Its log says why.", fg="yellow")
     yield paragraph(f"Agents set up to use it: {', '.join(status.agents) or 'none'}.")
     if others := [agent for agent in status.agents_seen if agent not in status.agents]:
         yield paragraph(f"Other agents seen in the last day: {', '.join(others)}.")

@@ -29,7 +29,7 @@ MILLION = 10**6
 MAX_NAME_LENGTH = 256  # characters; no model has a longer one
 MAX_PARTS = 5  # of a name, between slashes; each costs a search of several lists
 PRICE_PERIOD = 900  # seconds; published prices change with the date, and with the time of day on a quarter hour
-HOW_TO_UPDATE = "update the price list with `pip install --upgrade genai-prices` and restart Loopstop"
+HOW_TO_UPDATE = "run `uv tool upgrade loopstop` or `pip install --upgrade genai-prices`, and restart Loopstop"
 
 # They list models whose names they do not claim, such as "text-embedding-3-small".
 _MAKERS = ("anthropic", "mistral", "openai", "voyageai")
