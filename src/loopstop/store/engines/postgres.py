@@ -25,6 +25,8 @@ OUTAGE_TIMEOUT = 0.1  # for anything but the probe, while the store is down
 
 # A write touches a few rows, by index. Any other plan suits a small table, and would be kept while the table grows.
 _INDEXES_ONLY = [f"SET enable_{plan} = off" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")]
+# Where a scan cannot be avoided, its penalty would bring in parallel workers, which take 5 ms to start.
+_NO_WORKERS = "SET max_parallel_workers_per_gather = 0"
 _MIGRATION_LOCK = 0x4C6F6F70
 _ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 # Classes of SQLSTATE that say that a statement is wrong. Any other error says that the store is.
@@ -58,7 +60,7 @@ class _PostgresTransaction:
 class PostgresStore(Engine):
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._writers = Pool(url, WRITERS, _INDEXES_ONLY)
+        self._writers = Pool(url, WRITERS, [*_INDEXES_ONLY, _NO_WORKERS])
         self._readers = Pool(url, READERS)
         self._writes: set[asyncio.Task[Any]] = set()
         self._prober = asyncio.create_task(self._keep_probing())
