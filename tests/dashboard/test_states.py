@@ -263,6 +263,7 @@ async def test_a_budgets_stop_is_never_put_down_to_missing_embeddings(provider, 
 @pytest.mark.parametrize(("scope", "ago", "applies"), [("user.day", 0, True), ("team.month", 32 * DAY, False)])
 async def test_a_budget_still_applies_after_a_resume_only_until_it_resets(proxy, past, scope, ago, applies):
     run = await add_run(past, stop="rounds", stop_scope=scope, ago=ago)
+    assert ("Resuming does not lift this budget" in await page_text(proxy, f"/runs/{run}")) is applies
 
     await command(proxy, "resume", run)
 

@@ -229,6 +229,8 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
         budget = " The budget that stopped it still applies." * is_out_of_budget(run, now)
         text = f"If its agent goes on, it starts afresh.{budget}"
         yield Note("good", f"This session was resumed {ago(run.resumed_at, now)}.", text)
+    elif run.resumable and is_out_of_budget(run, now):
+        yield Note("info", "Resuming does not lift this budget.", "It counts against a new run too.")
     if session and session.resumed_at and session.resumed_at > run.last_at and not (session.held or run.resumed_at):
         yield Note("good", f"This session was resumed {ago(session.resumed_at, now)}.", "That did not change this run.")
     if session and session.enforced != run.enforced:
