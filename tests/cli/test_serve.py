@@ -32,7 +32,17 @@ async def test_it_prints_the_line_to_export_and_keeps_the_token_out_of_logs():
     token = Path(os.environ["XDG_DATA_HOME"], "loopstop/admin-token").read_text().strip()
     assert "export OPENAI_BASE_URL=http://127.0.0.1:" in shown
     assert token not in shown + ran.out + ran.err
+    assert "interfaces" not in shown
     assert ran.status == 0
+
+
+async def test_it_says_when_other_machines_can_reach_it():
+    process = await start("serve", "--port", "0", "--host", "0.0.0.0")
+    shown = (await process.stdout.readuntil(b"admin-token")).decode()
+    process.send_signal(signal.SIGINT)
+    await finish(process)
+
+    assert "and on all other interfaces" in shown
 
 
 async def test_what_stops_the_start_gets_one_clear_line(tmp_path):

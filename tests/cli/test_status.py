@@ -15,7 +15,7 @@ from loopstop.cli import main
 from loopstop.guard.spending.spend import DOLLAR
 from loopstop.guard.verdicts import State
 from tests.admin import receiving
-from tests.commands import finish, start
+from tests.commands import finish, loopstop, start
 from tests.provider import Call, Reply, stubborn
 
 SESSION = "0b8e6a52-7c1d-4f0e-9a3b-5d2c8e7f1a64"
@@ -162,6 +162,13 @@ async def test_whatever_is_broken_there_is_an_answer(proxy, config, command, lin
     assert not Path(proxy.db).exists()
     config.write_text("port =")
     assert await line() == "Loopstop: the configuration cannot be read"
+
+
+async def test_a_mistake_in_the_file_is_named_with_what_it_means_for_the_proxy(config):
+    config.write_text("prot = 1\n")
+    ran = await loopstop("status", "--config", config)
+    assert ran.status == 1
+    assert 'did you mean "port"?' in ran.err and "keeps its earlier settings" in ran.err
 
 
 def test_the_line_needs_no_standard_input(config, monkeypatch, capsys):

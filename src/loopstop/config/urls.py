@@ -10,6 +10,7 @@ from loopstop.config.settings import Config
 
 ROOT = "/loopstop"
 API = f"{ROOT}/api"
+LOOPBACK_OF_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that stand for all interfaces
 
 
 def public_origin(config: Config) -> str:
@@ -18,7 +19,7 @@ def public_origin(config: Config) -> str:
         return config.dashboard.url.rstrip("/").removesuffix(ROOT)
     if not config.port:
         return ""
-    host = "localhost" if config.host in {"0.0.0.0", "::"} else config.host
+    host = "localhost" if config.host in LOOPBACK_OF_ANY else config.host
     return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
 
 

@@ -9,7 +9,7 @@ import structlog
 import uvloop
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
-from loopstop.config.urls import ROOT
+from loopstop.config.urls import LOOPBACK_OF_ANY, ROOT
 from loopstop.dashboard.token import admin_link
 from loopstop.mcp.http.endpoint import Endpoint
 from loopstop.proxy.server import serving
@@ -37,7 +37,8 @@ async def _serve(options: Options, workers: int) -> None:
 
 
 def _announce(config: Config, origin: str) -> None:
-    click.echo(f"Loopstop is listening on {origin}, with the {config.policy.profile} profile. For your agent:\n")
+    where = f"{origin} and on all other interfaces" if config.host in LOOPBACK_OF_ANY else origin
+    click.echo(f"Loopstop is listening on {where}, with the {config.policy.profile} profile. For your agent:\n")
     click.secho(f"  export OPENAI_BASE_URL={origin}/v1\n  export ANTHROPIC_BASE_URL={origin}\n", bold=True)
     for name in config.mcp:
         click.echo(f"MCP server: {origin}/mcp/{quote(name, safe='')}")

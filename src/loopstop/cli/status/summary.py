@@ -15,7 +15,7 @@ from loopstop.cli.operations.runs import table_of
 from loopstop.cli.operations.terminal import paragraph, write_json
 from loopstop.cli.probe import health_at
 from loopstop.cli.setup.agents import agents_using
-from loopstop.config import Config, Options, load
+from loopstop.config import Config, ConfigError, Options, load
 from loopstop.store import Store, StoreError, controls
 from loopstop.store.base import among
 from loopstop.telemetry.log import configure_logging
@@ -39,7 +39,10 @@ class ProxyStatus(Struct, kw_only=True):
 
 def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
     configure_logging(logging.CRITICAL)  # the store would log a lock to standard output, in front of the JSON
-    config = load(Options(config=file, db=db))
+    try:
+        config = load(Options(config=file, db=db))
+    except ConfigError as error:
+        raise ConfigError(f"{error}\nA proxy that is running keeps its earlier settings until this is fixed.") from None
     health, agents = health_at(config.host, config.port), agents_using(config.port, os.environ)
     status = ProxyStatus(address=f"{config.host}:{config.port}", up=bool(health), health=health, agents=agents)
     try:

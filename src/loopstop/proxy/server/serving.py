@@ -17,6 +17,7 @@ import uvicorn
 from msgspec import Struct
 
 from loopstop.config import Config, ConfigError, ConfigSource, Options
+from loopstop.config.urls import LOOPBACK_OF_ANY
 from loopstop.engine.billing.command_budget import CommandBudget
 from loopstop.guard.records import Record
 from loopstop.proxy.http.protocol import FrontProtocol
@@ -66,7 +67,7 @@ async def claim(config: Config) -> socket.socket:
 
 def origin_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = LOOPBACK_OF_ANY.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
