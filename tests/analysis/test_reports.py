@@ -78,9 +78,9 @@ async def test_only_breakers_that_are_open_now_are_listed(store):
     ]
     await store.write(lambda tx: insert(tx, "breakers", *rows))
 
-    assert [(each.tool, each.key, each.session) for each in (await overview(store)).open_breakers] == [
-        ("open", "ci", None)
-    ]
+    found = await overview(store, policy={"tools": {"*": {"breaker": {"scope": "key"}}}})
+
+    assert [(each.tool, each.key, each.session) for each in found.open_breakers] == [("open", "ci", None)]
 
 
 async def test_runs_are_filtered_by_status(store):

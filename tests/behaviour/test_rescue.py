@@ -247,7 +247,7 @@ async def test_the_timeline_and_the_report_show_a_rescue(provider, rescuing, mak
     assert "Progress, so back to the run's own model" in shown
     report = " ".join((await loopstop("report", "--db", db)).out.split())
     assert "2 rescues in 2 runs used 5 answers, 5,500 tokens, $0.60." in report
-    assert "1 went on to finish, and 1 had to be stopped. 1 run went on without" in report
+    assert "1 went on to finish, and 1 had to be stopped. The stronger model was given up in 1 run" in report
 
 
 async def test_the_summary_of_a_command_shows_a_rescue(provider, tmp_path):

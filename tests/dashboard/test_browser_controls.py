@@ -25,7 +25,7 @@ async def test_a_session_that_is_stopped_and_sends_nothing_is_listed_as_stopped(
     await visit(proxy, "/runs")
     assert "Stopped\tBy an operator" in (await page.locator("tbody tr").inner_text()).replace("\n", "")
     assert "No run matches" in await visit(proxy, "/runs?status=active")
-    assert "0 active" in await visit(proxy)
+    assert "0 running" in await visit(proxy)
 
 
 async def test_a_resumed_run_leads_to_the_run_that_followed(provider, proxy, make_agent, page, visit):

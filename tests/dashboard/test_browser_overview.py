@@ -104,10 +104,10 @@ async def test_a_spent_budget_comes_first_until_it_is_raised(provider, start_pro
     assert "daily budget" in (await make_agent(proxy).run()).text
 
     await visit(proxy)
-    assert "The daily budget of key ci has run out" in await first_thing(page)
+    assert "The daily budget of key ci had too little left for a request" in await first_thing(page)
     await visit(proxy, "/review")
-    assert "Budget spent" in await page.locator("#standing").inner_text()
-    assert "has run out" not in await visit(await with_budget(6_000))
+    assert "Budget short" in await page.locator("#standing").inner_text()
+    assert "The daily budget of key ci" not in await visit(await with_budget(6_000))
 
 
 async def test_open_breakers_name_their_tool_and_lead_to_their_sessions(provider, start_proxy, make_agent, page, visit):

@@ -103,4 +103,4 @@ async def test_the_overview_leads_to_the_runs_that_were_rescued(provider, start_
     page = (await operator.get(html.unescape(link))).text
 
     assert re.findall(r'<tr id="run-(\d+)"', page) == [str(rescued)]
-    assert "<span>Rescued</span>" in page
+    assert "<span>Finished by the stronger model</span>" in page

@@ -263,7 +263,7 @@ async def test_a_budgets_stop_is_never_put_down_to_missing_embeddings(provider, 
 @pytest.mark.parametrize(("scope", "ago", "applies"), [("user.day", 0, True), ("team.month", 32 * DAY, False)])
 async def test_a_budget_still_applies_after_a_resume_only_until_it_resets(proxy, past, scope, ago, applies):
     run = await add_run(past, stop="rounds", stop_scope=scope, ago=ago)
-    assert ("Resuming does not lift this budget" in await page_text(proxy, f"/runs/{run}")) is applies
+    assert ("A resume resets no budget" in await page_text(proxy, f"/runs/{run}")) is applies
 
     await command(proxy, "resume", run)
 
@@ -338,3 +338,81 @@ async def test_an_end_user_is_shown_and_found_by_name(provider, start_proxy, mak
         ({"user": "Ann"}, []),
     ):
         assert [run["id"] for run in (await ask(proxy, "/runs", params=wanted))["runs"]] == expected
+
+
+async def test_an_observed_loop_is_running_until_a_person_breaks_in(provider, start_proxy, make_agent, db, tmp_path):
+    proxy, provider.script = await start_proxy(db=db, profile="observe"), stubborn()
+    agent = make_agent(proxy)
+    await agent.run(limit=70)
+    loop = proxy.records[0].run
+    assert (await run_of(proxy, loop))["status"] == "would_stop"
+    assert "Running: 1" in await status(proxy, tmp_path)
+    assert "1 running" in await page_text(proxy)
+
+    provider.script = [Reply("Very well.")]
+    await agent.run("Leave that. Please tell me about our employee handbook instead.")
+
+    assert (await run_of(proxy, loop))["followed_by"] == str(proxy.records[-1].run)
+    assert "Running: nothing" in await status(proxy, tmp_path)
+    assert "0 running" in await page_text(proxy)
+
+
+async def test_an_interrupted_run_is_not_active(provider, start_proxy, make_agent):
+    proxy, provider.script = await start_proxy(profile="observe"), stubborn()
+    agent = make_agent(proxy)
+    await agent.run(limit=6)
+
+    provider.script = [Reply("Very well.")]
+    await agent.run("Leave that. Please tell me about our employee handbook instead.")
+
+    assert [run["status"] for run in (await ask(proxy, "/runs"))["runs"]] == ["finished", "idle"]
+
+
+@pytest.mark.parametrize("scope", ["session", "key"])
+@pytest.mark.parametrize(
+    ("profile", "changes", "shown"),
+    [("observe", {}, [False]), ("balanced", {"outages": 0}, []), ("balanced", {}, [True])],
+    ids=["observed now", "turned off", "unchanged"],
+)
+async def test_a_breaker_follows_the_present_policy(provider, start_proxy, make_agent, scope, profile, changes, shown):
+    def policy(**changes):
+        return {"tools": {"fetch": {"backoff": "0s", "breaker": {"outages": 2, "scope": scope} | changes}}}
+
+    proxy = await start_proxy(policy=policy())
+    provider.script = lambda asked: Reply(calls=[Call("fetch", {"url": f"https://one.example/{asked.step}"})])
+    await make_agent(proxy, tools={"fetch": lambda _: "Error: 503 Service Unavailable"}).run(limit=3)
+
+    later = await start_proxy(db=proxy.db, profile=profile, policy=policy(**changes))
+
+    assert [each["enforced"] for each in (await ask(later, "/overview"))["open_breakers"]] == shown
+
+
+@pytest.mark.parametrize(("tokens", "said"), [(1_000, None), (12_000, "had too little left for a request")])
+async def test_one_large_request_does_not_spend_a_budget(provider, start_proxy, make_agent, tokens, said):
+    proxy = await start_proxy(policy={"day": {"tokens": 50_000, "rounds": 3}})
+    provider.script = lambda _: Reply("Hello.", input_tokens=tokens)
+    await make_agent(proxy).run()
+    with pytest.raises(openai.APIStatusError, match="tokens"):
+        await make_agent(proxy).run("word " * 60_000)
+
+    spent, text = (await ask(proxy, "/overview"))["problems"]["spent"], await page_text(proxy)
+
+    assert [each["budget"]["measure"] for each in spent] == (["tokens"] if said else [])
+    assert "has run out" not in text and "is spent" not in text
+    assert not said or said in text
+
+
+async def test_a_budget_with_nothing_left_has_run_out(provider, start_proxy, make_agent):
+    proxy, provider.script = await start_proxy(policy={"day": {"rounds": 1}}), [Reply("Hello.")]
+    await make_agent(proxy).run()
+
+    text = await page_text(proxy)
+
+    assert "Budget spent" in text and "has run out" in text and "Its day is spent" in text
+
+
+@pytest.mark.parametrize(("reason", "counted"), [("loop", 1), ("operator", 0), ("plan_reserve", 0), ("subagents", 0)])
+async def test_only_a_detected_stop_is_put_down_to_missing_embeddings(proxy, past, reason, counted):
+    await add_run(past, stop=reason, degraded=1)
+
+    assert (await ask(proxy, "/overview"))["degraded_stops"] == counted

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from loopstop.guard.history.fingerprints import digest
 from loopstop.guard.policy import Scope
 from loopstop.guard.records import Alert, AlertKind, Record
-from loopstop.guard.spending.budgets import NEARLY_SPENT, Account, CostEstimate, allow
+from loopstop.guard.spending.budgets import NEARLY_SPENT, Account, Bound, CostEstimate, allow
+from loopstop.guard.verdicts import Reason
 from loopstop.store.accounts import Keys, day_of, keys_of, with_spend
 from loopstop.store.base import Store, Transaction
 from loopstop.store.payers import OF_TEAM, OF_USER, Payer
@@ -19,9 +20,10 @@ async def claim(tx: Transaction, payer: Payer, record: Record, exhausted: Scope 
         if account.scope is exhausted:
             # Of a key's teams, the finding names the one whose cap it was.
             is_meant = account.scope not in OF_TEAM or account.subject in record.finding
-            if is_meant and account.is_nearly_spent:
+            met = next((bound for bound in account.bounds() if bound.reason is record.reason), None)
+            if is_meant and met and met.is_nearly_spent:
                 if kind is not AlertKind.USER_BUDGET:
-                    await _is_first(tx, account, *_refusal_by(account, "".join(owner)))
+                    await _is_first(tx, account, *_refusal_by(met, "".join(owner)))
                 if await _is_first(tx, account, kind, *owner, day_of(now)):
                     alerts.append(Alert.about(record, kind))
         near = [bound for bound in account.bounds() if bound.limit - bound.left >= NEARLY_SPENT * bound.limit]
@@ -37,17 +39,20 @@ async def claim(tx: Transaction, payer: Payer, record: Record, exhausted: Scope 
     return alerts
 
 
-async def has_run_out(store: Store, account: Account) -> bool:
-    """Whether a key's or a team's budget has no room for any request, or is nearly spent and has turned one away."""
-    if allow([account], CostEstimate(has_tools=True)).refusal:
-        return True
+async def measure_run_out(store: Store, account: Account) -> Reason | None:
+    """The limit of a key or a team that has no room for any request, or is nearly spent and has turned one away."""
+    if refusal := allow([account], CostEstimate(has_tools=True)).refusal:
+        return refusal.reason
     sql = "SELECT 1 FROM budget_alerts WHERE digest = ?"
-    return account.is_nearly_spent and bool(await store.read(sql, digest(*_refusal_by(account, str(account.owner)))))
+    for bound in account.bounds():
+        if bound.is_nearly_spent and await store.read(sql, digest(*_refusal_by(bound, str(account.owner)))):
+            return bound.reason
+    return None
 
 
-def _refusal_by(account: Account, owner: str) -> tuple[str, ...]:
-    """With its limits, so that it no longer counts once they are raised."""
-    return "refusal", account.scope, owner, account.begins, str(account.limits)
+def _refusal_by(bound: Bound, owner: str) -> tuple[str, ...]:
+    """With its limit, so that it no longer counts once that is raised."""
+    return "refusal", bound.account.scope, owner, bound.account.begins, bound.reason, str(bound.limit)
 
 
 def _owner_of(account: Account, keys: Keys) -> tuple[AlertKind, tuple[str, str]]:

@@ -38,6 +38,9 @@ _RUN = f"""{_INSERT_RUN}, finished = excluded.finished, steps = excluded.steps,
     judgments = excluded.judgments, awaited_tool = excluded.awaited_tool, due_at = excluded.due_at,
     failed_status = excluded.failed_status, stall_reported = 0,
     enforced = CASE WHEN runs.stopped_at IS NULL THEN excluded.enforced ELSE runs.enforced END"""
+# Under observe, a person's interruption begins a new run. The old one is over if that request took its last answer.
+_INTERRUPTED = """UPDATE runs SET followed_by = ? WHERE enforced = 0 AND finished = 0
+    AND id = (SELECT run FROM turns WHERE id = ? AND continued = ? AND turns.tool_calls > 0)"""
 _RESCUE = """INSERT INTO rescues (turn, run, model, enforced, began, ended, steps, tokens, money)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 # A plan that the run has made before keeps its first step, and is counted.
@@ -94,6 +97,8 @@ async def save(tx: Transaction, outcome: Outcome, *, replacing: bool = False) ->
         await tx.fetch(_RESCUE, record.turn, run.id, rescue.model, *flags, rescue.end.value, *spent)
     if not record.enforced:
         await skipped.save(tx, outcome)
+        if _goes_on_from_another_run(outcome):
+            await tx.fetch(_INTERRUPTED, run.id, outcome.parent, link.state.request)
     if (link.session.stops or link.session.resumed_at) and _goes_on_from_another_run(outcome):
         await _note_follower(tx, outcome)
     if outcome.counts_stop or outcome.clears_stops:

@@ -15,16 +15,17 @@ from loopstop.analysis.wording import amount
 from loopstop.config import Config
 from loopstop.config.owners import Team
 from loopstop.guard.policy import BALANCED, Scope
-from loopstop.guard.spending.budgets import Account
+from loopstop.guard.spending.budgets import NEARLY_SPENT, Account
 from loopstop.guard.spending.spend import DOLLAR, Spend
 from loopstop.guard.verdicts import Reason
 from loopstop.store import accounts
 from loopstop.store.base import Store, among
-from loopstop.store.budget_alerts import has_run_out
+from loopstop.store.budget_alerts import measure_run_out
 from loopstop.store.payers import DAILY, OF_TEAM, Payer
 
 HISTORY_DAYS = 30
 KEYS_AT_ONCE = 100  # so that very many keys do not hold up streams
+TOO_LITTLE = "had too little left for a request"
 
 _NOTHING = (Totals(),) * 3  # in the period, today and this month
 
@@ -39,6 +40,11 @@ class Budget(Struct, frozen=True):
     @property
     def share(self) -> float:
         return self.used / self.limit if self.limit else 1.0
+
+    @property
+    def has_room(self) -> bool:
+        """One that has turned a large request away may still have room for smaller ones."""
+        return self.share < NEARLY_SPENT
 
     def __str__(self) -> str:
         return f"{self.share:.0%} of {amount(self.limit, self.measure)} a {self.scope}"
@@ -64,7 +70,8 @@ class Spender(Struct, frozen=True, kw_only=True):
         if not self.spent:
             return ""
         whose = f"Team {self.spent.team}'s" if self.spent.team else "Its"
-        return f"{whose} {self.spent.scope} is spent. {effect(self.enforced, self.resets)}"
+        what = TOO_LITTLE if self.spent.has_room else "is spent"
+        return f"{whose} {self.spent.scope} {what}. {effect(self.enforced, self.resets)}"
 
 
 class KeySpend(Spender, frozen=True, kw_only=True):
@@ -181,19 +188,18 @@ async def _key_spend(
 
 async def _with_budgets(store: Store, spender: S, periods: Iterable[Account]) -> S:
     """`periods` are the accounts that its requests are weighed against, the day before the month."""
-    budgets = []
+    budgets: list[Budget] = []
     for account in periods:
         scope, used = (Scope.DAY, spender.today) if account.scope in DAILY else (Scope.MONTH, spender.month)
         spend = Spend(used.rounds, used.tool_calls, used.tokens, round(used.dollars * DOLLAR), used.seconds)
-        team, own = str(account.owner) if account.scope in OF_TEAM else "", []
+        team, own = str(account.owner) if account.scope in OF_TEAM else "", {}
         for bound in account.bounds():
             measure = "seconds" if bound.reason is Reason.TIME else bound.reason.value
             limit = bound.limit / DOLLAR if bound.reason is Reason.DOLLARS else bound.limit
-            own.append(Budget(scope, measure, limit, getattr(used, measure), team))
-        budgets += own
-        if await has_run_out(store, replace(account, spent=spend)):
-            fullest = max(own, key=lambda budget: budget.share)
-            spender = replace(spender, spent=fullest, resets=date.fromisoformat(account.resets))
+            own[bound.reason] = Budget(scope, measure, limit, getattr(used, measure), team)
+        budgets += own.values()
+        if reason := await measure_run_out(store, replace(account, spent=spend)):
+            spender = replace(spender, spent=own[reason], resets=date.fromisoformat(account.resets))
     return replace(spender, budgets=sorted(budgets, key=lambda budget: -budget.share)) if budgets else spender
 
 

@@ -26,8 +26,9 @@ PAGE = 50
 MAX_PAGE = 1_000
 # Under observe: an opinion would have been asked, and nothing would have ended the run.
 ASKED = "asked_step IS NOT NULL AND stopped_at IS NULL"
-_BY_BUDGET = ", ".join(f"'{reason}'" for reason in sorted(BUDGET_REASONS))
-DEGRADED = f"(degraded = 1 AND reason NOT IN ({_BY_BUDGET}))"  # embeddings play no part in a budget's stop
+# Embeddings play no part in a stop by a limit or by an operator.
+_NOT_DETECTED = ", ".join(f"'{each}'" for each in sorted({*BUDGET_REASONS, Reason.SUBAGENTS, Reason.OPERATOR}))
+DEGRADED = f"(degraded = 1 AND reason NOT IN ({_NOT_DETECTED}))"
 
 # The SQL for each field of `Run` that is not simply the column of its name.
 _DERIVED = {
@@ -80,7 +81,7 @@ class Run(Struct, frozen=True, kw_only=True):
     review: Mark | None
     resumable: bool  # its stop still stands: it was not resumed, and its agent has not gone on
     resumed_at: datetime | None
-    followed_by: str | None  # the run in which the agent went on after this one's stop
+    followed_by: str | None  # the run in which the agent went on after this one's stop, or after an interruption
     asked_step: int | None  # under observe: where an opinion would first have been asked
     finished: bool  # the agent ended the run with its latest answer
     rescued: bool  # a stronger model has answered in it
@@ -125,13 +126,20 @@ def overdue(now: float) -> str:
     return f"due_at <= {now:f} AND {AWAITS_RESULT}"
 
 
+def running(now: float) -> str:
+    """The SQL condition for a run that is at work or stalled. A stop that was only observed does not end it."""
+    # After a day, the agent of a stalled run is taken to be gone.
+    is_recent = f"last_at > {now - ACTIVE_FOR:f} OR (due_at > {now - accounts.DAY:f} AND {overdue(now)})"
+    return f"({is_recent}) AND finished = 0 AND followed_by IS NULL AND (stopped_at IS NULL OR enforced = 0)"
+
+
 def status_conditions(now: float) -> dict[Status, str]:
     """The SQL condition for each status. A run meets exactly one; each begins with what rules out the most runs."""
-    unended, quiet_since = "finished = 0 AND stopped_at IS NULL", now - ACTIVE_FOR
+    unended, at_work = "finished = 0 AND stopped_at IS NULL", f"last_at > {now - ACTIVE_FOR:f} AND followed_by IS NULL"
     return {
-        Status.ACTIVE: f"last_at > {quiet_since:f} AND {unended} AND NOT ({overdue(now)})",
+        Status.ACTIVE: f"{at_work} AND {unended} AND NOT ({overdue(now)})",
         Status.STALLED: f"{overdue(now)} AND stopped_at IS NULL",
-        Status.IDLE: f"{unended} AND last_at <= {quiet_since:f} AND NOT ({overdue(now)})",
+        Status.IDLE: f"{unended} AND NOT ({at_work}) AND NOT ({overdue(now)})",
         Status.FINISHED: "finished = 1 AND stopped_at IS NULL",
         Status.STOPPED: "stopped_at IS NOT NULL AND enforced = 1",
         Status.WOULD_STOP: "stopped_at IS NOT NULL AND enforced = 0",

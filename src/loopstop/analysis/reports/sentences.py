@@ -7,7 +7,7 @@ from math import isclose
 
 from msgspec import Struct
 
-from loopstop.analysis.reports.keys import effect
+from loopstop.analysis.reports.keys import TOO_LITTLE, effect
 from loopstop.analysis.reports.overview.breakers import OpenBreaker
 from loopstop.analysis.reports.overview.observed import Observed, ObservedKey
 from loopstop.analysis.reports.overview.problems import FailingProvider, Problems, SpentBudget
@@ -46,6 +46,7 @@ _SHARED_BUDGETS = {
     Scope.TEAM_DAY: "Team's daily",
     Scope.TEAM_MONTH: "Team's monthly",
 }
+_BUDGET_STAYS = "The budget that stopped it still applies, unless it has been changed."
 _RANDOM_ID = re.compile(r"[0-9a-f-]{16,}|ses_\w{20,}")  # a UUID, one that we once gave, or one of opencode's
 _ADVICE = {
     401: "Check the key that is sent to it.",
@@ -94,7 +95,7 @@ def rescues(found: Rescues) -> Iterator[str]:
     if found.would_begin:
         yield f"Under observe, {plural(found.would_begin, 'rescue')} would have begun."
     for end, runs in found.given_up.items():
-        yield f"{plural(runs, 'run')} went on without the stronger model: {RESCUE_ENDS[end]}."
+        yield f"The stronger model was given up in {plural(runs, 'run')}: {RESCUE_ENDS[end]}."
 
 
 def cost(spend: Totals) -> str:
@@ -161,7 +162,7 @@ def is_out_of_budget(run: Run, now: datetime) -> bool:
 def is_live(run: Run, now: datetime) -> bool:
     """Whether more steps are to be expected. A stop that was only observed does not end them."""
     if run.status is Status.WOULD_STOP:
-        return not run.finished and (now - run.last_at).total_seconds() < ACTIVE_FOR
+        return not (run.finished or run.followed_by) and (now - run.last_at).total_seconds() < ACTIVE_FOR
     return run.status in (Status.ACTIVE, Status.STALLED)
 
 
@@ -179,7 +180,7 @@ def why(run: Run) -> tuple[str, str]:
     if run.rescue_end in RESCUE_ENDS:
         return "Rescue failed", f"The stronger model did not help: {RESCUE_ENDS[run.rescue_end]}."
     if run.rescued:
-        label = "Rescued" if run.rescue_end or run.finished else "Rescue begun"
+        label = "Rescued" if run.rescue_end else "Finished by the stronger model" if run.finished else "Rescue begun"
         return label, f"A stronger model took over. {run.finding}".strip()
     if run.reason:
         return f"{REASONS[run.reason]}, {'would be ' * (not run.enforced)}{run.state}", run.finding
@@ -226,11 +227,11 @@ def notes(run: Run, session: Session | None, now: datetime) -> Iterator[Note]:
         cause = f"This run was resumed {ago(run.resumed_at, now)}." if run.resumed_at else "A new message followed."
         yield Note("info", cause, "The agent went on in run", run.followed_by)
     elif run.resumed_at:
-        budget = " The budget that stopped it still applies." * is_out_of_budget(run, now)
+        budget = f" {_BUDGET_STAYS}" * is_out_of_budget(run, now)
         text = f"If its agent goes on, it starts afresh.{budget}"
         yield Note("good", f"This session was resumed {ago(run.resumed_at, now)}.", text)
     elif run.resumable and is_out_of_budget(run, now):
-        yield Note("info", "Resuming does not lift this budget.", "It counts against a new run too.")
+        yield Note("info", "A resume resets no budget.", _BUDGET_STAYS)
     if session and session.resumed_at and session.resumed_at > run.last_at and not (session.held or run.resumed_at):
         yield Note("good", f"This session was resumed {ago(session.resumed_at, now)}.", "That did not change this run.")
     if session and session.enforced != run.enforced:
@@ -275,7 +276,7 @@ def problems(found: Problems, now: datetime) -> Iterator[Note]:
     yield from (_failing(each, now) for each in found.failing)
     yield from map(_spent_budget, found.spent[:MAX_NAMED])
     if rest := found.spent[MAX_NAMED:]:
-        yield Note("warn", "More budgets have run out.", f"They are those of {_some([each.owner for each in rest])}.")
+        yield Note("warn", "More budgets are short.", f"They are those of {_some([each.owner for each in rest])}.")
 
 
 def _failing(failing: FailingProvider, now: datetime) -> Note:
@@ -292,8 +293,9 @@ def _failing(failing: FailingProvider, now: datetime) -> Note:
 def _spent_budget(found: SpentBudget) -> Note:
     budget, is_daily = found.budget, found.budget.scope is Scope.DAY
     used = f"It has used {amount(budget.used, budget.measure)} of {amount(budget.limit, budget.measure)}"
-    used += ", which leaves too little to go on." if budget.used < budget.limit else "."
-    heading = f"The {'daily' if is_daily else 'monthly'} budget of {found.owner} has run out."
+    used += ", which leaves too little to go on." if budget.used < budget.limit and not budget.has_room else "."
+    what = TOO_LITTLE if budget.has_room else "has run out"
+    heading = f"The {'daily' if is_daily else 'monthly'} budget of {found.owner} {what}."
     text = f"{used} {effect(found.enforced, found.resets)}"
     return Note("bad" if found.enforced else "warn", heading, text, key=found.key or None)
 

@@ -56,7 +56,7 @@ async def command(source: Source, days: int, with_judgments: bool, as_json: bool
     not be running.
     """
     now, config = time.time(), source.settings
-    overview = await read_overview(source.store, config, now, days, MAX_KEYS)
+    overview = await read_overview(source.store, config, now, days, MAX_KEYS, in_proxy=False)
     if as_json:
         write_json(asdict(overview) | {"judgments": await read_judgments(source.store, now, days)})
         return

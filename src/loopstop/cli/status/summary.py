@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
-from loopstop.analysis.reports.runs import Run, Status, in_period, select_runs, status_conditions
+from loopstop.analysis.reports.runs import Run, in_period, running, select_runs
 from loopstop.cli.opening import with_store
 from loopstop.cli.operations.runs import table_of
 from loopstop.cli.operations.terminal import paragraph, write_json
@@ -17,11 +17,11 @@ from loopstop.cli.probe import health_at
 from loopstop.cli.setup.agents import agents_using
 from loopstop.config import Config, ConfigError, Options, load
 from loopstop.store import Store, StoreError, controls
+from loopstop.store.accounts import DAY
 from loopstop.store.base import among
 from loopstop.telemetry.log import configure_logging
 
 MAX_LISTED = 20
-DAY = 86_400.0
 
 
 class ProxyStatus(Struct, kw_only=True):
@@ -58,11 +58,9 @@ def show_summary(file: Path | None, db: str | None, *, as_json: bool) -> None:
 
 async def _add_runs(status: ProxyStatus, store: Store, config: Config | None) -> None:
     now = time.time()
-    conditions = status_conditions(now)
-    stalled = f"due_at > {now - DAY:f} AND {conditions[Status.STALLED]}"  # after a day, its agent is taken to be gone
-    running = f"WHERE side = 0 AND (({conditions[Status.ACTIVE]}) OR ({stalled}))"
-    ((status.running_total,),) = await store.read(f"SELECT COUNT(*) FROM runs {running}")
-    status.running = await select_runs(store, config, now, f"{running} ORDER BY last_at DESC LIMIT {MAX_LISTED}")
+    live = f"WHERE side = 0 AND {running(now)}"
+    ((status.running_total,),) = await store.read(f"SELECT COUNT(*) FROM runs {live}")
+    status.running = await select_runs(store, config, now, f"{live} ORDER BY last_at DESC LIMIT {MAX_LISTED}")
     seen = f"SELECT DISTINCT agent FROM runs WHERE {in_period(now - DAY)} AND agent <> '' ORDER BY agent"
     status.agents_seen = [agent for (agent,) in await store.read(seen)]
     if stops := await controls.unseen_stops(store):

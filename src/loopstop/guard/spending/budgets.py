@@ -111,15 +111,6 @@ class Account(Struct, frozen=True):
                 reserved += other.spend
         return replace(self, spent=spent, reserved=reserved)
 
-    @property
-    def is_nearly_spent(self) -> bool:
-        """Whether even usual requests will soon not fit, as opposed to only one that is very large."""
-        growth = 1 + LAST_REQUESTS / max(self.spent.rounds, 1)
-        return any(
-            limit is not None and (used >= NEARLY_SPENT * limit or used * growth > limit)
-            for limit, used in zip(astuple(self.limits), astuple(self.spent), strict=True)
-        )
-
     def bounds(self) -> list["Bound"]:
         measured = zip(MEASURES, astuple(self.limits), astuple(self.spent), strict=True)
         return [Bound(self, reason, limit, limit - used) for reason, limit, used in measured if limit is not None]
@@ -153,6 +144,12 @@ class Bound(Struct, frozen=True):
     reason: Reason
     limit: float
     left: float
+
+    @property
+    def is_nearly_spent(self) -> bool:
+        """Whether even usual requests will soon not fit, as opposed to only one that is very large."""
+        used, growth = self.limit - self.left, 1 + LAST_REQUESTS / max(self.account.spent.rounds, 1)
+        return used >= NEARLY_SPENT * self.limit or used * growth > self.limit
 
     def verdict(self, state: State = State.STOPPED) -> Verdict:
         advised = state is State.ADVISED

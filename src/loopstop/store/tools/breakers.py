@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import astuple
 
 from loopstop.guard.history.fingerprints import digest
+from loopstop.guard.policy import Policy
 from loopstop.guard.progress.assessments import CallAssessment
 from loopstop.guard.tools.breaker import Breaker, count_results, has_opened, with_probe
 from loopstop.store.base import Store, Transaction
@@ -25,14 +26,16 @@ def _owner(payer: Payer, tool: str) -> str:
     return payer.session.id if payer.session and payer.policy.tool(tool).breaker.scope == "session" else payer.key
 
 
+def applies(policy: Policy, tool: str, *, is_shared: bool) -> bool:
+    """False for a breaker that has been turned off since it opened, or given another scope."""
+    rule = policy.tool(tool).breaker
+    return bool(rule.outages) and is_shared == (rule.scope != "session")
+
+
 async def load(tx: Transaction, payer: Payer) -> dict[int, Breaker]:
-    """The breakers that apply to this request, by circuit. One that has been turned off since it opened does not."""
+    """The breakers that apply to this request, by circuit."""
     rows = await tx.fetch(f"{_SELECT} WHERE owner IN (?, ?)", payer.key, payer.session.id if payer.session else "")
-    return {
-        row[1]: Breaker(*row[1:])
-        for row in rows
-        if row[0] == _owner(payer, row[2]) and payer.policy.tool(row[2]).breaker.outages
-    }
+    return {row[1]: Breaker(*row[1:]) for row in rows if applies(payer.policy, row[2], is_shared=row[0] == payer.key)}
 
 
 async def count(

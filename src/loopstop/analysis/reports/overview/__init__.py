@@ -10,7 +10,16 @@ from loopstop.analysis.reports.overview.breakers import OpenBreaker, read_open_b
 from loopstop.analysis.reports.overview.observed import Observed, read_observed
 from loopstop.analysis.reports.overview.problems import Problems, problems_of
 from loopstop.analysis.reports.rescues import Rescues, read_rescues
-from loopstop.analysis.reports.runs import DEGRADED, Run, Status, in_period, overdue, select_runs, status_conditions
+from loopstop.analysis.reports.runs import (
+    DEGRADED,
+    Run,
+    Status,
+    in_period,
+    overdue,
+    running,
+    select_runs,
+    status_conditions,
+)
 from loopstop.analysis.reports.spend import Costliest, Period, read_costliest
 from loopstop.analysis.reports.tools import Tools, read_tools
 from loopstop.analysis.reports.units import Totals, first_day, midnight, moment, sums, totals_of
@@ -38,6 +47,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     runs: int  # that had a request or their stop in the period
     runs_kept_since: date | None  # set if the period has spend from before, whose runs may have been deleted
     by_status: dict[Status, int]
+    running: int  # of those runs, whatever their status
     spend: Totals
     unmetered: int  # requests that may have cost money which no budget counts
     unguarded: int  # requests of conversations that were charged, but not watched for loops
@@ -56,15 +66,25 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 async def read_overview(
-    store: Store, config: Config, now: float, days: int = DAYS, keys: int = KEYS, dates: Period | None = None
+    store: Store,
+    config: Config,
+    now: float,
+    days: int = DAYS,
+    keys: int = KEYS,
+    dates: Period | None = None,
+    *,
+    in_proxy: bool = True,
 ) -> Overview:
-    """`dates` are those of `costliest`, if they are not the last `days`."""
+    """`dates` are those of `costliest`, if they are not the last `days`.
+
+    Outside the proxy, `config` may lack its options, such as the profile.
+    """
     since = first_day(now, days)
     start = midnight(since)
     listed = f"{in_period(start)} AND side = 0"
     statuses = status_conditions(now)
-    counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in statuses.values())
-    (by_status,) = await store.read(f"SELECT {counts} FROM runs WHERE {listed}")
+    counts = ", ".join(f"COUNT(*) FILTER (WHERE {condition})" for condition in (*statuses.values(), running(now)))
+    ((*by_status, live),) = await store.read(f"SELECT {counts} FROM runs WHERE {listed}")
     stops = await store.read(
         f"""SELECT reason, SUM(enforced), SUM(1 - enforced), COUNT(*) FILTER (WHERE {DEGRADED}) FROM runs
         WHERE stopped_at IS NOT NULL AND {listed} GROUP BY reason ORDER BY COUNT(*) DESC, reason"""
@@ -86,6 +106,7 @@ async def read_overview(
         runs=sum(by_status),
         runs_kept_since=kept_since if older else None,
         by_status=dict(zip(statuses, by_status, strict=True)),
+        running=live,
         spend=totals_of(spend),
         unmetered=unmetered,
         unguarded=unguarded,
@@ -98,7 +119,7 @@ async def read_overview(
         teams=teams,
         keys=await with_days(store, names, first_keys(every_key, keys), first_day(now, HISTORY_DAYS)),
         keys_total=len(every_key),
-        open_breakers=await read_open_breakers(store, names, now),
+        open_breakers=await read_open_breakers(store, names, now, in_proxy=in_proxy),
         stalled_runs=await select_runs(store, config, now, stalled_runs, LATEST),
         mcp=await read_tools(store, now, days, keys),
     )

@@ -9,7 +9,7 @@ from loopstop.analysis.reports.key_names import KeyNames
 from loopstop.analysis.reports.units import moment
 from loopstop.guard.history.fingerprints import tool_key
 from loopstop.store.base import Store
-from loopstop.store.tools.breakers import RELAY
+from loopstop.store.tools.breakers import RELAY, applies
 from loopstop.store.turns import ACTIVE_FOR
 
 MAX_BREAKERS = 50
@@ -30,8 +30,11 @@ class OpenBreaker(Struct, frozen=True, kw_only=True):
     open_until: datetime  # after this, one call may probe the tool
 
 
-async def read_open_breakers(store: Store, names: KeyNames, now: float) -> list[OpenBreaker]:
-    """A breaker whose probe has long been due is left out: nobody is calling that tool."""
+async def read_open_breakers(store: Store, names: KeyNames, now: float, *, in_proxy: bool) -> list[OpenBreaker]:
+    """A breaker whose probe has long been due is left out: nobody is calling that tool.
+
+    The proxy goes by each key's policy as it is now. A command knows only how it was at the latest request.
+    """
     found: dict[tuple[str | None, str, int, int], OpenBreaker] = {}
     for whose in ("key <> ?", "key = ?"):  # so that neither kind crowds the other out
         rows = await store.read(
@@ -41,6 +44,10 @@ async def read_open_breakers(store: Store, names: KeyNames, now: float) -> list[
             *(RELAY, now - ACTIVE_FOR),
         )
         for tool, circuit, key, owner, session_name, outages, open_until, enforced in rows:
+            if in_proxy and key != RELAY:
+                if not applies(names[key].policy, tool, is_shared=owner == key):
+                    continue
+                enforced = names[key].policy.enforce
             server = owner.partition("/")[2] if key == RELAY else None
             place = server, owner if server is None else "", circuit, enforced  # a server's clients share one entry
             if latest := found.get(place):
